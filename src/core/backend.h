@@ -1,0 +1,79 @@
+// What a back end does for the public API. Arguments have been validated, so a back end checks
+// nothing but its own device, and calls with no rows or tokens reach only `plan`.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "turnout/experts.h"
+#include "turnout/linear.h"
+#include "turnout/plan.h"
+#include "turnout/route.h"
+#include "turnout/weight.h"
+
+namespace turnout {
+
+/// The API aligns `Resources::workspace` to this, and adds the slack to the sizes that it reports.
+inline constexpr size_t workspace_alignment = 256;
+
+/// `linear`, `grouped_linear` and `int8_linear`.
+struct LinearCall {
+  TensorView out = {};  ///< int32 or int8 exactly for `int8_linear`.
+  TensorView x = {};
+  PackedWeight weight = {};
+  TensorView offsets = {};  ///< Present exactly for `grouped_linear`.
+  LinearOptions options = {};
+  float alpha = 1.0F;
+};
+
+/// `run_experts` (with `ids` and `weights`) and `run_moe` (with `logits` and `routing`).
+struct LayerCall {
+  TensorView out = {};
+  TensorView x = {};
+  TensorView ids = {};
+  TensorView weights = {};
+  TensorView logits = {};
+  RouteOptions routing = {};  ///< `top_k` is set for both calls.
+  Experts experts = {};
+  ExpertsOptions options = {};
+};
+
+/// `RouteOptions::group_score` is never `automatic` here.
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  /// One line on the device and the instructions in use. Throws DeviceError if it cannot be used.
+  virtual std::string describe(Device device) const = 0;
+
+  virtual size_t packed_expert_bytes(const PackedWeight& weight) const = 0;
+  virtual void prepack(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
+                       const Resources& resources) const = 0;
+  virtual void unpack(const WeightView& weight, const WeightView* gate, const PackedWeight& packed,
+                      const Resources& resources) const = 0;
+  virtual void quantize(const WeightView& quantized, const TensorView& source,
+                        const Resources& resources) const = 0;
+
+  virtual void route(const TensorView& ids, const TensorView& weights, const TensorView& logits,
+                     const RouteOptions& options, const Resources& resources) const = 0;
+
+  virtual size_t plan_workspace_bytes(int64_t routes, int64_t num_experts) const = 0;
+  virtual void plan(const Plan& out, const TensorView& ids, int64_t num_experts,
+                    const Resources& resources) const = 0;
+
+  virtual size_t linear_workspace_bytes(const TensorView& x, const PackedWeight& weight) const = 0;
+  virtual void linear(const LinearCall& call, const Resources& resources) const = 0;
+
+  virtual size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k,
+                                       DType dtype) const = 0;
+  virtual void layer(const LayerCall& call, const Resources& resources) const = 0;
+};
+
+const Backend& cpu_backend();
+const Backend& cuda_backend();  ///< Defined only in a build with CUDA.
+
+}  // namespace turnout
