@@ -1,0 +1,63 @@
+// Barriers and fences.
+#pragma once
+
+#include "turnout/tile/types.h"
+
+namespace turnout::tile::ptx {
+
+/// Whole warps. Waits for `threads` threads at barrier `id` (0 to 15) and orders their accesses.
+TURNOUT_DEVICE void bar_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/// Every thread of the block. Takes barrier 0.
+TURNOUT_DEVICE void block_sync() { asm volatile("bar.sync 0;" ::: "memory"); }
+
+/// One thread. A phase completes after `arrivals` arrivals and all expected bytes.
+TURNOUT_DEVICE void mbarrier_init(SharedAddress barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+/// One thread. Releases its earlier accesses to whoever waits for the phase.
+TURNOUT_DEVICE void mbarrier_arrive(SharedAddress barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+/// One thread. Arrives, and makes the phase wait for `bytes` more of bulk or tensor copies.
+TURNOUT_DEVICE void mbarrier_arrive_expect(SharedAddress barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+/// Any thread. Returns once the current phase's parity differs from `parity`, and acquires what
+/// the phase's arrivals released. Parity 1 passes at once on a new barrier.
+TURNOUT_DEVICE void mbarrier_wait(SharedAddress barrier, uint32_t parity) {
+  asm volatile(
+      "{\n"
+      ".reg .pred done;\n"
+      "again:\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again;\n"
+      "}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+/// One thread. Orders the shared-memory writes that it has made or acquired, those of `cp_async`
+/// and `mbarrier_init` included, before later bulk copies, tensor copies and wgmma.
+TURNOUT_DEVICE void fence_proxy_async() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// Any thread. Returns once the kernel before this one has ended and its writes are visible. Until
+/// then a thread may read only what was complete when that kernel called `launch_dependents`.
+TURNOUT_DEVICE void wait_for_previous_kernel() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
+/// The next kernel may start once every thread of this one has called this or ended.
+TURNOUT_DEVICE void launch_dependents() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+}  // namespace turnout::tile::ptx

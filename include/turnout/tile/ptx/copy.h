@@ -1,0 +1,56 @@
+// Asynchronous copies from global to shared memory.
+#pragma once
+
+#include "turnout/tile/types.h"
+
+namespace turnout::tile::ptx {
+
+/// One thread. Copies `bytes` and counts them on `barrier`. Sizes and addresses are multiples
+/// of 16.
+TURNOUT_DEVICE void bulk_copy(SharedAddress to, const void* from, uint32_t bytes,
+                              SharedAddress barrier, Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(static_cast<uint64_t>(eviction))
+      : "memory");
+}
+
+/// One thread. Copies the box of `map` that starts at (`column`, `row`) and counts the whole box on
+/// `barrier`. Elements outside the tensor arrive as zeros. `map` is a __grid_constant__ parameter.
+TURNOUT_DEVICE void tensor_copy_2d(SharedAddress to, const TensorMap* map, int column, int row,
+                                   SharedAddress barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+      "l"(map), "r"(column), "r"(row), "r"(barrier)
+      : "memory");
+}
+
+/// One thread. A hint, with no effect on results.
+TURNOUT_DEVICE void prefetch_tensor_map(const TensorMap* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
+
+/// One thread. Reads `source_bytes` (0 to 16) and fills the rest of 16 aligned bytes with zeros.
+TURNOUT_DEVICE void cp_async_16(SharedAddress to, const void* from, uint32_t source_bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(source_bytes)
+               : "memory");
+}
+
+/// One thread. Copies four aligned bytes.
+TURNOUT_DEVICE void cp_async_4(SharedAddress to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+/// One thread. Makes one of `barrier`'s counted arrivals once all its earlier `cp_async` have
+/// landed.
+TURNOUT_DEVICE void cp_async_arrive(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/// One thread. Returns once all its earlier `cp_async` have landed.
+TURNOUT_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+}  // namespace turnout::tile::ptx

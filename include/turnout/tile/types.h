@@ -1,0 +1,60 @@
+// The vocabulary of the tile layer. The layer is not yet a public interface and is not installed.
+#pragma once
+
+#include <cstdint>
+
+#define TURNOUT_DEVICE __device__ __forceinline__
+
+namespace turnout::tile {
+
+inline constexpr int warp_threads = 32;
+inline constexpr int warpgroup_threads = 128;
+
+/// Element types of the tensor cores. Values travel packed in 32-bit registers.
+struct bf16 {
+  static constexpr int bytes = 2;
+  using Sum = float;
+};
+struct f16 {
+  static constexpr int bytes = 2;
+  using Sum = float;
+};
+struct e4m3 {
+  static constexpr int bytes = 1;
+  using Sum = float;
+};
+struct s8 {
+  static constexpr int bytes = 1;
+  using Sum = int32_t;
+};
+
+template <class A, class B>
+inline constexpr bool same_type = false;
+template <class A>
+inline constexpr bool same_type<A, A> = true;
+
+/// A byte offset into the block's shared memory.
+using SharedAddress = uint32_t;
+
+/// Four registers that move as one 16-byte access.
+struct alignas(16) Quad {
+  uint32_t word[4];
+};
+
+struct alignas(8) FloatPair {
+  float low;
+  float high;
+};
+
+/// The driver's opaque description of a tensor, for tensor copies.
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+/// How long L2 should keep what a copy reads.
+enum class Eviction : uint64_t {
+  normal = 0x1000000000000000,
+  first = 0x12F0000000000000,
+};
+
+}  // namespace turnout::tile

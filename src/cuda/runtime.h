@@ -1,0 +1,75 @@
+// All that the back end asks of the CUDA runtime and driver.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "turnout/tensor.h"
+#include "turnout/tile/types.h"
+
+namespace turnout::cuda {
+
+/// Shared memory on Hopper: what one block may have, what an SM has, and what it keeps per block.
+inline constexpr int block_shared_bytes = 227 * 1024;
+inline constexpr int sm_shared_bytes = 228 * 1024;
+inline constexpr int reserved_shared_bytes = 1024;
+
+/// Makes a Hopper GPU current while it lives. Throws DeviceError for any other device.
+class DeviceScope {
+ public:
+  explicit DeviceScope(Device device);
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+  int sm_count() const { return sm_count_; }
+
+ private:
+  int previous_ = 0;
+  int index_ = 0;
+  int sm_count_ = 0;
+};
+
+std::string describe_device(Device device);
+
+struct LaunchShape {
+  int64_t blocks = 1;
+  int threads = 0;
+  int shared_bytes = 0;
+  /// The kernel may start before the one before it ends. Each of its threads then calls
+  /// `ptx::wait_for_previous_kernel` before it touches anything that kernel may touch.
+  bool chained = false;
+};
+
+/// Throws DeviceError unless `status` is success.
+void check(cudaError_t status, const char* action);
+
+/// Lets `kernel` have all of an SM's shared memory on the current device.
+void allow_shared_memory(const void* kernel);
+
+template <class Params>
+void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params,
+            cudaStream_t stream) {
+  allow_shared_memory(reinterpret_cast<const void*>(kernel));
+  cudaLaunchAttribute chain = {};
+  chain.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  chain.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
+  config.blockDim = dim3(static_cast<unsigned>(shape.threads));
+  config.dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes);
+  config.stream = stream;
+  config.attrs = &chain;
+  config.numAttrs = shape.chained ? 1 : 0;
+  check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
+}
+
+/// Describes `rows` rows of `row_bytes` bytes for tensor copies of `box_rows` by 128 bytes,
+/// swizzled.
+tile::TensorMap map_rows(const void* data, int64_t rows, int64_t row_bytes, int64_t stride_bytes,
+                         int box_rows);
+
+}  // namespace turnout::cuda
