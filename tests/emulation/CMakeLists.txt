@@ -1,0 +1,29 @@
+# The CUDA back end, compiled by the host compiler against an emulated GPU.
+
+# Comes first among a target's libraries, so that its headers hide those of tile/ptx.
+add_library(turnout_emulation_options INTERFACE)
+target_include_directories(turnout_emulation_options INTERFACE include .)
+target_compile_options(turnout_emulation_options INTERFACE
+  -ffp-contract=off -fno-strict-aliasing -Wno-unknown-pragmas)
+
+file(GLOB machine_sources CONFIGURE_DEPENDS machine/*.cpp)
+add_library(turnout_machine OBJECT ${machine_sources})
+target_link_libraries(turnout_machine PRIVATE turnout_emulation_options turnout_options)
+target_compile_options(turnout_machine PRIVATE -O2)
+set_source_files_properties(machine/tensor_core.cpp PROPERTIES
+  COMPILE_OPTIONS "-O3;-fopenmp-simd;-fno-trapping-math")
+
+# Adds CUDA sources to a target. Higher optimization would cost more time than it saves.
+function(turnout_add_emulated_sources target)
+  set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX)
+  target_sources(${target} PRIVATE ${ARGN})
+  target_link_libraries(${target} PRIVATE turnout_emulation_options turnout_options)
+  target_compile_options(${target} PRIVATE
+    -O1 "SHELL:-include ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/include/cuda_runtime.h")
+endfunction()
+
+include(${PROJECT_SOURCE_DIR}/src/cuda/sources.cmake)
+add_library(turnout_emulated OBJECT)
+turnout_add_emulated_sources(turnout_emulated ${TURNOUT_CUDA_SOURCES})
+target_link_libraries(turnout_emulated INTERFACE $<TARGET_OBJECTS:turnout_machine> ${CMAKE_DL_LIBS})
+add_dependencies(turnout_emulated turnout_machine)

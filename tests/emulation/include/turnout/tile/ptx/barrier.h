@@ -1,0 +1,18 @@
+// Stands in for the header of the same name under include/, which has the contracts.
+#pragma once
+
+#include "turnout/tile/types.h"
+
+namespace turnout::tile::ptx {
+
+void bar_sync(int id, int threads);
+void block_sync();
+void mbarrier_init(SharedAddress barrier, int arrivals);
+void mbarrier_arrive(SharedAddress barrier);
+void mbarrier_arrive_expect(SharedAddress barrier, uint32_t bytes);
+void mbarrier_wait(SharedAddress barrier, uint32_t parity);
+void fence_proxy_async();
+void wait_for_previous_kernel();
+inline void launch_dependents() {}
+
+}  // namespace turnout::tile::ptx

@@ -1,0 +1,18 @@
+// Stands in for the header of the same name under include/, which has the contracts.
+#pragma once
+
+#include "turnout/tile/types.h"
+
+namespace turnout::tile::ptx {
+
+void bulk_copy(SharedAddress to, const void* from, uint32_t bytes, SharedAddress barrier,
+               Eviction eviction);
+void tensor_copy_2d(SharedAddress to, const TensorMap* map, int column, int row,
+                    SharedAddress barrier);
+inline void prefetch_tensor_map(const TensorMap*) {}
+void cp_async_16(SharedAddress to, const void* from, uint32_t source_bytes);
+void cp_async_4(SharedAddress to, const void* from);
+void cp_async_arrive(SharedAddress barrier);
+void cp_async_wait_all();
+
+}  // namespace turnout::tile::ptx

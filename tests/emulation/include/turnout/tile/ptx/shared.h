@@ -1,0 +1,24 @@
+// Stands in for the header of the same name under include/, which has the contracts.
+#pragma once
+
+#include "turnout/tile/types.h"
+
+namespace turnout::emulation {
+
+void* checked_shared_pointer(tile::SharedAddress address, uint32_t alignment);
+
+}  // namespace turnout::emulation
+
+namespace turnout::tile::ptx {
+
+uint8_t* shared_memory();
+SharedAddress shared_address(const void* pointer);
+
+template <class T>
+T* shared_pointer(SharedAddress address) {
+  return static_cast<T*>(emulation::checked_shared_pointer(address, alignof(T)));
+}
+
+void stmatrix_transposed(SharedAddress to, const Quad& matrices);
+
+}  // namespace turnout::tile::ptx

@@ -1,0 +1,53 @@
+// Stands in for the header of the same name under include/, which has the contracts.
+#pragma once
+
+#include "turnout/tile/types.h"
+
+namespace turnout::emulation {
+
+enum class Element : uint8_t { bf16, f16, e4m3, s8 };
+
+template <class T>
+inline constexpr Element element_of = tile::same_type<T, tile::bf16>   ? Element::bf16
+                                      : tile::same_type<T, tile::f16>  ? Element::f16
+                                      : tile::same_type<T, tile::e4m3> ? Element::e4m3
+                                                                       : Element::s8;
+
+void start_wgmma(Element element, int width, void* d, uint64_t a, uint64_t b, bool accumulate);
+void start_wgmma(Element element, int width, void* d, const tile::Quad& a, uint64_t b,
+                 bool accumulate);
+void wait_for_wgmma(int pending_groups);
+
+}  // namespace turnout::emulation
+
+namespace turnout::tile::ptx {
+
+void wgmma_fence();
+void wgmma_commit();
+
+template <int Pending>
+void wgmma_wait() {
+  emulation::wait_for_wgmma(Pending);
+}
+
+// The operands' addresses have escaped, so the compiler moves no access across a wait anyway.
+inline void pin(float&) {}
+inline void pin(int32_t&) {}
+inline void pin(uint32_t&) {}
+
+template <int Width>
+struct Wgmma {
+  static_assert(Width == 8 || (Width % 16 == 0 && Width >= 16 && Width <= 192));
+
+  template <class T>
+  static void run(typename T::Sum* d, uint64_t a, uint64_t b, bool accumulate) {
+    emulation::start_wgmma(emulation::element_of<T>, Width, d, a, b, accumulate);
+  }
+
+  template <class T>
+  static void run(typename T::Sum* d, const Quad& a, uint64_t b, bool accumulate) {
+    emulation::start_wgmma(emulation::element_of<T>, Width, d, a, b, accumulate);
+  }
+};
+
+}  // namespace turnout::tile::ptx

@@ -1,0 +1,18 @@
+// What tests may set and ask of the emulated device. Exported as C, for ctypes.
+#pragma once
+
+#include <cstdint>
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+/// A launch's schedule follows from `seed` and from how many launches came since this call.
+void turnout_emulation_set_seed(uint64_t seed);
+
+/// The compute capability that the device reports, at first 9.0.
+void turnout_emulation_set_capability(int major, int minor);
+
+/// Whether the kernel at `offset` in this library, as `nm` prints it, has run to its end.
+bool turnout_emulation_has_run(uint64_t offset);
+}
+#pragma GCC visibility pop

@@ -1,0 +1,119 @@
+// The runtime calls that describe the one emulated device and move memory. Its memory is the
+// host's.
+#include "machine/device.h"
+
+#include <cuda.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <new>
+#include <string_view>
+#include <utility>
+
+#include "machine/controls.h"
+#include "machine/scheduler.h"
+
+namespace turnout::emulation {
+namespace {
+
+constexpr std::align_val_t allocation_alignment{256};
+
+std::atomic<int> capability_major = 9;
+std::atomic<int> capability_minor = 0;
+thread_local cudaError_t last_error = cudaSuccess;
+thread_local std::string last_report;
+
+}  // namespace
+
+cudaError_t fail(cudaError_t status) { return last_error = status; }
+
+cudaError_t fail_launch(std::string report) {
+  last_report = std::move(report);
+  return fail(cudaErrorLaunchFailure);
+}
+
+}  // namespace turnout::emulation
+
+using namespace turnout::emulation;
+
+void turnout_emulation_set_capability(int major, int minor) {
+  capability_major = major;
+  capability_minor = minor;
+}
+
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+
+const char* cudaGetErrorString(cudaError_t status) {
+  switch (status) {
+    case cudaSuccess: return "no error";
+    case cudaErrorInvalidValue: return "invalid argument";
+    case cudaErrorInvalidDevice: return "invalid device ordinal";
+    case cudaErrorLaunchFailure: return last_report.c_str();
+  }
+  return "unrecognized error code";
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = 1;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) {
+  return device == 0 ? cudaSuccess : fail(cudaErrorInvalidDevice);
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  if (device != 0) return fail(cudaErrorInvalidDevice);
+  switch (attribute) {
+    case cudaDevAttrMultiProcessorCount: *value = sm_count; break;
+    case cudaDevAttrComputeCapabilityMajor: *value = capability_major; break;
+    case cudaDevAttrComputeCapabilityMinor: *value = capability_minor; break;
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  if (device != 0) return fail(cudaErrorInvalidDevice);
+  *properties = {"an emulated GPU"};
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** entry, unsigned,
+                                             unsigned long long, void*) {
+  const bool known = std::string_view(name) == "cuTensorMapEncodeTiled";
+  *entry = known ? reinterpret_cast<void*>(cuTensorMapEncodeTiled) : nullptr;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** pointer, size_t bytes) {
+  *pointer = std::memset(operator new(bytes, allocation_alignment), poison, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* pointer) {
+  operator delete(pointer, allocation_alignment);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) {
+  if (bytes > 0) std::memcpy(to, from, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t) {
+  return cudaMemcpy(to, from, bytes, kind);
+}
+
+cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t) {
+  if (bytes > 0) std::memset(to, value, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }

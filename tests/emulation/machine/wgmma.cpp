@@ -1,0 +1,170 @@
+// wgmma. Starting one only records it: each warp reads its operands and writes its sums at the wait
+// that covers it.
+#include "turnout/tile/ptx/wgmma.h"
+
+#include <cstring>
+
+#include "machine/fault.h"
+#include "machine/scheduler.h"
+#include "machine/tensor_core.h"
+
+namespace turnout::emulation {
+namespace {
+
+constexpr int warpgroup_warps = tile::warpgroup_threads / warp_threads;
+
+// Not on the stack, where every fiber that ever ran a product would keep the pages.
+OperandRow a_rows[warp_rows];
+OperandRow b_rows[max_width];
+SumColumn sum_columns[max_width];
+
+/// Reads rows of the K-major matrix that `descriptor` names.
+void read_rows(OperandRow* to, uint64_t descriptor, int first_row, int rows,
+               SharedMemory::Moment start) {
+  constexpr uint64_t known_bits = 0x40003FFF3FFF3FFF;
+  if ((descriptor & ~known_bits) != 0) {
+    fault("wgmma got descriptor 0x", std::hex, descriptor,
+          ", with reserved bits, a base offset or a swizzle other than 128 bytes");
+  }
+  const auto field = [&](int bit) {
+    return static_cast<uint32_t>(descriptor >> bit & 0x3FFF) << 4;
+  };
+  const bool swizzled = descriptor >> 62 == 1;
+  const uint32_t piece_stride = swizzled ? piece_bytes : field(16);
+  const uint32_t row_stride = swizzled ? 128 : piece_bytes;
+  SharedMemory& shared = current->block->shared;
+  for (int row = first_row; row < first_row + rows; ++row, ++to) {
+    for (uint32_t piece = 0; piece < 2; ++piece) {
+      const SharedAddress address =
+          field(0) + row / 8 * field(32) + row % 8 * row_stride + piece * piece_stride;
+      shared.read_operand(to->bytes + piece * piece_bytes,
+                          swizzled ? swizzle_128(address) : address, start);
+    }
+  }
+}
+
+void read_fragment(OperandRow* to, const Product& product) {
+  for (int lane = 0; lane < warp_threads; ++lane) {
+    const tile::Quad& quad = *product.a[lane];
+    if (std::memcmp(&quad, &product.a_at_start[lane], sizeof(quad)) != 0) {
+      fault("lane ", lane, " changed a wgmma's register operand before the wait that covers it");
+    }
+    for (int word = 0; word < 4; ++word) {
+      OperandRow& row = to[lane / 4 + word % 2 * 8];
+      std::memcpy(row.bytes + word / 2 * 16 + lane % 4 * 4, &quad.word[word], 4);
+    }
+  }
+}
+
+/// Calls `visit` with each sum's register and its place in `sum_columns`.
+template <class Visit>
+void for_each_sum(const Product& product, Visit visit) {
+  const int width = product.instruction.width;
+  for (int lane = 0; lane < warp_threads; ++lane) {
+    auto* d = static_cast<uint32_t*>(product.sums[lane]);
+    const int row = lane / 4;
+    for (int column = lane % 4 * 2; column < width; column += 8, d += 4) {
+      visit(d[0], sum_columns[column].row[row]);
+      visit(d[1], sum_columns[column + 1].row[row]);
+      visit(d[2], sum_columns[column].row[row + 8]);
+      visit(d[3], sum_columns[column + 1].row[row + 8]);
+    }
+  }
+}
+
+void multiply(const Warp& warp, const Product& product) {
+  const Product::Instruction& instruction = product.instruction;
+  if (instruction.a_in_registers) {
+    read_fragment(a_rows, product);
+  } else {
+    read_rows(a_rows, instruction.a, warp.index % warpgroup_warps * warp_rows, warp_rows,
+              product.start);
+  }
+  read_rows(b_rows, instruction.b, 0, instruction.width, product.start);
+  if (!instruction.accumulate) std::memset(sum_columns, 0, instruction.width * sizeof(SumColumn));
+  multiply_add(sum_columns, a_rows, b_rows, instruction.width, instruction.element);
+}
+
+/// Completes the warp's oldest products until `count` are done.
+void complete_products(Warp& warp, uint64_t count) {
+  bool sums_loaded = false;
+  for (; warp.products_done < count; ++warp.products_done, warp.products.pop_front()) {
+    const Product& product = warp.products.front();
+    if (!sums_loaded && product.instruction.accumulate) {
+      for_each_sum(product, [](uint32_t& in_register, uint32_t& sum) { sum = in_register; });
+    }
+    multiply(warp, product);
+    sums_loaded = warp.products_done + 1 < count && warp.products[1].sums == product.sums &&
+                  warp.products[1].instruction.width == product.instruction.width;
+    if (!sums_loaded) {
+      for_each_sum(product, [](uint32_t& in_register, uint32_t& sum) { in_register = sum; });
+    }
+  }
+}
+
+/// The first lane to reach a wgmma records it for the warp, and the others join it.
+Product& join_product(const Product::Instruction& instruction, void* d) {
+  Thread& thread = *current;
+  Warp& warp = *thread.warp;
+  if (!thread.wgmma_fenced) fault("the thread's first wgmma has no wgmma_fence before it");
+  const uint64_t position = thread.wgmma_started++ - warp.products_done;
+  if (position == warp.products.size()) {
+    if (warp.index / warpgroup_warps >= thread.block->thread_count / tile::warpgroup_threads) {
+      fault("wgmma needs a warpgroup of 128 threads");
+    }
+    warp.products.emplace_back().instruction = instruction;
+  }
+  Product& product = warp.products[position];
+  if (product.instruction != instruction) fault("the lanes of a warp start different wgmma");
+  // It cannot start before its last lane has reached it.
+  product.start = thread.block->shared.moment();
+  product.sums[thread.lane] = d;
+  return product;
+}
+
+}  // namespace
+
+void start_wgmma(Element element, int width, void* d, uint64_t a, uint64_t b, bool accumulate) {
+  join_product({element, width, false, accumulate, a, b}, d);
+}
+
+void start_wgmma(Element element, int width, void* d, const tile::Quad& a, uint64_t b,
+                 bool accumulate) {
+  Product& product = join_product({element, width, true, accumulate, 0, b}, d);
+  product.a[current->lane] = &a;
+  product.a_at_start[current->lane] = a;
+}
+
+void wait_for_wgmma(int pending_groups) {
+  Warp& warp = *current->warp;
+  std::vector<uint64_t>& groups = current->wgmma_groups;
+  uint64_t count = warp.products_done;
+  if (std::ssize(groups) > pending_groups) {
+    count = groups[groups.size() - pending_groups - 1];
+    groups.erase(groups.begin(), groups.end() - pending_groups);
+  }
+  warp.operands[current->lane] = static_cast<uint32_t>(count);
+  if (!gather_lanes("wgmma_wait")) return;
+
+  for (const uint32_t other : warp.operands) {
+    if (other != static_cast<uint32_t>(count))
+      fault("the lanes of a warp wait for different wgmma");
+  }
+  if (count > warp.products_done) {
+    pause_for_wgmma();
+    complete_products(warp, count);
+  }
+  release_lanes();
+}
+
+}  // namespace turnout::emulation
+
+namespace turnout::tile::ptx {
+
+using emulation::current;
+
+void wgmma_fence() { current->wgmma_fenced = true; }
+
+void wgmma_commit() { current->wgmma_groups.push_back(current->wgmma_started); }
+
+}  // namespace turnout::tile::ptx
