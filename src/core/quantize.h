@@ -1,0 +1,190 @@
+// Round-to-nearest weight quantization, shared by the back ends so that all give the same codes.
+//
+// A region is the rectangle of one expert's weights that shares a scale. A back end finds its
+// Range, calls `write_scale`, and then `encode` on each value. Codes are chosen against the scale
+// as it is stored. A NaN or an infinity makes its region's scale NaN.
+#pragma once
+
+#include <cstdint>
+
+#include "core/activation_scale.h"
+#include "core/numbers.h"
+#include "core/portable.h"
+#include "turnout/weight.h"
+
+namespace turnout::quantization {
+
+struct Region {
+  int64_t expert = 0;
+  int64_t first_channel = 0;
+  int64_t channels = 0;
+  int64_t first_input = 0;
+  int64_t inputs = 0;
+  int64_t scale_row = 0;  ///< With `scale_column`, the region's place among its expert's scales.
+  int64_t scale_column = 0;
+};
+
+/// How regions tile each expert's matrix.
+struct Grid {
+  int64_t channels = 1;  ///< Of a whole region, as is `inputs`.
+  int64_t inputs = 1;
+  int64_t rows = 0;  ///< Regions down one matrix.
+  int64_t columns = 0;
+};
+
+TURNOUT_HOST_DEVICE Grid grid_of(const WeightView& weight) {
+  const WeightSpec& spec = weight.spec;
+  Grid grid;
+  grid.channels = weight.scales.strides[1] == 0 ? spec.out_features : 1;
+  grid.inputs = spec.group_size != 0 ? spec.group_size : spec.in_features;
+  if (spec.format == Format::mxfp4) grid.inputs = 32;
+  if (spec.format == Format::nvfp4) grid.inputs = 16;
+  if (spec.format == Format::fp8_block) {
+    grid.inputs = fp8_block_size;
+    if (weight.scales.strides[1] != 0) grid.channels = fp8_block_size;
+  }
+  grid.rows = ceil_div(spec.out_features, grid.channels);
+  grid.columns = ceil_div(spec.in_features, grid.inputs);
+  return grid;
+}
+
+TURNOUT_HOST_DEVICE Region region_at(const WeightSpec& spec, const Grid& grid, int64_t expert,
+                                     int64_t row, int64_t column) {
+  Region region{expert, row * grid.channels, 0, column * grid.inputs, 0, row, column};
+  const int64_t channels_left = spec.out_features - region.first_channel;
+  const int64_t inputs_left = spec.in_features - region.first_input;
+  region.channels = channels_left < grid.channels ? channels_left : grid.channels;
+  region.inputs = inputs_left < grid.inputs ? inputs_left : grid.inputs;
+  return region;
+}
+
+TURNOUT_HOST_DEVICE int64_t index_of(const TensorView& tensor, int64_t expert, int64_t row,
+                                     int64_t column) {
+  return expert * tensor.strides[0] + row * tensor.strides[1] + column * tensor.strides[2];
+}
+
+/// The largest magnitude on each side of zero, as FP32 bits. Those order as the numbers do, with
+/// NaN on top, so an integer maximum finds them in any order.
+struct Range {
+  int32_t below = 0;
+  int32_t above = 0;
+
+  TURNOUT_HOST_DEVICE void merge(Range other) {
+    below = other.below > below ? other.below : below;
+    above = other.above > above ? other.above : above;
+  }
+
+  TURNOUT_HOST_DEVICE void add(float value) {
+    const uint32_t bits = float_to_bits(value);
+    merge({static_cast<int32_t>(bits ^ 0x80000000U), static_cast<int32_t>(bits)});
+  }
+
+  TURNOUT_HOST_DEVICE float magnitude() const {
+    const auto bits = static_cast<uint32_t>(below > above ? below : above);
+    return bits_to_float(bits < float_infinity_bits ? bits : float_nan_bits);
+  }
+};
+
+/// value = (code - zero) * step
+struct Scale {
+  float step = 1.0F;
+  float zero = 0.0F;
+};
+
+/// Rounds to nearest even within [low, high]. NaN gives `low`.
+TURNOUT_HOST_DEVICE float round_and_clamp(float value, float low, float high) {
+  constexpr float aligner = 0x1.8p23F;  // Its last place is 1.
+  const float raised = value > low ? value : low;
+  return ((raised < high ? raised : high) + aligner) - aligner;
+}
+
+/// The smallest finite number of `type` that is at least `step`, if there is one. Rounding down
+/// could push the largest weight more than half a step past the last code.
+TURNOUT_HOST_DEVICE float storable_step(float step, DType type) {
+  if (step == 0.0F) return 1.0F;
+  if (type == DType::float32 || step != step) return step;
+  if (type == DType::bfloat16) return bits_to_float((float_to_bits(step) + 0xFFFF) & 0xFFFF0000);
+  const uint16_t nearest = float_to_fp16(step);
+  const int code = nearest + (fp16_to_float(nearest) < step ? 1 : 0);
+  return fp16_to_float(static_cast<uint16_t>(code < 0x7BFF ? code : 0x7BFF));
+}
+
+/// For the formats with float scales.
+TURNOUT_HOST_DEVICE Scale choose_scale(const WeightSpec& spec, Range range) {
+  const bool is_int4 = spec.format == Format::int4;
+  const float magnitude = range.magnitude();
+  if (!spec.has_zeros) {
+    // 7.5, as in compressed-tensors, puts all 16 codes to use.
+    const float largest = is_int4 ? 7.5F : spec.format == Format::int8 ? 127.0F : 448.0F;
+    return {storable_step(magnitude / largest, spec.scale_type), is_int4 ? 8.0F : 0.0F};
+  }
+  const float below = bits_to_float(static_cast<uint32_t>(range.below));
+  const float above = bits_to_float(static_cast<uint32_t>(range.above));
+  const float steps = is_int4 ? 15.0F : 255.0F;
+  const float exact = magnitude == magnitude ? below / steps + above / steps : magnitude;
+  const float step = storable_step(exact, spec.scale_type);
+  return {step, round_and_clamp(below / step, 0.0F, steps) - (is_int4 ? 0.0F : 128.0F)};
+}
+
+/// The power of two that brings the largest magnitude into [3.5, 7), which rounds to at most 6.
+TURNOUT_HOST_DEVICE uint8_t mxfp4_scale(Range range) {
+  const float magnitude = range.magnitude();
+  if (magnitude != magnitude) return 255;
+  const uint32_t exponent = (float_to_bits(magnitude) + (1U << 21)) >> 23;
+  return static_cast<uint8_t>(exponent > 2 ? exponent - 2 : 0);
+}
+
+/// From the range of a whole matrix.
+TURNOUT_HOST_DEVICE float nvfp4_global_scale(Range range) {
+  return storable_step(range.magnitude() / (6.0F * 448.0F), DType::float32);
+}
+
+/// Chooses a region's scale and zero point, and writes them if `store` is set. For nvfp4 the global
+/// scales must already be in place.
+TURNOUT_HOST_DEVICE Scale write_scale(const WeightView& weight, const Region& region, Range range,
+                                      bool store) {
+  const int64_t at = index_of(weight.scales, region.expert, region.scale_row, region.scale_column);
+  auto* bytes = static_cast<uint8_t*>(weight.scales.data);
+  if (weight.spec.format == Format::mxfp4) {
+    const uint8_t code = mxfp4_scale(range);
+    if (store) bytes[at] = code;
+    return {e8m0_to_float(code), 0.0F};
+  }
+  if (weight.spec.format == Format::nvfp4) {
+    const TensorView& globals = weight.global_scales;
+    const float global =
+        static_cast<const float*>(globals.data)[region.expert * globals.strides[0]];
+    const float exact = range.magnitude() / 6.0F / global;
+    const uint8_t code = exact == exact ? float_to_e4m3(exact) : uint8_t{0x7F};
+    if (store) bytes[at] = code;
+    const float step = e4m3_to_float(code) * global;
+    return {step == 0.0F ? bits_to_float(float_infinity_bits) : step, 0.0F};
+  }
+  const Scale scale = choose_scale(weight.spec, range);
+  if (!store) return scale;
+  store_float(weight.scales.data, weight.spec.scale_type, at, scale.step);
+  for (int64_t i = 0; weight.spec.has_zeros && i < region.channels; ++i) {
+    const int64_t zero_at =
+        index_of(weight.zeros, region.expert, region.first_channel + i, region.scale_column);
+    static_cast<uint8_t*>(weight.zeros.data)[zero_at] =
+        static_cast<uint8_t>(static_cast<int32_t>(scale.zero));
+  }
+  return scale;
+}
+
+TURNOUT_HOST_DEVICE constexpr bool has_4_bit_codes(Format format) {
+  return format == Format::int4 || format == Format::mxfp4 || format == Format::nvfp4;
+}
+
+TURNOUT_HOST_DEVICE uint8_t encode(Format format, float value, Scale scale) {
+  const float exact = value / scale.step;
+  const float steps = exact == exact ? exact : 0.0F;  // The sign of a NaN differs between devices.
+  if (format == Format::fp8 || format == Format::fp8_block) return float_to_e4m3(steps);
+  if (format == Format::mxfp4 || format == Format::nvfp4) return float_to_e2m1(steps);
+  const float low = format == Format::int4 ? 0.0F : -128.0F;
+  const float high = format == Format::int4 ? 15.0F : 127.0F;
+  const float code = round_and_clamp(steps, low - scale.zero, high - scale.zero) + scale.zero;
+  return static_cast<uint8_t>(static_cast<int32_t>(code));
+}
+
+}  // namespace turnout::quantization

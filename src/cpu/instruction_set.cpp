@@ -1,0 +1,77 @@
+// Finds out which instruction sets this CPU has, and chooses one.
+#include <array>
+#include <cstddef>
+#include <span>
+#include <string>
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#include "core/tuning.h"
+#include "cpu/kernels.h"
+#include "turnout/error.h"
+
+namespace turnout::cpu {
+namespace {
+
+/// Slowest first.
+struct Available {
+  std::array<InstructionSet, 4> sets = {};
+  size_t count = 0;
+  size_t preferred = 0;
+
+  void add(const InstructionSet& set) {
+    preferred = count;
+    sets[count++] = set;
+  }
+  std::span<const InstructionSet> all() const { return {sets.data(), count}; }
+};
+
+Available detect() {
+  Available available;
+  available.add({"portable", &portable_kernels, false});
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return available;
+  available.add({"avx2", &avx2_kernels, false});
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512vnni")) {
+    return available;
+  }
+  const bool has_bfloat16 = __builtin_cpu_supports("avx512bf16") != 0;
+  available.add({"avx512", &avx512_kernels, has_bfloat16});
+#endif
+  return available;
+}
+
+const Available& available() {
+  static const Available detected = detect();
+  return detected;
+}
+
+std::string available_names() {
+  std::string names;
+  for (const InstructionSet& set : available().all()) {
+    if (!names.empty()) names += ", ";
+    names += set.name;
+  }
+  return names;
+}
+
+}  // namespace
+
+const InstructionSet& instruction_set() {
+  const std::string& name = tuning().cpu_isa;
+  if (name.empty()) return available().sets[available().preferred];
+  for (const InstructionSet& set : available().all()) {
+    if (name == set.name) return set;
+  }
+  throw ValueError("cpu_isa is \"" + name + "\", which is not an instruction set of this CPU; " +
+                   "use one of: " + available_names());
+}
+
+std::string describe_instruction_sets() {
+  return std::string(instruction_set().name) + " (available: " + available_names() + ")";
+}
+
+}  // namespace turnout::cpu

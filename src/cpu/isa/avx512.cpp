@@ -1,0 +1,40 @@
+// AVX-512 with VNNI. Bfloat16 operands reach it only on a CPU that has their dot product.
+#include "cpu/isa/x86.h"
+#include "cpu/simd/prelude.h"
+
+TURNOUT_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")
+
+#include "cpu/isa/avx512.h"
+#include "cpu/simd/decode_pairs.h"
+#include "cpu/simd/finish.h"
+#include "cpu/simd/multiply.h"
+#include "cpu/simd/stage.h"
+
+namespace turnout::cpu {
+namespace {
+
+struct PairProducts : FloatProducts {
+  static constexpr int parts = 2;
+
+  TURNOUT_INLINE static Sum dot(Sum sum, Ints weights, const std::byte* x) {
+    return _mm512_dpbf16_ps(sum, __m512bh(weights), __m512bh(splat(load<int32_t>(x))));
+  }
+
+  template <class Codes>
+  static void run(const Tile& tile) {
+    multiply_as<PairProducts, Codes>(tile);
+  }
+};
+
+void multiply_any(const Tile& tile) {
+  if (tile.product->operand == Operand::bfloat16) return with_pair_codes<PairProducts>(tile);
+  multiply(tile);
+}
+
+}  // namespace
+
+constinit const Kernels avx512_kernels = {stage, multiply_any, finish, combine};
+
+}  // namespace turnout::cpu
+
+TURNOUT_END_TARGET

@@ -1,0 +1,63 @@
+// The primitives of simd/vector.h for AVX-512. The AMX kernels use them too.
+#pragma once
+
+#define TURNOUT_VECTOR_BYTES 64
+#include "cpu/simd/vector.h"
+
+namespace turnout::cpu {
+namespace {
+
+// 24 of the 32 registers hold sums.
+constexpr int float_rows = 6;
+constexpr int integer_rows = 6;
+constexpr int tile_pairs(int /*rows*/) { return 2; }
+
+TURNOUT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return _mm512_fmadd_ps(a, b, c);
+}
+
+TURNOUT_INLINE Ints load_bytes(const void* source) {
+  return Ints(_mm512_cvtepu8_epi32(load<__m128i>(source)));
+}
+TURNOUT_INLINE Words load_halves(const void* source) {
+  return Words(_mm512_cvtepu16_epi32(load<__m256i>(source)));
+}
+TURNOUT_INLINE Floats load_fp16(const void* source) {
+  return _mm512_cvtph_ps(load<__m256i>(source));
+}
+
+/// Moved into float16's fields, a code keeps its subnormals and has a bias that is 8 too large.
+TURNOUT_INLINE Floats load_e4m3(const void* source) {
+  const __m256i moved = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load<__m128i>(source)), 7);
+  return _mm512_cvtph_ps(moved & _mm256_set1_epi16(~0x4000));
+}
+
+TURNOUT_INLINE void store_bytes(void* target, Ints values) {
+  store(target, _mm512_cvtepi32_epi8(__m512i(values)));
+}
+TURNOUT_INLINE void store_halves(void* target, Words values) {
+  store(target, _mm512_cvtepi32_epi16(__m512i(values)));
+}
+TURNOUT_INLINE void store_fp16(void* target, Floats values) {
+  store(target, _mm512_maskz_cvtps_ph(0xFFFF, values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+constexpr int byte_bias = int8_bias;
+
+TURNOUT_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(x)));
+}
+
+using NibbleSums = Ints;
+TURNOUT_INLINE Ints dot_nibbles(Ints sums, Ints weights, Ints x) {
+  return dot_bytes(sums, weights, x);
+}
+TURNOUT_INLINE Ints widen(Ints sums) { return sums; }
+
+/// Reads the low five bits of each index.
+TURNOUT_INLINE Halves lookup_halves(Halves table, Halves indices) {
+  return Halves(_mm512_permutexvar_epi16(__m512i(indices), __m512i(table)));
+}
+
+}  // namespace
+}  // namespace turnout::cpu

@@ -1,0 +1,75 @@
+// What an instruction set gives to the drivers in linear.cpp and layer.cpp.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "cpu/layout.h"
+#include "cpu/rows.h"
+#include "turnout/activation.h"
+
+namespace turnout::cpu {
+
+inline constexpr int largest_block_rows = 192;
+
+/// One panel of weights, and the staged rows that multiply it.
+struct Tile {
+  const Product* product = nullptr;
+  const std::byte* panel = nullptr;
+  const std::byte* const* rows = nullptr;
+  int row_count = 0;
+  /// [row, 64], aligned to a line. For int8 weights and operands they are int32.
+  float* sums = nullptr;
+};
+
+/// How a tile's sums become outputs.
+struct Epilogue {
+  const float* row_factors = nullptr;  ///< [row], optional. Applied before the bias.
+  Span bias = {};                      ///< Optional, as is `gate_bias`.
+  Span gate_bias = {};
+  const Activation* activation = nullptr;
+  float alpha = 1.0F;                   ///< For int8 targets.
+  std::byte* const* targets = nullptr;  ///< [row], the address of output 0
+  DType dtype = DType::float32;
+  int64_t stride = 1;
+};
+
+/// A run of one token's outputs, from the outputs of its routes.
+struct Combination {
+  Span target = {};
+  Span addend = {};  ///< Optional.
+  int64_t outputs = 0;
+  int routes = 0;
+  const float* const* values = nullptr;  ///< [route], each readable to the end of its last panel
+  const float* weights = nullptr;        ///< [route]
+};
+
+struct Kernels {
+  void (*stage)(std::byte* row, const Product& product, const RowSource& source);
+  /// A row's sums do not depend on the other rows, nor on how many there are.
+  void (*multiply)(const Tile& tile);
+  /// Writes `outputs` values to each target, from output `first` on.
+  void (*finish)(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs);
+  void (*combine)(const Combination& combination);
+};
+
+extern const Kernels portable_kernels;
+extern const Kernels avx2_kernels;
+extern const Kernels avx512_kernels;
+extern const Kernels amx_kernels;
+extern const Kernels neon_kernels;
+
+struct InstructionSet {
+  const char* name = nullptr;
+  const Kernels* kernels = nullptr;
+  bool has_bfloat16 = false;
+};
+
+/// The set that `tuning()` names, or else the fastest that this CPU has.
+const InstructionSet& instruction_set();
+
+/// "NAME (available: NAME, NAME)"
+std::string describe_instruction_sets();
+
+}  // namespace turnout::cpu

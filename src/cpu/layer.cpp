@@ -1,0 +1,272 @@
+// The MoE layer, in one parallel region:
+//
+//     route and stage the tokens | sort | up, activation, stage | down | combine, down | combine
+//
+// A bar is a barrier. The down projection goes band by band of its outputs, so that the routes'
+// FP32 outputs are still in cache when they are combined, and the workspace stays small.
+#include <omp.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/limits.h"
+#include "core/numbers.h"
+#include "core/workspace.h"
+#include "cpu/operations.h"
+#include "cpu/projection.h"
+#include "cpu/threads.h"
+
+namespace turnout::cpu {
+namespace {
+
+/// The type between the projections. Float16 could overflow there, so it becomes float32.
+DType hidden_type_of(const Experts& experts, DType dtype) {
+  const bool narrow = dtype == DType::bfloat16 || experts.up.compute != Compute::native;
+  return narrow ? DType::bfloat16 : DType::float32;
+}
+
+int64_t band_panels_of(const Experts& experts, int64_t routes) {
+  constexpr int64_t cached_bytes = 4 << 20;
+  constexpr int64_t fewest = 4;  // Each band reads every staged row again.
+  const int64_t panels = layout_of(experts.down).panels;
+  const int64_t fitting = cached_bytes / (std::max<int64_t>(routes, 1) * panel_channels * 4);
+  return ceil_div(panels, ceil_div(panels, std::max(fitting, fewest)));
+}
+
+struct Buffers {
+  Buffers(void* workspace, const Experts& experts, int64_t tokens, int64_t top_k, DType dtype) {
+    const int64_t routes = tokens * top_k;
+    const int64_t count = experts.up.spec.experts;
+    const DType hidden_type = hidden_type_of(experts, dtype);
+    // With a scale for each expert, a token's routes no longer share its codes.
+    const int64_t input_rows = experts.up_static_scales.present() ? routes : tokens;
+    hidden_row_bytes =
+        round_up<int64_t>(experts.up.spec.out_features * element_bytes(hidden_type), cache_line);
+    band_panels = band_panels_of(experts, routes);
+    const bool has_one_band = band_panels == layout_of(experts.down).panels;
+
+    WorkspaceCutter cutter(workspace);
+    ids = cutter.take<int32_t>(routes);
+    weights = cutter.take<float>(routes);
+    row_routes = cutter.take<int32_t>(routes);
+    ends = cutter.take<int32_t>(count);
+    blocks = cutter.take<Block>(most_blocks(routes, count));
+    up_rows = cutter.take<std::byte>(input_rows * product_of(experts.up, dtype, false).row_bytes);
+    hidden = cutter.take<std::byte>(routes * hidden_row_bytes);
+    down_rows = cutter.take<std::byte>(routes * product_of(experts.down, dtype, false).row_bytes);
+    bands[0] = cutter.take<float>(routes * band_stride());
+    bands[1] = cutter.take<float>(has_one_band ? 0 : routes * band_stride());
+    bytes = cutter.used_bytes();
+  }
+
+  int64_t band_stride() const { return band_panels * panel_channels; }
+
+  int64_t hidden_row_bytes;
+  int64_t band_panels;
+  int32_t* ids;         ///< [route], the local expert or -1
+  float* weights;       ///< [route]
+  int32_t* row_routes;  ///< [row]
+  int32_t* ends;        ///< [expert]
+  Block* blocks;
+  std::byte* up_rows;    ///< [token] or [route], staged
+  std::byte* hidden;     ///< [row, I]
+  std::byte* down_rows;  ///< [row], staged
+  float* bands[2];       ///< [route, output]. One is combined while the other is filled.
+  size_t bytes;
+};
+
+class Layer {
+ public:
+  Layer(const LayerCall& call, const InstructionSet& set, void* workspace)
+      : call_(call),
+        experts_(call.experts),
+        tokens_(call.out.shape[0]),
+        top_k_(call.routing.top_k),
+        stages_routes_(experts_.up_static_scales.present() && !call.options.x_scales.present()),
+        hidden_type_(hidden_type_of(experts_, call.out.dtype)),
+        up_(set, experts_.up, call.out.dtype),
+        down_(set, experts_.down, call.out.dtype),
+        buffers_(workspace, experts_, tokens_, top_k_, call.out.dtype),
+        schedule_(buffers_.blocks,
+                  std::min(block_rows_of(up_.product), block_rows_of(down_.product))) {}
+
+  void run(const Resources& resources) {
+    const double work = top_k_ * (up_.work(tokens_) + down_.work(tokens_));
+#pragma omp parallel num_threads(thread_count(resources, work))
+    run_thread();
+  }
+
+ private:
+  void run_thread() {
+    const int threads = omp_get_num_threads();
+    int64_t done = 0;
+#pragma omp for schedule(static)
+    for (int64_t token = 0; token < tokens_; ++token) prepare(token);
+#pragma omp single
+    sort_routes();
+    schedule_.sweep(up_.product.weight.panels, threads, done,
+                    [this](const Claim& claim) { project_up(claim); });
+#pragma omp barrier
+    const int64_t panels = down_.product.weight.panels;
+    for (int64_t first = 0, turn = 0; first < panels; first += buffers_.band_panels, turn ^= 1) {
+      float* band = buffers_.bands[turn];
+      schedule_.sweep(std::min(buffers_.band_panels, panels - first), threads, done,
+                      [&](const Claim& claim) { project_down(claim, band, first); });
+#pragma omp barrier
+#pragma omp for schedule(static) nowait
+      for (int64_t token = 0; token < tokens_; ++token)
+        combine(token, band, first * panel_channels);
+    }
+  }
+
+  int32_t local_expert(int64_t id) const {
+    const TensorView& map = call_.options.expert_map;
+    if (map.present())
+      id = id >= 0 && id < map.shape[0] ? load_integer(map, id * map.strides[0]) : -1;
+    return id >= 0 && id < experts_.up.spec.experts ? static_cast<int32_t>(id) : -1;
+  }
+
+  std::byte* up_row(int64_t route) const {
+    return buffers_.up_rows + (stages_routes_ ? route : route / top_k_) * up_.product.row_bytes;
+  }
+  std::byte* hidden_row(int64_t row) const {
+    return buffers_.hidden + row * buffers_.hidden_row_bytes;
+  }
+  std::byte* down_row(int64_t row) const {
+    return buffers_.down_rows + row * down_.product.row_bytes;
+  }
+
+  /// Finds a token's experts and weights, and stages it.
+  void prepare(int64_t token) const {
+    int32_t* ids = buffers_.ids + token * top_k_;
+    float* weights = buffers_.weights + token * top_k_;
+    if (call_.logits.present()) {
+      route_token(ids, weights, call_.logits, token, call_.routing);
+      for (int slot = 0; slot < top_k_; ++slot) ids[slot] = local_expert(ids[slot]);
+    } else {
+      const Span given = row_of(call_.weights, token);
+      const int64_t* strides = call_.ids.strides;
+      for (int slot = 0; slot < top_k_; ++slot) {
+        ids[slot] = local_expert(load_integer(call_.ids, token * strides[0] + slot * strides[1]));
+        weights[slot] = load_float(given.data, given.dtype, slot * given.stride);
+      }
+    }
+    RowSource source{row_of(call_.x, token), row_of(call_.options.x_scales, token)};
+    for (int slot = 0; slot < top_k_; ++slot) {
+      if (ids[slot] < 0) continue;
+      if (stages_routes_) {
+        source.static_scale = static_scale_of(experts_.up_static_scales, ids[slot]);
+        source.multiplier = experts_.weights_on_input ? weights[slot] : 1.0F;
+      }
+      up_.kernels.stage(up_row(token * top_k_ + slot), up_.product, source);
+      if (!stages_routes_) return;
+    }
+  }
+
+  void sort_routes() {
+    const int64_t count = experts_.up.spec.experts;
+    const auto routes = static_cast<int32_t>(tokens_ * top_k_);
+    const int32_t* ids = buffers_.ids;
+    int32_t* ends = buffers_.ends;
+    std::fill_n(ends, count, 0);
+    for (int32_t route = 0; route < routes; ++route) {
+      if (ids[route] >= 0) ++ends[ids[route]];
+    }
+    for (int32_t expert = 0, row = 0; expert < count; ++expert) {
+      const int32_t first_row = row;
+      row += ends[expert];
+      ends[expert] = first_row;
+      if (row > first_row) schedule_.add(expert, first_row, row);
+    }
+    for (int32_t route = 0; route < routes; ++route) {
+      if (ids[route] >= 0) buffers_.row_routes[ends[ids[route]]++] = route;
+    }
+  }
+
+  void project_up(const Claim& claim) const {
+    Block& block = *claim.block;
+    const std::byte* rows[largest_block_rows];
+    std::byte* targets[largest_block_rows];
+    float weights[largest_block_rows];
+    for (int i = 0; i < block.rows; ++i) {
+      const int32_t route = buffers_.row_routes[block.first_row + i];
+      rows[i] = up_row(route);
+      targets[i] = hidden_row(block.first_row + i);
+      weights[i] = buffers_.weights[route];
+    }
+    // The product is linear, so a weight on its input can wait for the epilogue.
+    up_.run(claim, rows,
+            {.row_factors = experts_.weights_on_input && !stages_routes_ ? weights : nullptr,
+             .bias = row_of(experts_.up_bias, block.expert),
+             .gate_bias = row_of(experts_.gate_bias, block.expert),
+             .activation = &experts_.activation,
+             .targets = targets,
+             .dtype = hidden_type_});
+
+    // A row's scale needs the whole row, so the thread that finishes a block stages it.
+    const auto panels = static_cast<int32_t>(claim.end_panel - claim.first_panel);
+    const int32_t before =
+        std::atomic_ref(block.finished_panels).fetch_add(panels, std::memory_order_acq_rel);
+    if (before + panels < up_.product.weight.panels) return;
+    const float* scale = static_scale_of(experts_.down_static_scales, block.expert);
+    for (int i = 0; i < block.rows; ++i) {
+      down_.kernels.stage(down_row(block.first_row + i), down_.product,
+                          {.values = {targets[i], hidden_type_}, .static_scale = scale});
+    }
+  }
+
+  void project_down(const Claim& claim, float* band, int64_t first_panel) const {
+    const Block& block = *claim.block;
+    const std::byte* rows[largest_block_rows];
+    std::byte* targets[largest_block_rows];
+    for (int i = 0; i < block.rows; ++i) {
+      const int64_t route = buffers_.row_routes[block.first_row + i];
+      rows[i] = down_row(block.first_row + i);
+      targets[i] = reinterpret_cast<std::byte*>(band + route * buffers_.band_stride());
+    }
+    Span bias = row_of(experts_.down_bias, block.expert);
+    if (bias.data != nullptr) bias = bias.from(first_panel * panel_channels);
+    down_.run(claim, rows, {.bias = bias, .targets = targets}, first_panel);
+  }
+
+  void combine(int64_t token, const float* band, int64_t first_output) const {
+    const float* values[limits::top_k];
+    float weights[limits::top_k];
+    int routes = 0;
+    for (int64_t route = token * top_k_; route < (token + 1) * top_k_; ++route) {
+      if (buffers_.ids[route] < 0) continue;
+      values[routes] = band + route * buffers_.band_stride();
+      weights[routes++] = experts_.weights_on_input ? 1.0F : buffers_.weights[route];
+    }
+    Span addend = row_of(call_.options.addend, token);
+    if (addend.data != nullptr) addend = addend.from(first_output);
+    down_.kernels.combine({row_of(call_.out, token).from(first_output), addend,
+                           std::min(buffers_.band_stride(), down_.outputs - first_output), routes,
+                           values, weights});
+  }
+
+  const LayerCall& call_;
+  const Experts& experts_;
+  int64_t tokens_;
+  int top_k_;
+  bool stages_routes_;
+  DType hidden_type_;
+  Projection up_;
+  Projection down_;
+  Buffers buffers_;
+  Schedule schedule_;
+};
+
+}  // namespace
+
+size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k, DType dtype) {
+  return Buffers(nullptr, experts, tokens, top_k, dtype).bytes;
+}
+
+void layer(const LayerCall& call, const Resources& resources) {
+  Layer(call, instruction_set(), resources.workspace).run(resources);
+}
+
+}  // namespace turnout::cpu

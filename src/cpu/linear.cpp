@@ -1,0 +1,113 @@
+// Dense and grouped products: stage every row, then sweep the tiles.
+#include <omp.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/workspace.h"
+#include "cpu/operations.h"
+#include "cpu/projection.h"
+#include "cpu/threads.h"
+
+namespace turnout::cpu {
+namespace {
+
+struct Buffers {
+  Buffers(void* workspace, const TensorView& x, const PackedWeight& weight) {
+    WorkspaceCutter cutter(workspace);
+    offsets = cutter.take<int64_t>(weight.spec.experts + 1);
+    blocks = cutter.take<Block>(most_blocks(x.shape[0], weight.spec.experts));
+    rows = cutter.take<std::byte>(x.shape[0] * product_of(weight, x.dtype, false).row_bytes);
+    bytes = cutter.used_bytes();
+  }
+
+  int64_t* offsets;  ///< [E + 1], in order and in range
+  Block* blocks;
+  std::byte* rows;
+  size_t bytes;
+};
+
+class Linear {
+ public:
+  Linear(const LinearCall& call, void* workspace)
+      : call_(call),
+        projection_(instruction_set(), call.weight, call.x.dtype),
+        buffers_(workspace, call.x, call.weight),
+        schedule_(buffers_.blocks, block_rows_of(projection_.product)) {
+    const int64_t rows = call.x.shape[0];
+    int64_t* offsets = buffers_.offsets;
+    for (int64_t e = 0; e <= call.weight.spec.experts; ++e) {
+      const int64_t given = call.offsets.present()
+                                ? load_integer(call.offsets, e * call.offsets.strides[0])
+                                : e * rows;
+      offsets[e] = std::clamp(given, e == 0 ? 0 : offsets[e - 1], rows);
+      if (e > 0) schedule_.add(e - 1, offsets[e - 1], offsets[e]);
+    }
+  }
+
+  void run(const Resources& resources) {
+    const int64_t rows = call_.x.shape[0];
+#pragma omp parallel num_threads(thread_count(resources, projection_.work(rows)))
+    {
+#pragma omp for schedule(static)
+      for (int64_t row = 0; row < rows; ++row) prepare(row);
+      int64_t done = 0;
+      schedule_.sweep(projection_.product.weight.panels, omp_get_num_threads(), done,
+                      [this](const Claim& claim) { multiply(claim); });
+    }
+  }
+
+ private:
+  std::byte* staged(int64_t row) const {
+    return buffers_.rows + row * projection_.product.row_bytes;
+  }
+
+  /// Stages a row, or writes its zeros if it has no expert.
+  void prepare(int64_t row) const {
+    const int64_t experts = call_.weight.spec.experts;
+    const int64_t* offsets = buffers_.offsets;
+    const int64_t expert = std::upper_bound(offsets, offsets + experts + 1, row) - offsets - 1;
+    if (expert < 0 || expert == experts) {
+      projection_.kernels.combine(
+          {.target = row_of(call_.out, row), .outputs = projection_.outputs});
+      return;
+    }
+    const RowSource source{row_of(call_.x, row), row_of(call_.options.x_scales, row),
+                           static_scale_of(call_.options.static_scales, expert)};
+    projection_.kernels.stage(staged(row), projection_.product, source);
+  }
+
+  void multiply(const Claim& claim) const {
+    const Block& block = *claim.block;
+    const std::byte* rows[largest_block_rows];
+    std::byte* targets[largest_block_rows];
+    for (int i = 0; i < block.rows; ++i) {
+      rows[i] = staged(block.first_row + i);
+      targets[i] = row_of(call_.out, block.first_row + i).data;
+    }
+    projection_.run(claim, rows,
+                    {.bias = row_of(call_.options.bias, block.expert),
+                     .alpha = call_.alpha,
+                     .targets = targets,
+                     .dtype = call_.out.dtype,
+                     .stride = call_.out.strides[1]});
+  }
+
+  const LinearCall& call_;
+  Projection projection_;
+  Buffers buffers_;
+  Schedule schedule_;
+};
+
+}  // namespace
+
+size_t linear_workspace_bytes(const TensorView& x, const PackedWeight& weight) {
+  return Buffers(nullptr, x, weight).bytes;
+}
+
+void linear(const LinearCall& call, const Resources& resources) {
+  Linear(call, resources.workspace).run(resources);
+}
+
+}  // namespace turnout::cpu

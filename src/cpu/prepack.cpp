@@ -1,0 +1,223 @@
+// Moves weights between the portable form and the layout of layout.h. One walk serves both ways.
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#include "core/numbers.h"
+#include "core/quantize.h"
+#include "cpu/layout.h"
+#include "cpu/operations.h"
+#include "cpu/threads.h"
+
+namespace turnout::cpu {
+namespace {
+
+using quantization::index_of;
+
+enum class Way { pack, unpack };
+
+/// One row of a weight, and its place in a panel.
+struct Channel {
+  const WeightView& weight;
+  const Layout& layout;
+  int64_t expert;
+  int64_t row;
+  uint8_t* panel;
+  int lane;
+};
+
+template <Way To, class T>
+void move(uint8_t* packed, T* plain, T flipped_bits = 0) {
+  T value;
+  std::memcpy(&value, To == Way::pack ? static_cast<void*>(plain) : packed, sizeof(T));
+  value = static_cast<T>(value ^ flipped_bits);
+  std::memcpy(To == Way::pack ? static_cast<void*>(packed) : plain, &value, sizeof(T));
+}
+
+template <class T>
+T* element(const TensorView& tensor, const Channel& channel, int64_t column) {
+  return static_cast<T*>(tensor.data) + index_of(tensor, channel.expert, channel.row, column);
+}
+
+/// Calls `visit(step, first_input, count)` for each step that holds codes of the row.
+template <class Visit>
+void for_each_step(const Channel& channel, const Visit& visit) {
+  const Layout layout = channel.layout;  // A copy, which stores of bytes cannot alias.
+  const int64_t inputs = channel.weight.spec.in_features;
+  uint8_t* step = channel.panel + layout.header_bytes;
+  for (int64_t input = 0; input < inputs; input += step_inputs, step += layout.step_bytes) {
+    if ((input & (layout.group_inputs - 1)) == 0) step += layout.group_header_bytes;
+    if (input + step_inputs <= inputs) {
+      visit(step, input, std::integral_constant<int, step_inputs>());
+    } else {
+      visit(step, input, static_cast<int>(inputs - input));
+    }
+  }
+}
+
+template <Way To, Format Codes, class T>
+void move_whole_codes(const Channel& channel) {
+  T* codes = element<T>(channel.weight.codes, channel, 0);
+  const int64_t stride = channel.weight.codes.strides[2];
+  const int lane = channel.lane;
+  for_each_step(channel, [=](uint8_t* step, int64_t first, auto count) {
+    for (int i = 0; i < count; ++i) {
+      move<To>(step + code_offset(Codes, Compute::native, lane, i), codes + (first + i) * stride,
+               T{Codes == Format::int8 ? int8_bias : 0});
+    }
+  });
+}
+
+template <Way To, Compute Products>
+void move_4_bit_codes(const Channel& channel) {
+  auto* codes = element<uint8_t>(channel.weight.codes, channel, 0);
+  const int64_t stride = channel.weight.codes.strides[2];
+  const int lane = channel.lane;
+  const int shift = lane < half_channels ? 0 : 4;
+  for_each_step(channel, [=](uint8_t* step, int64_t first, auto count) {
+    for (int i = 0; i < count; i += 2) {
+      uint8_t& both = codes[(first + i) / 2 * stride];
+      uint8_t& even = step[code_offset(Format::int4, Products, lane, i)];
+      uint8_t& odd = step[code_offset(Format::int4, Products, lane, i + 1)];
+      if constexpr (To == Way::pack) {
+        const int plain = i + 1 < count ? both : both & 15;
+        even = static_cast<uint8_t>(even | (plain & 15) << shift);
+        odd = static_cast<uint8_t>(odd | plain >> 4 << shift);
+      } else {
+        both = static_cast<uint8_t>((even >> shift & 15) | (odd >> shift & 15) << 4);
+      }
+    }
+  });
+}
+
+template <Way To>
+void move_codes(const Channel& channel) {
+  switch (channel.layout.format) {
+    case Format::float32: return move_whole_codes<To, Format::float32, uint32_t>(channel);
+    case Format::bfloat16: return move_whole_codes<To, Format::bfloat16, uint16_t>(channel);
+    case Format::float16: return move_whole_codes<To, Format::float16, uint16_t>(channel);
+    case Format::int8: return move_whole_codes<To, Format::int8, uint8_t>(channel);
+    case Format::fp8:
+    case Format::fp8_block: return move_whole_codes<To, Format::fp8, uint8_t>(channel);
+    default: break;
+  }
+  if (channel.layout.compute == Compute::int8) return move_4_bit_codes<To, Compute::int8>(channel);
+  move_4_bit_codes<To, Compute::native>(channel);
+}
+
+/// Between element `index` of a float tensor and a packed float32.
+template <Way To>
+void move_widened(uint8_t* packed, const TensorView& plain, int64_t index) {
+  auto* wide = reinterpret_cast<float*>(packed);
+  if constexpr (To == Way::pack) {
+    *wide = load_float(plain.data, plain.dtype, index);
+  } else {
+    store_float(plain.data, plain.dtype, index, *wide);
+  }
+}
+
+template <Way To>
+void move_zero(uint8_t* zeros, const Channel& channel, int64_t group) {
+  const uint8_t bias = channel.layout.format == Format::int8 ? int8_bias : 0;
+  move<To>(zeros + channel.lane, element<uint8_t>(channel.weight.zeros, channel, group), bias);
+}
+
+template <Way To>
+void move_group_header(const Channel& channel, int64_t group) {
+  const Layout& layout = channel.layout;
+  const TensorView& scales = channel.weight.scales;
+  uint8_t* header = channel.panel + layout.group_offset(group);
+  if (layout.group_scales == GroupScales::per_half) {
+    // Every half of a panel holds its block's scale; the block's first row gives it back.
+    if (channel.row % (To == Way::pack ? half_channels : fp8_block_size) != 0) return;
+    move_widened<To>(header + channel.lane / half_channels * 4, scales,
+                     index_of(scales, channel.expert, channel.row / fp8_block_size, group));
+  } else if (element_bytes(scales.dtype) == 4) {
+    move<To>(header + channel.lane * 4, element<uint32_t>(scales, channel, group));
+  } else if (element_bytes(scales.dtype) == 2) {
+    move<To>(header + channel.lane * 2, element<uint16_t>(scales, channel, group));
+  } else {
+    move<To>(header + channel.lane, element<uint8_t>(scales, channel, group));
+  }
+  if (layout.has_group_zeros) move_zero<To>(header + layout.scale_bytes, channel, group);
+}
+
+bool has_fp8_nan(const Channel& channel) {
+  const auto* codes = element<uint8_t>(channel.weight.codes, channel, 0);
+  const int64_t stride = channel.weight.codes.strides[2];
+  uint8_t largest = 0;
+  for (int64_t i = 0; i < channel.weight.spec.in_features; ++i) {
+    largest = std::max(largest, static_cast<uint8_t>(codes[i * stride] | 0x80));
+  }
+  return largest == 0xFF;
+}
+
+template <Way To>
+void move_panel_header(const Channel& channel) {
+  const Layout& layout = channel.layout;
+  const WeightView& weight = channel.weight;
+  uint8_t* factor = channel.panel + channel.lane * 4;
+  if (layout.has_row_scales) {
+    move_widened<To>(factor + Layout::row_scales_offset, weight.scales,
+                     index_of(weight.scales, channel.expert, channel.row, 0));
+  }
+  if (layout.has_row_zeros) move_zero<To>(channel.panel + Layout::row_zeros_offset, channel, 0);
+  if (layout.format == Format::nvfp4) {
+    if (To == Way::unpack && channel.row != 0) return;
+    move_widened<To>(factor, weight.global_scales,
+                     channel.expert * weight.global_scales.strides[0]);
+  } else if (To == Way::pack) {
+    float value = 1.0F;
+    if (layout.has_row_scales) std::memcpy(&value, factor + Layout::row_scales_offset, 4);
+    if (weight.codes.dtype == DType::float8_e4m3 && has_fp8_nan(channel)) {
+      value = std::numeric_limits<float>::quiet_NaN();
+    }
+    std::memcpy(factor, &value, 4);
+  }
+}
+
+template <Way To>
+void move_channel(const Channel& channel) {
+  const Layout& layout = channel.layout;
+  move_codes<To>(channel);
+  if (layout.has_factors) move_panel_header<To>(channel);
+  if (layout.group_scales == GroupScales::none) return;
+  const int64_t groups = ceil_div<int64_t>(channel.weight.spec.in_features, layout.group_inputs);
+  for (int64_t group = 0; group < groups; ++group) move_group_header<To>(channel, group);
+}
+
+template <Way To>
+void move_weight(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
+                 const Resources& resources) {
+  const Layout layout = layout_of(packed);
+  const int64_t panels = packed.spec.experts * layout.panels;
+  const int width = layout.panel_outputs();
+  const int threads = thread_count(resources, static_cast<double>(panels * layout.panel_bytes));
+#pragma omp parallel for num_threads(threads) schedule(guided)
+  for (int64_t index = 0; index < panels; ++index) {
+    uint8_t* panel = static_cast<uint8_t*>(packed.data) + index * layout.panel_bytes;
+    if (To == Way::pack) std::memset(panel, 0, static_cast<size_t>(layout.panel_bytes));
+    for (int lane = 0; lane < panel_channels; ++lane) {
+      const int64_t row = index % layout.panels * width + lane % width;
+      if (row >= packed.spec.out_features) continue;
+      move_channel<To>(
+          {lane < width ? weight : *gate, layout, index / layout.panels, row, panel, lane});
+    }
+  }
+}
+
+}  // namespace
+
+void prepack(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
+             const Resources& resources) {
+  move_weight<Way::pack>(packed, weight, gate, resources);
+}
+
+void unpack(const WeightView& weight, const WeightView* gate, const PackedWeight& packed,
+            const Resources& resources) {
+  move_weight<Way::unpack>(packed, weight, gate, resources);
+}
+
+}  // namespace turnout::cpu

@@ -1,0 +1,89 @@
+// Shares the tiles of a grouped product among threads. A tile is one block of an expert's rows
+// times one panel, over all inputs, so no sum is ever split between threads.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "core/portable.h"
+#include "cpu/kernels.h"
+
+namespace turnout::cpu {
+
+struct Block {
+  int32_t expert = 0;
+  int32_t first_row = 0;
+  int32_t rows = 0;
+  int32_t finished_panels = 0;  ///< For the driver's use.
+  int64_t cost_before = 0;      ///< The summed `cost` of the earlier blocks.
+
+  /// Of one tile, in rows: reading a panel takes about as long as multiplying it by six.
+  int64_t cost() const { return std::max(rows, 6); }
+};
+
+/// A block's staged rows should stay in L2 while the panels stream past.
+inline int block_rows_of(const Product& product) {
+  constexpr int64_t cached_bytes = 448 * 1024;
+  const bool fits = product.row_bytes * largest_block_rows <= cached_bytes;
+  return fits ? largest_block_rows : largest_block_rows / 2;
+}
+
+inline int64_t most_blocks(int64_t rows, int64_t experts) {
+  return std::min(rows, experts) + rows / (largest_block_rows / 2);
+}
+
+/// Neighbouring panels of one block.
+struct Claim {
+  Block* block = nullptr;
+  int64_t first_panel = 0;
+  int64_t end_panel = 0;
+};
+
+class Schedule {
+ public:
+  /// `blocks` has room for `most_blocks`.
+  Schedule(Block* blocks, int block_rows) : blocks_(blocks), block_rows_(block_rows) {}
+
+  /// Cuts an expert's rows into blocks of nearly equal size. One thread calls it, before any sweep.
+  void add(int64_t expert, int64_t first_row, int64_t end_row) {
+    for (int64_t left = ceil_div<int64_t>(end_row - first_row, block_rows_); left > 0; --left) {
+      const int64_t rows = ceil_div(end_row - first_row, left);
+      blocks_[count_] = {static_cast<int32_t>(expert), static_cast<int32_t>(first_row),
+                         static_cast<int32_t>(rows), 0, cost_};
+      cost_ += blocks_[count_++].cost();
+      first_row += rows;
+    }
+  }
+
+  /// Calls `work(claim)` until every block's `panels` panels are taken. All of the team's `threads`
+  /// call it, with a barrier between sweeps. `done` is the calling thread's own count of the tiles
+  /// in earlier sweeps, which saves a second barrier around a reset.
+  template <class Work>
+  void sweep(int64_t panels, int threads, int64_t& done, const Work& work) {
+    const int64_t end = done + count_ * panels;
+    int64_t tile = next_tile_.load(std::memory_order_relaxed);
+    while (tile < end) {
+      Block& block = blocks_[(tile - done) / panels];
+      const int64_t panel = (tile - done) % panels;
+      // Long claims keep the weights streaming; they shrink so that threads finish together.
+      const int64_t cost_left = (cost_ - block.cost_before) * panels - panel * block.cost();
+      const int64_t share = cost_left / (2 * threads * block.cost());
+      const int64_t taken = std::clamp<int64_t>(share, 1, panels - panel);
+      if (next_tile_.compare_exchange_weak(tile, tile + taken, std::memory_order_relaxed)) {
+        work(Claim{&block, panel, panel + taken});
+        tile = next_tile_.load(std::memory_order_relaxed);
+      }
+    }
+    done = end;
+  }
+
+ private:
+  Block* blocks_;
+  int block_rows_;
+  int64_t count_ = 0;
+  int64_t cost_ = 0;
+  alignas(cache_line) std::atomic<int64_t> next_tile_ = 0;
+};
+
+}  // namespace turnout::cpu

@@ -1,0 +1,98 @@
+// A panel is multiplied a chunk of inputs at a time, so that the weights stay in L1 while every
+// tile of rows passes over them.
+#pragma once
+
+#include "cpu/simd/decode.h"
+
+namespace turnout::cpu {
+namespace {
+
+/// How far ahead of a chunk's own bytes its kernels prefetch.
+constexpr int prefetch_bytes = 4096;
+
+struct Chunk {
+  int64_t first_input;
+  int64_t first_group;
+  int inputs;
+  int group_inputs;
+  const std::byte* codes;  ///< Of the first group.
+  int group_bytes;
+  const std::byte* zeros;  ///< Of the first group, or null.
+  int zero_stride;
+  const float* scales;  ///< [group, 64]
+  int stored_bytes;     ///< What the chunk takes in the panel.
+
+  /// Weights are prefetched at an even pace through all the work on a chunk, so that memory and
+  /// arithmetic overlap however many rows there are.
+  const std::byte* prefetch;
+  int prefetch_stride;
+
+  TURNOUT_INLINE int inputs_of(int group) const {
+    return std::min(group_inputs, inputs - group * group_inputs);
+  }
+  TURNOUT_INLINE bool has(int group) const { return group * group_inputs < inputs; }
+  TURNOUT_INLINE const std::byte* zeros_of(int group, int channel) const {
+    return zeros == nullptr ? nullptr : zeros + group * zero_stride + channel;
+  }
+};
+
+/// The floats that `chunk_at` needs for the scales of `inputs` inputs.
+constexpr int scales_in(int inputs) { return inputs / 16 * panel_channels; }
+
+/// Decodes the scales of up to `most_inputs` inputs into `scales`, and describes the rest.
+TURNOUT_INLINE Chunk chunk_at(const Tile& tile, int64_t first_input, int most_inputs, float* scales,
+                              float unit) {
+  const Layout& weight = tile.product->weight;
+  Chunk chunk{};
+  chunk.first_input = first_input;
+  chunk.first_group = first_input >> __builtin_ctz(static_cast<unsigned>(weight.group_inputs));
+  chunk.inputs = static_cast<int>(std::min<int64_t>(most_inputs, weight.inputs - first_input));
+  chunk.group_inputs = weight.group_inputs;
+  const std::byte* start = tile.panel + weight.group_offset(chunk.first_group);
+  chunk.codes = start + weight.group_header_bytes;
+  chunk.group_bytes = weight.group_bytes;
+  if (weight.has_row_zeros) chunk.zeros = tile.panel + Layout::row_zeros_offset;
+  if (weight.has_group_zeros) {
+    chunk.zeros = start + weight.scale_bytes;
+    chunk.zero_stride = weight.group_bytes;
+  }
+  chunk.scales = scales;
+  chunk.stored_bytes = chunk.inputs / step_inputs * weight.step_bytes;
+  for (int group = 0; chunk.has(group); ++group) {
+    decode_scales(scales + group * panel_channels, start + group * weight.group_bytes,
+                  weight.group_scales, unit);
+    chunk.stored_bytes += weight.group_header_bytes;
+  }
+  chunk.prefetch = start + prefetch_bytes;
+  return chunk;
+}
+
+/// Decodes a chunk once for many rows, into `operands`, and points the chunk there.
+template <class Codes, int Parts>
+void expand(std::byte* operands, Chunk& chunk) {
+  constexpr int step_bytes = Plain<Parts>::step_bytes;
+  const int group_bytes = chunk.group_inputs / step_inputs * step_bytes;
+  for (int group = 0; chunk.has(group); ++group) {
+    const int steps = chunk.inputs_of(group) / step_inputs;
+    for (int first = 0; first < half_channels; first += lanes) {
+      const Ints zeros[2] = {Codes::zeros(chunk.zeros_of(group, first)),
+                             Codes::zeros(chunk.zeros_of(group, half_channels + first))};
+      const std::byte* step = chunk.codes + group * chunk.group_bytes;
+      std::byte* target = operands + group * group_bytes + first * 4;
+      for (int i = 0; i < steps; ++i, step += Codes::step_bytes, target += step_bytes) {
+        Ints values[2 * Parts];  // All are decoded first, as the stores could alias the codes.
+        TURNOUT_UNROLL
+        for (int v = 0; v < 2 * Parts; ++v) {
+          values[v] = Codes::get(step, v % 2, first, v / 2, zeros[v % 2]);
+        }
+        TURNOUT_UNROLL
+        for (int v = 0; v < 2 * Parts; ++v) store(target + v * half_channels * 4, values[v]);
+      }
+    }
+  }
+  chunk.codes = operands;
+  chunk.group_bytes = group_bytes;
+}
+
+}  // namespace
+}  // namespace turnout::cpu

@@ -1,0 +1,132 @@
+// Formats as policies: each turns a step's codes into exact operands, one channel to a lane.
+//
+//     get(step, half, first, part, zeros)
+//
+// gives channels `first` onwards of the panel's `half`. A step has four parts of one input for
+// float32 operands, two of two for bfloat16, and one of four for int8. Group scales come later, in
+// FP32, times the policy's `unit`.
+#pragma once
+
+#include "cpu/simd/convert.h"
+
+namespace turnout::cpu {
+namespace {
+
+template <int StepBytes>
+struct Decoder {
+  static constexpr int step_bytes = StepBytes;
+  static constexpr float unit = 1.0F;
+  /// Whether decoding costs so little that it is repeated for each tile of rows.
+  static constexpr bool is_cheap = false;
+
+  /// The `zeros` of `get`, from the stored zero points of its channels, if there are any.
+  TURNOUT_INLINE static Ints zeros(const std::byte* /*stored*/) { return Ints{}; }
+};
+
+TURNOUT_INLINE const std::byte* code_at(const std::byte* step, Format format, int half, int first,
+                                        int input) {
+  return step + code_offset(format, Compute::native, half * half_channels + first, input);
+}
+
+/// Operands as they are: float32, bfloat16 or int8 weights, or any others once expanded.
+template <int Parts>
+struct Plain : Decoder<Parts * panel_channels * 4> {
+  static constexpr bool is_cheap = true;
+
+  TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int part, Ints) {
+    return load<Ints>(step + (part * panel_channels + half * half_channels + first) * 4);
+  }
+};
+
+/// int4 to unsigned bytes.
+struct Nibbles : Decoder<128> {
+  static constexpr bool is_cheap = true;
+
+  TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int, Ints) {
+    return Ints((load<Words>(step + first * 4) >> (half * 4)) & 0x0F0F0F0F);
+  }
+};
+
+struct Bf16ToFloat : Decoder<512> {
+  TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int part, Ints) {
+    const Words pair = Words(Plain<2>::get(step, half, first, part / 2, Ints{}));
+    return Ints(part % 2 == 0 ? pair << 16 : pair & 0xFFFF0000U);
+  }
+};
+
+struct Fp16ToFloat : Decoder<512> {
+  TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int part, Ints) {
+    return Ints(load_fp16(code_at(step, Format::float16, half, first, part)));
+  }
+};
+
+struct Fp8ToFloat : Decoder<256> {
+  static constexpr float unit = 256.0F;
+
+  TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int part, Ints) {
+    return Ints(load_e4m3(code_at(step, Format::fp8, half, first, part)));
+  }
+};
+
+struct Int8ToFloat : Decoder<256> {
+  TURNOUT_INLINE static Ints zeros(const std::byte* stored) {
+    return stored == nullptr ? splat(int8_bias) : load_bytes(stored);
+  }
+
+  TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int part, Ints zeros) {
+    const Words four = load<Words>(code_at(step, Format::int8, half, first, 0));
+    return Ints(to_floats(Ints((four >> (part * 8)) & 0xFF) - zeros));
+  }
+};
+
+/// Input `part` of four signed bytes that lie in the order of 4-bit codes.
+TURNOUT_INLINE Ints byte_to_float(Bytes four, int part) {
+  const int place = code_offset(Format::int4, Compute::native, 0, part);
+  return Ints(to_floats(Ints(Words(four) << (24 - place * 8)) >> 24));
+}
+
+struct Int4ToFloat : Decoder<128> {
+  TURNOUT_INLINE static Ints zeros(const std::byte* stored) {
+    return (stored == nullptr ? splat(8) : load_bytes(stored) & 15) * 0x01010101;
+  }
+
+  TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int part, Ints zeros) {
+    return byte_to_float(Bytes(Nibbles::get(step, half, first, 0, Ints{})) - Bytes(zeros), part);
+  }
+};
+
+struct E2m1ToFloat : Decoder<128> {
+  static constexpr float unit = 0.5F;
+
+  TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int part, Ints) {
+    const Bytes codes = Bytes(Nibbles::get(step, half, first, 0, Ints{}));
+    // Doubled, the magnitudes are the integers 0, 1, 2, 3, 4, 6, 8, 12.
+    const Bytes index = codes & 7;
+    const Bytes doubled = index + ((index > 4) & (index - 4)) + ((index == 7) & 2);
+    const Bytes is_negative = codes > 7;
+    return byte_to_float((doubled ^ is_negative) - is_negative, part);
+  }
+};
+
+/// Fills `scales`, [64], with a group's scales times `unit`.
+TURNOUT_INLINE void decode_scales(float* scales, const std::byte* stored, GroupScales type,
+                                  float unit) {
+  for (int i = 0; i < panel_channels; i += lanes) {
+    Floats values = splat(1.0F);
+    switch (type) {
+      case GroupScales::none: break;
+      case GroupScales::float32: values = load<Floats>(stored + i * 4); break;
+      case GroupScales::bfloat16: values = load_bf16(stored + i * 2); break;
+      case GroupScales::float16: values = load_fp16(stored + i * 2); break;
+      case GroupScales::e8m0: values = load_e8m0(stored + i); break;
+      case GroupScales::e4m3: values = load_e4m3_or_nan(stored + i); break;
+      case GroupScales::per_half:
+        values = splat(load<float>(stored + i / half_channels * 4));
+        break;
+    }
+    store(scales + i, unit == 1.0F ? values : values * unit);
+  }
+}
+
+}  // namespace
+}  // namespace turnout::cpu

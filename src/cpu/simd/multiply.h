@@ -1,0 +1,188 @@
+// The one micro-kernel, for every format, kind of product and instruction set.
+//
+// Each output has its own lane and takes its inputs in order, and operands are exact however they
+// are decoded. So its bits cannot depend on the shape of the register tile that computes it.
+#pragma once
+
+#include "cpu/simd/arithmetic.h"
+#include "cpu/simd/chunk.h"
+
+namespace turnout::cpu {
+namespace {
+
+/// `Rows` rows times `Pairs` pairs of vectors. A pair has one vector in each half of the panel.
+template <class Products, class Codes, int Rows>
+struct RegisterTile {
+  static constexpr int pairs = std::min(tile_pairs(Rows), half_channels / lanes);
+  static constexpr int vectors = 2 * pairs;
+  static constexpr int strips = half_channels / (pairs * lanes);
+  static constexpr int prefetches = ceil_div(Codes::step_bytes / cache_line, strips);
+  static constexpr int x_step_bytes = Products::parts * 4;
+
+  const std::byte* rows[Rows];
+  int first;  ///< The tile's first channel within each half.
+  Ints zeros[vectors];
+  const std::byte* step;
+  int64_t x_offset;
+  const std::byte* prefetch;
+  int64_t prefetch_stride;
+
+  TURNOUT_INLINE int channel(int v) const { return v % 2 * half_channels + first + v / 2 * lanes; }
+
+  TURNOUT_INLINE void accumulate(typename Products::Partial (&sums)[Rows][vectors], int inputs) {
+    const int64_t end = x_offset + inputs / step_inputs * x_step_bytes;
+    do {
+      TURNOUT_UNROLL
+      for (int i = 0; i < prefetches; ++i, prefetch += prefetch_stride) {
+        __builtin_prefetch(prefetch, 0, 2);
+      }
+      TURNOUT_UNROLL
+      for (int part = 0; part < Products::parts; ++part) {
+        Ints weights[vectors];
+        TURNOUT_UNROLL
+        for (int v = 0; v < vectors; ++v) {
+          weights[v] = Codes::get(step, v % 2, first + v / 2 * lanes, part, zeros[v]);
+        }
+        TURNOUT_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          TURNOUT_UNROLL
+          for (int v = 0; v < vectors; ++v) {
+            sums[r][v] = Products::dot(sums[r][v], weights[v], rows[r] + x_offset + part * 4);
+          }
+        }
+      }
+      step += Codes::step_bytes;
+      x_offset += x_step_bytes;
+    } while (x_offset != end);
+  }
+
+  TURNOUT_INLINE void sum_group(typename Products::Sum (&sums)[Rows][vectors], int inputs) {
+    if constexpr (std::is_same_v<typename Products::Sum, typename Products::Partial>) {
+      accumulate(sums, inputs);
+    } else {
+      for (int done = 0; done < inputs; done += 32) {
+        typename Products::Partial partials[Rows][vectors] = {};
+        accumulate(partials, 32);
+        TURNOUT_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          TURNOUT_UNROLL
+          for (int v = 0; v < vectors; ++v) sums[r][v] += widen(partials[r][v]);
+        }
+      }
+    }
+  }
+
+  TURNOUT_INLINE void run_group(const Chunk& chunk, int group, int64_t term, bool term_is_scale,
+                                float* totals) {
+    typename Products::Sum sums[Rows][vectors];
+    TURNOUT_UNROLL
+    for (int v = 0; v < vectors; ++v) {
+      const std::byte* stored = chunk.zeros_of(group, channel(v));
+      zeros[v] = Codes::zeros(stored);
+      TURNOUT_UNROLL
+      for (int r = 0; r < Rows; ++r) sums[r][v] = Products::start(rows[r] + term, stored);
+    }
+    step = chunk.codes + group * chunk.group_bytes;
+    sum_group(sums, chunk.inputs_of(group));
+    TURNOUT_UNROLL
+    for (int v = 0; v < vectors; ++v) {
+      const auto scales = load<Floats>(chunk.scales + group * panel_channels + channel(v));
+      TURNOUT_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        Products::add(totals + r * panel_channels + channel(v), sums[r][v], scales,
+                      term_is_scale ? rows[r] + term : nullptr);
+      }
+    }
+  }
+
+  /// Adds the chunk's products to the totals of `Rows` rows, and prefetches `share` bytes.
+  static void run(const Tile& tile, const Chunk& chunk, int first_row, const std::byte* ahead,
+                  int share) {
+    RegisterTile self;
+    TURNOUT_UNROLL
+    for (int r = 0; r < Rows; ++r) self.rows[r] = tile.rows[first_row + r];
+    self.prefetch = ahead;
+    self.prefetch_stride = ceil_div(share, chunk.inputs / step_inputs * strips * prefetches);
+    const int64_t terms = tile.product->terms_offset + chunk.first_group * 4;
+    const bool term_is_scale = tile.product->has_block_scales;
+    float* totals = tile.sums + first_row * panel_channels;
+    for (self.first = 0; self.first < half_channels; self.first += pairs * lanes) {
+      self.x_offset = chunk.first_input * Products::parts;
+      for (int group = 0; chunk.has(group); ++group) {
+        self.run_group(chunk, group, terms + group * 4, term_is_scale, totals);
+      }
+    }
+  }
+};
+
+/// Runs the tile of exactly `rows` rows, which is at most `Most`.
+template <class Products, class Codes, int Most>
+TURNOUT_INLINE void run_tile(int rows, const Tile& tile, const Chunk& chunk, int first_row,
+                             const std::byte* ahead, int share) {
+  if constexpr (Most > 1) {
+    if (rows < Most) {
+      return run_tile<Products, Codes, Most - 1>(rows, tile, chunk, first_row, ahead, share);
+    }
+  }
+  RegisterTile<Products, Codes, Most>::run(tile, chunk, first_row, ahead, share);
+}
+
+/// Passes over a chunk with tiles of nearly equal height.
+template <class Products, class Codes, int Most>
+void run_tiles(const Tile& tile, const Chunk& chunk) {
+  const int passes = ceil_div(tile.row_count, Most);
+  const int rows = tile.row_count / passes;
+  const int taller = tile.row_count % passes;
+  const int share = ceil_div(chunk.stored_bytes, passes);
+  // Only the first pass reads the chunk from beyond L1, so the others must run ahead of its end.
+  const std::byte* ahead = chunk.prefetch + (chunk.stored_bytes - share);
+  for (int pass = 0, row = 0; pass < passes; ++pass, ahead += share) {
+    const int height = rows + (pass < taller ? 1 : 0);
+    run_tile<Products, Codes, Most>(height, tile, chunk, row, ahead, share);
+    row += height;
+  }
+}
+
+template <class Products, class Codes>
+void multiply_as(const Tile& tile) {
+  // Beyond this many rows, decoding a chunk into L1 beats decoding it in registers.
+  constexpr int decoding_rows = Codes::is_cheap ? Products::rows : Products::rows / 2;
+  using Expanded = Plain<Products::parts>;
+  alignas(cache_line) float scales[scales_in(Products::chunk_inputs)];
+  std::memset(tile.sums, 0, static_cast<size_t>(tile.row_count) * panel_channels * sizeof(float));
+  for (int64_t input = 0; input < tile.product->weight.inputs; input += Products::chunk_inputs) {
+    Chunk chunk = chunk_at(tile, input, Products::chunk_inputs, scales, Codes::unit);
+    if (Codes::is_cheap || tile.row_count <= decoding_rows) {
+      run_tiles<Products, Codes, decoding_rows>(tile, chunk);
+    } else if constexpr (!Codes::is_cheap) {
+      alignas(cache_line)
+          std::byte operands[Products::chunk_inputs / step_inputs * Expanded::step_bytes];
+      chunk.prefetch += chunk.stored_bytes;  // Expanding reads the next chunk in one burst.
+      expand<Codes, Products::parts>(operands, chunk);
+      run_tiles<Products, Expanded, Products::rows>(tile, chunk);
+    }
+  }
+}
+
+/// For int8 and float32 operands, which every instruction set has.
+inline void multiply(const Tile& tile) {
+  const Format format = tile.product->weight.format;
+  if (tile.product->operand == Operand::int8) {
+    if (format == Format::int4) return multiply_as<NibbleProducts, Nibbles>(tile);
+    return multiply_as<ByteProducts, Plain<1>>(tile);
+  }
+  switch (format) {
+    case Format::float32: return multiply_as<FloatProducts, Plain<4>>(tile);
+    case Format::bfloat16: return multiply_as<FloatProducts, Bf16ToFloat>(tile);
+    case Format::float16: return multiply_as<FloatProducts, Fp16ToFloat>(tile);
+    case Format::int4: return multiply_as<FloatProducts, Int4ToFloat>(tile);
+    case Format::int8: return multiply_as<FloatProducts, Int8ToFloat>(tile);
+    case Format::fp8:
+    case Format::fp8_block: return multiply_as<FloatProducts, Fp8ToFloat>(tile);
+    case Format::mxfp4:
+    case Format::nvfp4: return multiply_as<FloatProducts, E2m1ToFloat>(tile);
+  }
+}
+
+}  // namespace
+}  // namespace turnout::cpu

@@ -1,0 +1,35 @@
+// The first include of a file in isa/. The headers of this folder are compiled once for each
+// instruction set, between TURNOUT_BEGIN_TARGET and TURNOUT_END_TARGET, and have internal linkage.
+//
+// Every shared header that they use is included here, ahead of the target. Were it given as a
+// compiler flag, the linker could pick a wide copy of a shared inline function for all callers.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "core/activation_scale.h"
+#include "core/numbers.h"
+#include "core/portable.h"
+#include "cpu/kernels.h"
+
+#define TURNOUT_PRAGMA(text) _Pragma(#text)
+
+#ifdef __clang__
+#define TURNOUT_BEGIN_TARGET(features) \
+  TURNOUT_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define TURNOUT_END_TARGET TURNOUT_PRAGMA(clang attribute pop)
+#define TURNOUT_UNROLL TURNOUT_PRAGMA(unroll)
+#else
+#define TURNOUT_BEGIN_TARGET(features) TURNOUT_PRAGMA(GCC target(features))
+#define TURNOUT_END_TARGET
+#define TURNOUT_UNROLL TURNOUT_PRAGMA(GCC unroll 16)
+#endif
+
+/// For whatever must dissolve into a kernel's registers.
+#define TURNOUT_INLINE inline __attribute__((always_inline))
