@@ -1,0 +1,30 @@
+"""Turnout: the mixture-of-experts layer on quantized weights, for Hopper GPUs and CPUs."""
+
+from turnout import compat
+from turnout._activation import Activation
+from turnout._experts import Experts
+from turnout._linear import grouped_linear, int8_linear, linear
+from turnout._moe import MoE
+from turnout._packed import PackedWeight, prepack
+from turnout._quantize import quantize
+from turnout._quantized import QuantizedWeight
+from turnout._routing import Plan, plan, route
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Activation",
+    "Experts",
+    "MoE",
+    "PackedWeight",
+    "Plan",
+    "QuantizedWeight",
+    "compat",
+    "grouped_linear",
+    "int8_linear",
+    "linear",
+    "plan",
+    "prepack",
+    "quantize",
+    "route",
+]

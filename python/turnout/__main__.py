@@ -1,0 +1,3 @@
+from turnout._cli import main
+
+main()

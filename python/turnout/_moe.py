@@ -1,0 +1,157 @@
+"""The whole layer: router, routed experts and shared expert."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from turnout import _calls, _native, _ops
+from turnout._arguments import as_rows, as_rows_of, check_optional, output_type
+from turnout._experts import Experts
+from turnout._layout import layout_of
+from turnout._module import PackedModule
+from turnout._routing import route, route_integers
+from turnout._spec import Weight, as_stack
+
+# Routing over a single expert. Its weight is the sigmoid of the logit, or for softmax exactly 1.
+_GATED = route_integers(1, "sigmoid", renormalize=False)
+_UNGATED = route_integers(1, "softmax", renormalize=False)
+
+
+def _check_shared(shared: nn.Module | None, shared_gate: Weight | None, hidden: int) -> None:
+    if shared is None:
+        if shared_gate is not None:
+            raise ValueError("shared_gate was given without shared; pass both or neither")
+    elif not isinstance(shared, nn.Module):
+        raise TypeError(f"shared is of type {type(shared).__name__}; pass an nn.Module")
+    elif isinstance(shared, Experts) and (shared.num_experts, shared.hidden_size) != (1, hidden):
+        raise ValueError(
+            f"shared has {shared.num_experts} experts of hidden size {shared.hidden_size}; it must "
+            f"have one of hidden size {hidden}: join several along their inner dimension"
+        )
+
+
+class MoE(PackedModule):
+    """Routes each token by `x @ router_weight.T + router_bias`, in FP32, and runs `experts`.
+
+    `shared`, an Experts of one expert or any module, runs on every token and is added last. With
+    `shared_gate` [1, hidden], its output is multiplied by `sigmoid(x @ shared_gate.T)`. The other
+    options are those of `route`. The router is packed on the device of `experts`.
+    """
+
+    _zero: Tensor
+
+    def __init__(
+        self,
+        router_weight: Weight,
+        experts: Experts,
+        top_k: int,
+        shared: nn.Module | None = None,
+        *,
+        router_bias: Tensor | None = None,
+        shared_gate: Weight | None = None,
+        scoring: str = "softmax",
+        renormalize: bool = True,
+        bias: Tensor | None = None,
+        num_groups: int = 1,
+        top_groups: int = 1,
+        scale: float = 1.0,
+        group_score: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(experts, Experts):
+            raise TypeError(f"experts is of type {type(experts).__name__}; pass a turnout.Experts")
+        _check_shared(shared, shared_gate, experts.hidden_size)
+        self.experts, self.shared = experts, shared
+        self._routing = route_integers(
+            top_k, scoring, renormalize, num_groups, top_groups, group_score
+        )
+        self._scale = scale
+        count, device = experts.num_experts, experts.device
+
+        self._add_tensor("bias", check_optional("bias", bias), device)
+        no_logits = torch.empty((0, count), dtype=torch.float32, device=device)
+        _native.library.check_route(no_logits, self.bias, *self._routing, scale)
+        self._add_tensor("router_bias", check_optional("router_bias", router_bias), device)
+        if router_bias is not None and router_bias.shape != (count,):
+            raise ValueError(
+                f"router_bias has shape {list(router_bias.shape)}; it must be [{count}], one for "
+                "each expert"
+            )
+        self._add_projection("router", "router_weight", router_weight, count)
+        if shared_gate is not None:
+            self._add_projection("shared_gate", "shared_gate", shared_gate, 1)
+        self.register_buffer("_zero", no_logits.new_zeros((1, 1)), persistent=False)
+
+    def _add_projection(self, name: str, argument: str, weight: Weight, outputs: int) -> None:
+        stack = as_stack(argument, weight)
+        if stack.shape != (1, outputs, self.experts.hidden_size):
+            raise ValueError(
+                f"{argument} has shape {list(weight.shape)}; these experts need "
+                f"{[outputs, self.experts.hidden_size]}"
+            )
+        self._add_packed(f"_{name}", {name: stack}, layout_of([stack], None), self.experts.device)
+
+    @property
+    def top_k(self) -> int:
+        return self._routing[0]
+
+    def _logits(self, rows: Tensor, buffer: str, bias: Tensor | None) -> Tensor:
+        call = _ops.linear if _ops.is_watched(rows) else _calls.linear
+        weight = self._buffers[buffer], self._integers[buffer]
+        bias = None if bias is None else bias.unsqueeze(0)
+        return call(rows, torch.float32, *weight, None, bias, None, None)  # type: ignore[arg-type]
+
+    def _shared_output(self, shared: nn.Module, x: Tensor, rows: Tensor) -> Tensor:
+        gate = self._logits(rows, "_shared_gate", None) if "_shared_gate" in self._layouts else None
+        if isinstance(shared, Experts):
+            if gate is not None:
+                return _run_shared(shared, rows, gate, _GATED)
+            return _run_shared(shared, rows, self._zero.expand(rows.shape[0], 1), _UNGATED)
+        output = as_rows_of("the output of shared", shared(x), x)
+        if gate is None:
+            return output
+        # Unlike torch.sigmoid, `route` gives a token the same bits wherever it is in the batch.
+        return output * route(gate, 1, "sigmoid", renormalize=False)[1]
+
+    def forward(
+        self,
+        x: Tensor,
+        *,
+        logits: Tensor | None = None,
+        out: Tensor | None = None,
+        workspace: Tensor | None = None,
+    ) -> Tensor:
+        """The layer's output for `x` [..., hidden].
+
+        `logits` [..., experts] stands in for the router's. `out` and `workspace` are as for Experts.
+        """
+        rows, buffers = as_rows("x", x), self._buffers
+        if logits is None:
+            logits = self._logits(rows, "_router", buffers["router_bias"])
+        logits = as_rows_of("logits", logits, x)
+        shared = self.shared
+        addend = None if shared is None else self._shared_output(shared, x, rows)
+        routing = logits, buffers["bias"], self._routing, self._scale
+        arguments = rows, output_type(x, out, None), None, *routing, None, addend, None
+        watched = _ops.is_watched(x, logits, addend, out)
+        return _ops.run(
+            _ops.layer,
+            _calls.layer,
+            arguments + self.experts._arguments(),
+            watched,
+            x,
+            out,
+            workspace=check_optional("workspace", workspace),
+        )
+
+    def extra_repr(self) -> str:
+        return f"top_k={self.top_k}"
+
+
+def _run_shared(experts: Experts, rows: Tensor, logits: Tensor, routing: Sequence[int]) -> Tensor:
+    call = _ops.layer if _ops.is_watched(rows, logits) else _calls.layer
+    options = None, logits, None, routing, 1.0, None, None, None
+    return call(rows, output_type(rows, None, None), *options, *experts._arguments())
