@@ -22,4 +22,4 @@ write_basic_package_version_file(${PROJECT_BINARY_DIR}/turnout-config-version.cm
 install(TARGETS turnout EXPORT turnout)
 install(EXPORT turnout NAMESPACE turnout:: FILE turnout-config.cmake DESTINATION ${package_dir})
 install(FILES ${PROJECT_BINARY_DIR}/turnout-config-version.cmake DESTINATION ${package_dir})
-install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/turnout TYPE INCLUDE)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/turnout TYPE INCLUDE PATTERN tile EXCLUDE)

@@ -1,7 +1,8 @@
-// A ring of stages in shared memory, which loaders fill and math warps drain.
+// The barriers of a ring of stages in shared memory, which loaders fill and math warps drain.
 #pragma once
 
 #include "turnout/tile/ptx/barrier.h"
+#include "turnout/tile/ptx/warp.h"
 #include "turnout/tile/types.h"
 
 namespace turnout::tile {
@@ -12,39 +13,43 @@ namespace turnout::tile {
 /// - empty: each math warp arrives once it has read the stage; loaders wait before they refill it.
 class Ring {
  public:
-  static constexpr int barrier_bytes_per_stage = 16;
-
-  TURNOUT_DEVICE Ring(SharedAddress barriers, SharedAddress data, int stages, int stage_bytes)
-      : barriers_(barriers), data_(data), stages_(stages), stage_bytes_(stage_bytes) {}
+  TURNOUT_DEVICE Ring(SharedAddress barriers, int stages) : barriers_(barriers), stages_(stages) {}
 
   /// One thread for each stage, before a block-wide barrier.
   TURNOUT_DEVICE void initialize(int stage, int loader_arrivals, int math_warps) const {
-    const SharedAddress pair = barriers_ + stage * barrier_bytes_per_stage;
-    ptx::mbarrier_init(pair, loader_arrivals);
-    ptx::mbarrier_init(pair + 8, math_warps);
+    ptx::mbarrier_init(full(stage), loader_arrivals);
+    ptx::mbarrier_init(empty(stage), math_warps);
     ptx::fence_proxy_async();
   }
 
-  TURNOUT_DEVICE SharedAddress stage() const { return data_ + index_ * stage_bytes_; }
-  TURNOUT_DEVICE SharedAddress full() const { return barriers_ + index_ * barrier_bytes_per_stage; }
-  TURNOUT_DEVICE SharedAddress empty() const { return full() + 8; }
+  TURNOUT_DEVICE int stage() const { return stage_; }
+  TURNOUT_DEVICE SharedAddress full() const { return full(stage_); }
 
-  TURNOUT_DEVICE void wait_until_full() const { ptx::mbarrier_wait(full(), parity_); }
-  TURNOUT_DEVICE void wait_until_empty() const { ptx::mbarrier_wait(empty(), parity_ ^ 1); }
+  TURNOUT_DEVICE void wait_until_full() const { ptx::mbarrier_wait(full(stage_), parity_); }
+  TURNOUT_DEVICE void wait_until_empty() const { ptx::mbarrier_wait(empty(stage_), parity_ ^ 1); }
 
   TURNOUT_DEVICE void advance() {
-    if (++index_ == stages_) {
-      index_ = 0;
+    if (++stage_ == stages_) {
+      stage_ = 0;
       parity_ ^= 1;
     }
   }
 
+  /// A whole math warp, once it is done with the stage before the current one.
+  TURNOUT_DEVICE void release_previous() const {
+    ptx::warp_sync();
+    if (ptx::elect_one()) ptx::mbarrier_arrive(empty((stage_ == 0 ? stages_ : stage_) - 1));
+  }
+
  private:
+  TURNOUT_DEVICE SharedAddress full(int stage) const {
+    return barriers_ + stage * ring_bytes_per_stage;
+  }
+  TURNOUT_DEVICE SharedAddress empty(int stage) const { return full(stage) + 8; }
+
   SharedAddress barriers_;
-  SharedAddress data_;
   int stages_;
-  int stage_bytes_;
-  int index_ = 0;
+  int stage_ = 0;
   uint32_t parity_ = 0;
 };
 

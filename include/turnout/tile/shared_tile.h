@@ -6,8 +6,7 @@
 
 namespace turnout::tile {
 
-inline constexpr int slab_bytes = 128;  ///< The length of a tile's row.
-inline constexpr int step_bytes = 32;   ///< What one wgmma takes of it.
+inline constexpr int step_bytes = 32;  ///< What one wgmma takes of a row.
 inline constexpr int slab_steps = slab_bytes / step_bytes;
 
 namespace detail {

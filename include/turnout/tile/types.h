@@ -9,6 +9,8 @@ namespace turnout::tile {
 
 inline constexpr int warp_threads = 32;
 inline constexpr int warpgroup_threads = 128;
+inline constexpr int slab_bytes = 128;  ///< The length of a row of a tile in shared memory.
+inline constexpr int ring_bytes_per_stage = 16;  ///< A stage's two barriers.
 
 /// Element types of the tensor cores. Values travel packed in 32-bit registers.
 struct bf16 {
@@ -44,6 +46,14 @@ struct alignas(16) Quad {
 struct alignas(8) FloatPair {
   float low;
   float high;
+};
+
+/// A matrix in global memory. `data` and `stride_bytes` are multiples of 16. Bytes past `row_bytes`
+/// load as zeros.
+struct GlobalRows {
+  const uint8_t* data;
+  int32_t stride_bytes;
+  int32_t row_bytes;
 };
 
 /// The driver's opaque description of a tensor, for tensor copies.

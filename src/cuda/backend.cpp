@@ -1,0 +1,102 @@
+// The Hopper back end. Each call makes the tensors' GPU current and launches on the caller's
+// stream.
+#include "core/backend.h"
+
+#include "cuda/layer.h"
+#include "cuda/layout.h"
+#include "cuda/linear.h"
+#include "cuda/plan.h"
+#include "cuda/prepack.h"
+#include "cuda/quantize_weight.h"
+#include "cuda/route.h"
+#include "cuda/runtime.h"
+
+namespace turnout {
+namespace {
+
+cudaStream_t stream_of(const Resources& resources) {
+  return static_cast<cudaStream_t>(resources.stream);
+}
+
+class CudaBackend final : public Backend {
+ public:
+  std::string describe(Device device) const override { return cuda::describe_device(device); }
+
+  size_t packed_expert_bytes(const PackedWeight& weight) const override {
+    return static_cast<size_t>(cuda::weight_layout(weight).expert_bytes);
+  }
+
+  void prepack(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
+               const Resources& resources) const override {
+    const cuda::DeviceScope scope(packed.device);
+    cuda::prepack(packed, weight, gate, stream_of(resources));
+  }
+
+  void unpack(const WeightView& weight, const WeightView* gate, const PackedWeight& packed,
+              const Resources& resources) const override {
+    const cuda::DeviceScope scope(packed.device);
+    cuda::unpack(weight, gate, packed, stream_of(resources));
+  }
+
+  void quantize(const WeightView& quantized, const TensorView& source,
+                const Resources& resources) const override {
+    const cuda::DeviceScope scope(source.device);
+    cuda::quantize_weight(quantized, source, stream_of(resources));
+  }
+
+  void route(const TensorView& ids, const TensorView& weights, const TensorView& logits,
+             const RouteOptions& options, const Resources& resources) const override {
+    const cuda::DeviceScope scope(logits.device);
+    cuda::route(ids, weights, logits, options, stream_of(resources));
+  }
+
+  size_t plan_workspace_bytes(int64_t routes, int64_t num_experts) const override {
+    return static_cast<size_t>(cuda::chunk_count_entries(routes, num_experts)) * sizeof(int32_t);
+  }
+
+  void plan(const Plan& out, const TensorView& ids, int64_t num_experts,
+            const Resources& resources) const override {
+    const cuda::DeviceScope scope(ids.device);
+    const auto array = [](const TensorView& tensor) { return static_cast<int32_t*>(tensor.data); };
+    cuda::plan({.ids = cuda::matrix_of(ids),
+                .tokens = static_cast<int32_t>(ids.shape[0]),
+                .top_k = static_cast<int32_t>(ids.shape[1]),
+                .experts = static_cast<int32_t>(num_experts),
+                .chunk_counts = static_cast<int32_t*>(resources.workspace),
+                .out = {.counts = array(out.counts),
+                        .offsets = array(out.offsets),
+                        .packed_token = array(out.packed_token),
+                        .packed_expert = array(out.packed_expert),
+                        .packed_slot = array(out.packed_slot),
+                        .inverse = array(out.inverse)}},
+               stream_of(resources));
+  }
+
+  size_t linear_workspace_bytes(const TensorView& x, const PackedWeight& weight) const override {
+    return cuda::linear_workspace_bytes(x, weight);
+  }
+
+  void linear(const LinearCall& call, const Resources& resources) const override {
+    const cuda::DeviceScope scope(call.x.device);
+    cuda::linear(call, resources, scope.sm_count());
+  }
+
+  size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k,
+                               DType dtype) const override {
+    return cuda::layer_workspace_bytes(experts, tokens, top_k, dtype);
+  }
+
+  void layer(const LayerCall& call, const Resources& resources) const override {
+    const cuda::DeviceScope scope(call.x.device);
+    cuda::layer(call, resources, scope.sm_count());
+  }
+};
+
+}  // namespace
+
+const Backend& cuda_backend() {
+  static const CudaBackend backend;
+  return backend;
+}
+
+}  // namespace turnout

@@ -1,0 +1,201 @@
+// One block's share of a conversion of rows. The plan's first kernel runs it in spare blocks.
+#pragma once
+
+#include "core/activation_scale.h"
+#include "cuda/convert_rows.h"
+#include "cuda/piece.cuh"
+#include "turnout/tile/ptx/arithmetic.h"
+#include "turnout/tile/ptx/barrier.h"
+#include "turnout/tile/ptx/shared.h"
+#include "turnout/tile/ptx/warp.h"
+
+namespace turnout::cuda {
+
+inline constexpr int batch_pieces = 4;  ///< What a thread has in flight, and keeps in registers.
+
+/// The warps that share one row.
+class RowTeam {
+ public:
+  TURNOUT_DEVICE RowTeam(const ConvertParams& params, int block)
+      : params_(params), threads_(params.row_warps * tile::warp_threads) {
+    const int thread = static_cast<int>(threadIdx.x);
+    thread_ = thread % threads_;
+    row_ = block * (convert_warps / params.row_warps) + thread / threads_;
+    if (row_ < params.rows) expert_ = params.row_expert != nullptr ? params.row_expert[row_] : 0;
+    if (expert_ < 0) return;
+    columns_ = params.columns;
+    source_row_ = params.gather != nullptr ? params.gather[row_] : row_;
+  }
+
+  TURNOUT_DEVICE void copy() const {
+    for (int column = thread_; column < columns_; column += threads_) {
+      if (element_bytes(params_.source.dtype) == 1) {
+        params_.target.at<uint8_t>(row_, column) = params_.source.at<uint8_t>(source_row_, column);
+      } else {
+        params_.target.at<uint16_t>(row_, column) =
+            params_.source.at<uint16_t>(source_row_, column);
+      }
+    }
+  }
+
+  /// The whole block calls this.
+  TURNOUT_DEVICE void quantize() const {
+    const bool by_block = params_.conversion == Conversion::block_scale;
+    const bool measures = !by_block && !params_.static_scales.present();
+    const int batch_columns = batch_pieces * threads_ * piece_columns;
+    Piece batch[batch_pieces] = {};
+    float scale = 1.0F;
+    if (measures) {
+      uint32_t magnitude = 0;
+      for (int first = 0; first < columns_; first += batch_columns) {
+        load(batch, first);
+#pragma unroll
+        for (const Piece& piece : batch) magnitude = max(magnitude, magnitude_of(piece));
+      }
+      scale = scale_for(team_max(magnitude));
+    } else if (!by_block && columns_ > 0) {
+      scale = params_.static_scales.at<float>(expert_, 0);
+    }
+    if (!by_block && thread_ == 0 && columns_ > 0) params_.scales.at<float>(row_, 0) = scale;
+    const float inverse = 1.0F / scale;
+    for (int first = 0; first < columns_; first += batch_columns) {
+      if (!measures || columns_ > batch_columns) load(batch, first);
+#pragma unroll
+      for (int i = 0; i < batch_pieces; ++i) {
+        const int column = column_of(first, i);
+        if (column_of(first, i) - thread_ % 32 * piece_columns >= columns_) break;
+        const float factor = by_block ? 1.0F / scale_block(batch[i], column) : inverse;
+        if (column < columns_) store(batch[i], factor, column);
+      }
+    }
+  }
+
+ private:
+  TURNOUT_DEVICE int column_of(int first, int piece) const {
+    return first + (piece * threads_ + thread_) * piece_columns;
+  }
+
+  /// Columns past the end read as zero.
+  TURNOUT_DEVICE void load(Piece (&batch)[batch_pieces], int first) const {
+    const Matrix& source = params_.source;
+    if (params_.vector_loads && source.dtype != DType::float32) {
+      tile::Quad pairs[batch_pieces] = {};
+#pragma unroll
+      for (int i = 0; i < batch_pieces; ++i) {
+        if (column_of(first, i) < columns_) pairs[i] = quad_at<uint16_t>(column_of(first, i));
+      }
+#pragma unroll
+      for (int i = 0; i < batch_pieces; ++i) {
+        batch[i] = source.dtype == DType::bfloat16 ? widen_piece<tile::bf16>(pairs[i])
+                                                   : widen_piece<tile::f16>(pairs[i]);
+      }
+    } else if (params_.vector_loads) {
+#pragma unroll
+      for (int i = 0; i < batch_pieces * 2; ++i) {
+        const int column = column_of(first, i / 2) + i % 2 * 4;
+        const tile::Quad words = column < columns_ ? quad_at<float>(column) : tile::Quad{};
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          batch[i / 2].value[i % 2 * 4 + j] = __uint_as_float(words.word[j]);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < batch_pieces * piece_columns; ++i) {
+        const int column = column_of(first, i / piece_columns) + i % piece_columns;
+        batch[i / piece_columns].value[i % piece_columns] =
+            column < columns_ ? source.real(source_row_, column) : 0.0F;
+      }
+    }
+  }
+
+  template <class T>
+  TURNOUT_DEVICE tile::Quad quad_at(int column) const {
+    return *reinterpret_cast<const tile::Quad*>(&params_.source.at<T>(source_row_, 0) + column);
+  }
+
+  /// As bits, in whose order a NaN is the largest.
+  static TURNOUT_DEVICE uint32_t magnitude_of(const Piece& piece) {
+    float magnitude = 0.0F;
+#pragma unroll
+    for (const float value : piece.value) magnitude = ptx::max_nan(magnitude, fabsf(value));
+    return __float_as_uint(magnitude) & 0x7FFFFFFF;
+  }
+
+  TURNOUT_DEVICE uint32_t team_max(uint32_t value) const {
+    value = ptx::warp_max(value);
+    if (params_.row_warps == 1) return value;
+    auto* by_warp = reinterpret_cast<uint32_t*>(ptx::shared_memory());
+    const int warp = static_cast<int>(threadIdx.x) / tile::warp_threads;
+    if (thread_ % tile::warp_threads == 0) by_warp[warp] = value;
+    ptx::block_sync();
+    return ptx::warp_max(
+        by_warp[warp - thread_ / tile::warp_threads + thread_ % params_.row_warps]);
+  }
+
+  TURNOUT_DEVICE float scale_for(uint32_t magnitude) const {
+    const DType type = params_.target.dtype;
+    if (type == DType::float16) {  // Brings the largest value to between 2^14 and 2^15.
+      return __uint_as_float((min(max(magnitude >> 23, 32U), 254U) - 14) << 23);
+    }
+    return dynamic_scale(__uint_as_float(magnitude),
+                         type == DType::int8 ? Compute::int8 : Compute::fp8);
+  }
+
+  /// Sixteen lanes hold one block.
+  TURNOUT_DEVICE float scale_block(const Piece& piece, int column) const {
+    uint32_t magnitude = magnitude_of(piece);
+#pragma unroll
+    for (int bit = 1; bit < fp8_block_size / piece_columns; bit *= 2) {
+      magnitude = max(magnitude, ptx::shuffle(magnitude, thread_ ^ bit));
+    }
+    const float scale = scale_for(magnitude);
+    if (column % fp8_block_size == 0 && column < columns_) {
+      params_.scales.at<float>(row_, column / fp8_block_size) = scale;
+    }
+    return scale;
+  }
+
+  TURNOUT_DEVICE void store(Piece piece, float factor, int column) const {
+#pragma unroll
+    for (float& value : piece.value) value *= factor;
+    const Matrix& target = params_.target;
+    if (target.dtype == DType::float16) {
+      *reinterpret_cast<tile::Quad*>(&target.at<uint16_t>(row_, column)) =
+          narrow_piece<tile::f16>(piece);
+      return;
+    }
+    uint64_t codes = 0;
+    if (target.dtype == DType::int8) {
+#pragma unroll
+      for (int i = 0; i < piece_columns; ++i) {
+        const int code = ptx::narrow_s8(ptx::max_nan(piece.value[i], -largest_code(Compute::int8)));
+        codes |= uint64_t{static_cast<uint8_t>(code)} << 8 * i;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < piece_columns; i += 2) {
+        codes |= uint64_t{ptx::narrow_e4m3_pair(piece.value[i], piece.value[i + 1])} << 8 * i;
+      }
+    }
+    *reinterpret_cast<uint64_t*>(&target.at<uint8_t>(row_, column)) = codes;
+  }
+
+  const ConvertParams& params_;
+  int threads_;
+  int thread_ = 0;
+  int row_ = 0;
+  int source_row_ = 0;
+  int expert_ = -1;
+  int columns_ = 0;  ///< 0 for a team with no row.
+};
+
+TURNOUT_DEVICE void convert_block(const ConvertParams& params, int block) {
+  const RowTeam team(params, block);
+  if (params.conversion == Conversion::copy) {
+    team.copy();
+  } else {
+    team.quantize();
+  }
+}
+
+}  // namespace turnout::cuda

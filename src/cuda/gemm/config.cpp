@@ -1,0 +1,134 @@
+// The thresholds come from benchmarks/sweep.py on an H100.
+#include "cuda/gemm/config.h"
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+
+#include "cuda/runtime.h"
+#include "turnout/error.h"
+
+namespace turnout::cuda {
+namespace {
+
+constexpr int streaming_schedule = 1;
+constexpr int wide_schedule = 2;
+constexpr int max_stages = 32;
+/// What an SM's registers hold of the streaming kernel.
+constexpr int streaming_warps_per_sm = 20;
+
+int pick(int forced, int chosen) { return forced > 0 ? forced : chosen; }
+
+double mean_rows(const GemmShape& shape) {
+  return static_cast<double>(shape.rows) / static_cast<double>(shape.experts);
+}
+
+/// What the busier experts get under even routing.
+double busy_rows(const GemmShape& shape) {
+  const double mean = mean_rows(shape);
+  return std::min(mean + 3 * std::sqrt(mean), static_cast<double>(shape.tokens));
+}
+
+double expected_row_tiles(const GemmShape& shape, int width) {
+  const auto experts = static_cast<double>(shape.experts);
+  if (shape.experts == 1) return std::ceil(mean_rows(shape) / width);
+  const auto tokens = static_cast<double>(shape.tokens);
+  const double hit = experts * (1 - std::pow(1 - std::min(mean_rows(shape) / tokens, 1.0), tokens));
+  return busy_rows(shape) <= width ? hit : static_cast<double>(shape.rows) / width + hit / 2;
+}
+
+int channel_tiles(const GemmShape& shape, const GemmKernel& kernel, int warpgroups) {
+  return ceil_div(shape.layout.panels, warpgroups * kernel.panels);
+}
+
+SharedLayout lay_out_shared(const GemmShape& shape, const GemmKernel& kernel, int warpgroups,
+                            int width, int stages) {
+  const int columns = std::max(width, kernel.min_width);
+  SharedLayout shared;
+  shared.stages = stages;
+  shared.slab_stride = columns * tile::slab_bytes;
+  shared.panel_stride = round_up(shape.layout.block.bytes, 128);
+  const auto append = [&](int count, int item_bytes) {
+    const SharedArray array = {shared.bytes, item_bytes};
+    shared.bytes += count * item_bytes;
+    return array;
+  };
+  shared.tokens = append(stages, shape.kernels.slabs * shared.slab_stride);
+  shared.weights = append(stages, warpgroups * kernel.panels * shared.panel_stride);
+  shared.epilogue = append(warpgroups, kernel.epilogue_bytes);
+  shared.block_scales = append(stages, shape.kernels.has_block_scales ? columns * 4 : 0);
+  shared.barriers = append(stages, tile::ring_bytes_per_stage).offset;
+  return shared;
+}
+
+int stages_that_fit(const GemmShape& shape, const GemmKernel& kernel, int warpgroups, int width,
+                    int blocks_per_sm) {
+  const int budget = sm_shared_bytes / blocks_per_sm - reserved_shared_bytes;
+  const int fixed = lay_out_shared(shape, kernel, warpgroups, width, 0).bytes;
+  const int each = lay_out_shared(shape, kernel, warpgroups, width, 1).bytes - fixed;
+  return std::min((budget - fixed) / each, max_stages);
+}
+
+bool wide_fills_gpu(const GemmShape& shape, int width) {
+  const GemmKernel& wide = shape.kernels.wide;
+  return expected_row_tiles(shape, width) * channel_tiles(shape, wide, wide.max_warpgroups) >=
+         0.7 * shape.sm_count;
+}
+
+/// More warpgroups to a block share each load of tokens, but leave fewer tiles to spread.
+int streaming_warpgroups(const GemmShape& shape, int width) {
+  const double panels = expected_row_tiles(shape, width) * shape.layout.panels;
+  if (panels >= 16.0 * shape.sm_count && shape.layout.panels % 4 == 0) return 4;
+  return panels >= 4.0 * shape.sm_count ? 2 : 1;
+}
+
+int round_width(double rows) {
+  return rows <= 8 ? 8 : round_up(static_cast<int>(std::ceil(std::min(rows, 1024.0))), 16);
+}
+
+}  // namespace
+
+int choose_width(const GemmShape& shape, const GemmTuning& forced) {
+  const GemmKernel& wide = shape.kernels.wide;
+  int width =
+      std::min(round_width(forced.width > 0 ? forced.width : busy_rows(shape)), wide.max_width);
+  while (stages_that_fit(shape, wide, wide.max_warpgroups, width, 1) < 3) width -= 16;
+  const bool stays_narrow = forced.schedule == 0
+                                ? forced.width == 0 && !wide_fills_gpu(shape, width)
+                                : forced.schedule == streaming_schedule;
+  return stays_narrow ? std::min(width, shape.kernels.streaming.max_width) : width;
+}
+
+GemmConfig choose_config(const GemmShape& shape, int width, const GemmTuning& forced) {
+  const int preferred =
+      width >= 32 && wide_fills_gpu(shape, width) ? wide_schedule : streaming_schedule;
+  const bool is_wide = width > shape.kernels.streaming.max_width ||
+                       pick(forced.schedule, preferred) == wide_schedule;
+  const GemmKernel& kernel = is_wide ? shape.kernels.wide : shape.kernels.streaming;
+  // The wide kernel's registers are shared out for exactly its own number of warpgroups.
+  const int warpgroups =
+      is_wide ? kernel.max_warpgroups : pick(forced.warpgroups, streaming_warpgroups(shape, width));
+  const int resident = streaming_warps_per_sm / (warpgroups * 4 + kernel.loader_warps);
+  const int blocks_per_sm = is_wide ? 1 : pick(forced.blocks_per_sm, std::max(resident, 1));
+  const int most_stages = stages_that_fit(shape, kernel, warpgroups, width, blocks_per_sm);
+  const int stages = pick(forced.stages, most_stages);
+  if (warpgroups > kernel.max_warpgroups || stages < 2 || stages > most_stages) {
+    throw ValueError("a GEMM of " + std::to_string(warpgroups) + " warpgroups and " +
+                     std::to_string(stages) + " stages does not fit an SM; use at most " +
+                     std::to_string(kernel.max_warpgroups) + " warpgroups, and 2 to " +
+                     std::to_string(most_stages) + " stages");
+  }
+  const int across = channel_tiles(shape, kernel, warpgroups);
+  const int64_t most_tiles = most_row_tiles(shape.rows, shape.experts, width) * across;
+  const bool one_tile_each = busy_rows(shape) <= width;
+  return {.kernel = kernel,
+          .warpgroups = warpgroups,
+          .channel_tiles = across,
+          .band = pick(forced.band, one_tile_each ? 1 : 16),
+          .blocks = static_cast<int>(std::min(most_tiles, int64_t{shape.sm_count} * blocks_per_sm)),
+          .box_rows = is_wide && width % 32 == 0 ? 32 : (width <= 16 ? 8 : 16),
+          .weights_read_once = one_tile_each,
+          .shared = lay_out_shared(shape, kernel, warpgroups, width, stages)};
+}
+
+}  // namespace turnout::cuda

@@ -1,0 +1,37 @@
+// Chooses how a product is run, by a rule over its shape. No choice changes a result's bits.
+#pragma once
+
+#include <cstdint>
+
+#include "core/tuning.h"
+#include "cuda/gemm/kernels.h"
+
+namespace turnout::cuda {
+
+/// What the host knows of a product. The experts' row counts stay on the device.
+struct GemmShape {
+  GemmKernels kernels;
+  WeightLayout layout;
+  int64_t rows;
+  int64_t experts;
+  int64_t tokens;  ///< What one expert gets at most, unless ids repeat.
+  int sm_count;
+};
+
+struct GemmConfig {
+  GemmKernel kernel;
+  int warpgroups;
+  int channel_tiles;
+  int band;
+  int blocks;
+  int box_rows;
+  bool weights_read_once;
+  SharedLayout shared;
+};
+
+/// The most rows in a tile. Both products of a layer share one table, and so the smaller width.
+int choose_width(const GemmShape& shape, const GemmTuning& forced);
+
+GemmConfig choose_config(const GemmShape& shape, int width, const GemmTuning& forced);
+
+}  // namespace turnout::cuda

@@ -1,0 +1,35 @@
+// The compiled GEMMs, as the host sees them.
+#pragma once
+
+#include "cuda/gemm/params.h"
+#include "turnout/weight.h"
+
+namespace turnout::cuda {
+
+/// One schedule of one format.
+struct GemmKernel {
+  void (*entry)(GemmParams);
+  int panels;  ///< Of each math warpgroup.
+  int min_width;
+  int max_width;
+  int max_warpgroups;
+  int loader_warps;
+  int epilogue_bytes;
+};
+
+struct GemmKernels {
+  GemmKernel streaming;
+  GemmKernel wide;
+  int slabs;
+  bool in_registers;
+  bool has_block_scales;
+};
+
+/// `tokens` is the type in which activations enter the product. One source file has each family.
+GemmKernels in_place_kernels(Format format);
+GemmKernels int4_kernels(DType tokens);
+GemmKernels int4_to_8_kernels(DType tokens, int groups_a_block);
+GemmKernels byte_kernels(Format format, DType tokens);
+GemmKernels fp4_kernels(Format format, DType tokens);
+
+}  // namespace turnout::cuda

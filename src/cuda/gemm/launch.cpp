@@ -1,0 +1,79 @@
+#include "cuda/gemm/launch.h"
+
+#include "cuda/runtime.h"
+
+namespace turnout::cuda {
+namespace {
+
+GemmKernels kernels_for(Format format, const WeightLayout& layout, DType tokens) {
+  switch (layout.order) {
+    case Order::tile: return in_place_kernels(format);
+    case Order::bytes_to_16: return byte_kernels(format, tokens);
+    case Order::nibbles_to_8: return int4_to_8_kernels(tokens, layout.block.groups);
+    default: return format == Format::int4 ? int4_kernels(tokens) : fp4_kernels(format, tokens);
+  }
+}
+
+EpilogueParams complete_epilogue(const GemmJob& job) {
+  EpilogueParams epilogue = job.epilogue;
+  epilogue.channels = static_cast<int32_t>(job.weight.spec.out_features);
+  epilogue.gated = job.weight.gated;
+  epilogue.staged = element_bytes(epilogue.out.dtype) == 2 && has_aligned_rows(epilogue.out) &&
+                    (job.out_is_padded || epilogue.channels % 8 == 0);
+  return epilogue;
+}
+
+}  // namespace
+
+GemmShape gemm_shape(const PackedWeight& weight, DType tokens, int64_t rows, int64_t most_rows,
+                     int sm_count) {
+  const WeightLayout layout = weight_layout(weight);
+  return {.kernels = kernels_for(weight.spec.format, layout, tokens),
+          .layout = layout,
+          .rows = rows,
+          .experts = weight.spec.experts,
+          .tokens = most_rows,
+          .sm_count = sm_count};
+}
+
+void run_gemm(const GemmJob& job, cudaStream_t stream) {
+  const GemmConfig config = choose_config(job.shape, job.table.width, job.forced);
+  const Matrix& rows = job.tokens.rows;
+  const int bytes = element_bytes(rows.dtype);
+  const tile::GlobalRows global = {static_cast<const uint8_t*>(rows.data),
+                                   static_cast<int32_t>(rows.row_stride * bytes),
+                                   static_cast<int32_t>(job.weight.spec.in_features * bytes)};
+  const int band_tiles = config.band * config.channel_tiles;
+  GemmParams params = {
+      .weights = {.data = static_cast<const uint8_t*>(job.weight.data),
+                  .layout = job.shape.layout,
+                  // Weights that nobody reads again should not push activations out of L2.
+                  .eviction =
+                      config.weights_read_once ? tile::Eviction::first : tile::Eviction::normal,
+                  .load_early = job.load_weights_early},
+      .tokens = {.rows = global,
+                 .gather = job.tokens.gather,
+                 .box_rows = config.box_rows,
+                 .scales = job.tokens.scales},
+      .tiles = {.table = job.table,
+                .dense_rows = static_cast<int32_t>(job.shape.rows),
+                .channel_tiles = config.channel_tiles,
+                .band = config.band,
+                .bands_a_step = config.blocks / band_tiles,
+                .tiles_a_step = config.blocks % band_tiles},
+      .epilogue = complete_epilogue(job),
+      .shared = config.shared,
+      .warpgroups = config.warpgroups};
+  if (job.tokens.gather == nullptr) {
+    params.token_map = map_rows(global.data, job.tokens.row_count, global.row_bytes,
+                                global.stride_bytes, config.box_rows);
+  }
+  launch(config.kernel.entry,
+         {.blocks = config.blocks,
+          .threads = (config.warpgroups * 4 + config.kernel.loader_warps) * tile::warp_threads,
+          .shared_bytes = config.shared.bytes,
+          .chained = true},
+         params, stream);
+}
+
+}  // namespace turnout::cuda

@@ -1,0 +1,39 @@
+// Runs one product.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "cuda/gemm/config.h"
+#include "turnout/weight.h"
+
+namespace turnout::cuda {
+
+/// Activations as the GEMM reads them: aligned rows of the compute type.
+struct Tokens {
+  Matrix rows = {};
+  int64_t row_count = 0;
+  Matrix scales = {};
+  const int32_t* gather = nullptr;
+};
+
+struct GemmJob {
+  const PackedWeight& weight;
+  const GemmShape& shape;
+  const GemmTuning& forced;
+  Tokens tokens = {};
+  TileTable table = {};  ///< Only a width, for a dense product.
+  bool load_weights_early = false;
+  /// `channels`, `gated` and `staged` are filled in.
+  EpilogueParams epilogue = {};
+  bool out_is_padded = false;  ///< Its rows may be written up to the next 16 bytes.
+};
+
+/// `tokens` is the type of the rows that the product reads.
+GemmShape gemm_shape(const PackedWeight& weight, DType tokens, int64_t rows, int64_t most_rows,
+                     int sm_count);
+
+void run_gemm(const GemmJob& job, cudaStream_t stream);
+
+}  // namespace turnout::cuda

@@ -1,0 +1,85 @@
+// What the host tells the GEMM kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/layout.h"
+#include "cuda/matrix.h"
+#include "cuda/row_tiles.h"
+#include "turnout/activation.h"
+#include "turnout/tile/types.h"
+
+namespace turnout::cuda {
+
+struct WeightParams {
+  const uint8_t* data = nullptr;
+  WeightLayout layout = {};
+  tile::Eviction eviction = tile::Eviction::normal;
+  /// The tile table was complete before the previous kernel began, so weights load while it runs.
+  bool load_early = false;
+};
+
+struct TokenParams {
+  tile::GlobalRows rows = {};
+  const int32_t* gather = nullptr;  ///< row -> row of `rows`. If null, rows load by tensor copy.
+  int32_t box_rows = 0;
+  Matrix scales = {};  ///< float32 [row of `rows`, 1 or block]
+};
+
+/// Tiles are numbered band by band. Within a band the row tile moves fastest, so that the blocks
+/// running at one time share both weights and tokens in L2.
+struct TileParams {
+  TileTable table = {};  ///< Without `tiles`, one expert has all `dense_rows`.
+  int32_t dense_rows = 0;
+  int32_t channel_tiles = 0;
+  int32_t band = 1;          ///< Row tiles.
+  int32_t bands_a_step = 0;  ///< The grid's size, as whole bands and a rest.
+  int32_t tiles_a_step = 0;
+};
+
+/// out = activation(sum * factor * token scale + bias), with the route weight before or after.
+struct EpilogueParams {
+  Matrix out = {};
+  int32_t channels = 0;
+  bool gated = false;
+  bool staged = false;  ///< 16-bit rows that take whole 16-byte stores.
+  bool activated = false;
+  bool weight_last = false;
+  float alpha = 1.0F;                    ///< Takes the factor's place for an int8 `out`.
+  const float* route_weights = nullptr;  ///< [row]
+  Matrix bias = {};                      ///< [expert, channel]
+  Matrix gate_bias = {};
+  Activation activation = {};
+};
+
+/// One array in shared memory.
+struct SharedArray {
+  int32_t offset = 0;
+  int32_t item_bytes = 0;
+
+  TURNOUT_HOST_DEVICE int at(int index) const { return offset + index * item_bytes; }
+};
+
+struct SharedLayout {
+  int32_t stages = 0;
+  int32_t slab_stride = 0;
+  int32_t panel_stride = 0;
+  SharedArray tokens = {};        ///< [stage][slab], each a SwizzledTile
+  SharedArray weights = {};       ///< [stage][panel], each a block
+  SharedArray block_scales = {};  ///< [stage][token]
+  SharedArray epilogue = {};      ///< [math warpgroup]
+  int32_t barriers = 0;
+  int32_t bytes = 0;
+};
+
+struct GemmParams {
+  tile::TensorMap token_map = {};
+  WeightParams weights = {};
+  TokenParams tokens = {};
+  TileParams tiles = {};
+  EpilogueParams epilogue = {};
+  SharedLayout shared = {};
+  int32_t warpgroups = 0;  ///< Of math. The loader warps follow them.
+};
+
+}  // namespace turnout::cuda

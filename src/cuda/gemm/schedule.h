@@ -1,0 +1,45 @@
+// The two shapes in which the GEMM is compiled.
+#pragma once
+
+#include <cstdint>
+
+namespace turnout::cuda {
+
+/// Few rows an expert: bound by memory, so small blocks, several to an SM.
+struct Streaming {
+  static constexpr int panels = 1;  ///< Of each math warpgroup.
+  static constexpr int min_width = 8;
+  static constexpr int max_width = 64;
+  static constexpr int max_warpgroups = 4;
+  static constexpr int token_warps = 1;    ///< Beside the warp that loads weights.
+  static constexpr int chunk_tokens = 16;  ///< What the epilogue handles at once.
+  static constexpr bool moves_registers = false;
+};
+
+/// Many rows an expert: one block an SM, with nearly all its registers holding sums.
+template <int MaxWidth>
+struct Wide {
+  static constexpr int panels = 2;
+  static constexpr int min_width = 32;
+  static constexpr int max_width = MaxWidth;
+  static constexpr int max_warpgroups = 2;
+  static constexpr int token_warps = 3;
+  static constexpr int chunk_tokens = 32;
+  static constexpr bool moves_registers = true;
+};
+
+template <class Schedule>
+inline constexpr int max_threads = Schedule::max_warpgroups * 128 +
+                                   (1 + Schedule::token_warps) * 32;
+
+/// A math warpgroup's shared memory.
+template <class Schedule>
+struct EpilogueStorage {
+  static constexpr int row_bytes = Schedule::panels * 64 * 2;
+
+  uint8_t staging[Schedule::chunk_tokens * row_bytes];  ///< [token][channel], swizzled
+  float token_scale[Schedule::max_width];
+  float route_weight[Schedule::max_width];
+};
+
+}  // namespace turnout::cuda

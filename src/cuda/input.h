@@ -1,0 +1,35 @@
+// Decides whether a product reads its activations in place, and how they are converted if not.
+#pragma once
+
+#include <cstdint>
+
+#include "core/workspace.h"
+#include "cuda/convert_rows.h"
+#include "cuda/gemm/launch.h"
+#include "turnout/weight.h"
+
+namespace turnout::cuda {
+
+/// The type in which activations of type `given` enter a product with `weight`.
+DType product_type(const PackedWeight& weight, DType given);
+
+/// Rows that start on multiples of 128 bytes, so that no load straddles two cache lines.
+Matrix take_rows(WorkspaceCutter& workspace, DType dtype, int64_t rows, int64_t columns);
+
+/// Room for `rows` converted rows of `type`, and their scales.
+Tokens take_tokens(WorkspaceCutter& workspace, const PackedWeight& weight, DType type,
+                   int64_t rows);
+
+bool readable_in_place(const Matrix& source, const PackedWeight& weight);
+
+struct Input {
+  ConvertParams convert = {};
+  Tokens tokens = {};
+};
+
+/// The first `rows` rows of `source`, converted into `room` unless they can be read in place.
+/// `given_scales` belong to a source that is already quantized.
+Input prepare_input(const Matrix& source, int64_t rows, const Matrix& given_scales,
+                    const Matrix& static_scales, const PackedWeight& weight, const Tokens& room);
+
+}  // namespace turnout::cuda

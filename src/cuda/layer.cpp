@@ -1,0 +1,182 @@
+#include "cuda/layer.h"
+
+#include <algorithm>
+
+#include "core/tuning.h"
+#include "cuda/combine.h"
+#include "cuda/input.h"
+#include "cuda/plan.h"
+
+namespace turnout::cuda {
+namespace {
+
+/// With a fixed scale for each expert, a token is quantized once for each of its routes.
+bool quantizes_by_route(const Experts& experts) {
+  const TensorView& scales = experts.up_static_scales;
+  return scales.present() && scales.shape[0] > 1 && scales.strides[0] != 0;
+}
+
+/// What the up product writes. FP16 could overflow there, so it goes through FP32 and a row scale.
+DType inner_type(const Experts& experts, DType dtype) {
+  return experts.down.compute == Compute::native && dtype == DType::float16 ? DType::float32
+                                                                            : DType::bfloat16;
+}
+
+struct Buffers {
+  Matrix ids;
+  Matrix weights;
+  int32_t* chunk_counts = nullptr;
+  PlanArrays plan;
+  Matrix inner;
+  Tokens inner_room;
+  Tokens input_room;  ///< Dead once the up product ends, so it shares memory with `outputs`.
+  Matrix outputs;
+  size_t bytes = 0;
+
+  Buffers(void* base, const Experts& experts, int64_t tokens, int64_t top_k, DType dtype) {
+    const int64_t rows = tokens * top_k;
+    const WeightSpec& down = experts.down.spec;
+    WorkspaceCutter workspace(base);
+    ids = {workspace.take<int32_t>(rows), DType::int32, top_k, 1};
+    weights = {workspace.take<float>(rows), DType::float32, top_k, 1};
+    chunk_counts = workspace.take<int32_t>(chunk_count_entries(tokens, down.experts));
+    plan.packed_token = workspace.take<int32_t>(rows);
+    plan.packed_expert = workspace.take<int32_t>(rows);
+    plan.inverse = workspace.take<int32_t>(rows);
+    plan.packed_weight = workspace.take<float>(rows);
+    plan.table = {workspace.take<RowTile>(most_row_tiles(rows, down.experts, 8)),
+                  workspace.take<int32_t>(1)};
+    inner = take_rows(workspace, inner_type(experts, dtype), rows, down.in_features);
+    const DType down_type = product_type(experts.down, dtype);
+    inner_room =
+        take_tokens(workspace, experts.down, down_type, down_type == inner.dtype ? 0 : rows);
+    WorkspaceCutter early = workspace;
+    input_room = take_tokens(early, experts.up, product_type(experts.up, dtype),
+                             quantizes_by_route(experts) ? std::max(rows, tokens) : tokens);
+    outputs = take_rows(workspace, dtype, rows, down.out_features);
+    bytes = std::max(early.used_bytes(), workspace.used_bytes());
+  }
+};
+
+class Layer {
+ public:
+  Layer(const LayerCall& call, const Resources& resources, int sm_count)
+      : call_(call),
+        experts_(call.experts),
+        stream_(static_cast<cudaStream_t>(resources.stream)),
+        tokens_(call.x.shape[0]),
+        rows_(tokens_ * call.routing.top_k),
+        buffers_(resources.workspace, experts_, tokens_, call.routing.top_k, call.out.dtype),
+        up_(shape_of(experts_.up, sm_count)),
+        down_(shape_of(experts_.down, sm_count)) {
+    buffers_.plan.table.width =
+        std::min(choose_width(up_, tuning().up), choose_width(down_, tuning().down));
+  }
+
+  void run() const {
+    run_up(plan_and_prepare());
+    run_down();
+    combine({.out = matrix_of(call_.out),
+             .rows = buffers_.outputs,
+             .addend = matrix_of(call_.options.addend),
+             .inverse = buffers_.plan.inverse,
+             .tokens = static_cast<int32_t>(tokens_),
+             .top_k = call_.routing.top_k,
+             .channels = static_cast<int32_t>(experts_.down.spec.out_features)},
+            stream_);
+  }
+
+ private:
+  GemmShape shape_of(const PackedWeight& weight, int sm_count) const {
+    return gemm_shape(weight, product_type(weight, call_.out.dtype), rows_, tokens_, sm_count);
+  }
+
+  Tokens plan_and_prepare() const {
+    const Matrix x = matrix_of(call_.x);
+    const bool by_route = quantizes_by_route(experts_) && !call_.options.x_scales.present();
+    Input input =
+        prepare_input(x, by_route ? rows_ : tokens_, matrix_of(call_.options.x_scales),
+                      matrix_of(experts_.up_static_scales), experts_.up, buffers_.input_room);
+    const bool routes = call_.logits.present();
+    plan({.ids = routes ? buffers_.ids : matrix_of(call_.ids),
+          .weights = routes ? buffers_.weights : matrix_of(call_.weights),
+          .route = routes ? route_params(call_.logits, call_.routing) : RouteParams{},
+          .expert_map = matrix_of(call_.options.expert_map),
+          .expert_map_size = call_.options.expert_map.shape[0],
+          .tokens = static_cast<int32_t>(tokens_),
+          .top_k = call_.routing.top_k,
+          .experts = static_cast<int32_t>(experts_.up.spec.experts),
+          .chunk_counts = buffers_.chunk_counts,
+          .out = buffers_.plan,
+          .convert = by_route ? ConvertParams{} : input.convert},
+         stream_);
+    if (by_route) {
+      input.convert.gather = buffers_.plan.packed_token;
+      input.convert.row_expert = buffers_.plan.packed_expert;
+      convert_rows(input.convert, false, stream_);
+    } else {
+      input.tokens.gather = buffers_.plan.packed_token;
+    }
+    return input.tokens;
+  }
+
+  void run_up(const Tokens& tokens) const {
+    run_gemm({.weight = experts_.up,
+              .shape = up_,
+              .forced = tuning().up,
+              .tokens = tokens,
+              .table = buffers_.plan.table,
+              .epilogue = {.out = buffers_.inner,
+                           .activated = true,
+                           .route_weights =
+                               experts_.weights_on_input ? buffers_.plan.packed_weight : nullptr,
+                           .bias = matrix_of(experts_.up_bias),
+                           .gate_bias = matrix_of(experts_.gate_bias),
+                           .activation = experts_.activation},
+              .out_is_padded = true},
+             stream_);
+  }
+
+  void run_down() const {
+    Input input = prepare_input(buffers_.inner, rows_, {}, matrix_of(experts_.down_static_scales),
+                                experts_.down, buffers_.inner_room);
+    input.convert.row_expert = buffers_.plan.packed_expert;
+    // Before its own wait, the down product reads only its weights and the plan.
+    convert_rows(input.convert, true, stream_);
+    const bool weighs = !experts_.weights_on_input;
+    run_gemm({.weight = experts_.down,
+              .shape = down_,
+              .forced = tuning().down,
+              .tokens = input.tokens,
+              .table = buffers_.plan.table,
+              .load_weights_early = true,
+              .epilogue = {.out = buffers_.outputs,
+                           // Without a bias, the weight can join the token's scale.
+                           .weight_last = weighs && experts_.down_bias.present(),
+                           .route_weights = weighs ? buffers_.plan.packed_weight : nullptr,
+                           .bias = matrix_of(experts_.down_bias)},
+              .out_is_padded = true},
+             stream_);
+  }
+
+  const LayerCall& call_;
+  const Experts& experts_;
+  cudaStream_t stream_;
+  int64_t tokens_;
+  int64_t rows_;
+  Buffers buffers_;
+  GemmShape up_;
+  GemmShape down_;
+};
+
+}  // namespace
+
+size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k, DType dtype) {
+  return Buffers(nullptr, experts, tokens, top_k, dtype).bytes;
+}
+
+void layer(const LayerCall& call, const Resources& resources, int sm_count) {
+  Layer(call, resources, sm_count).run();
+}
+
+}  // namespace turnout::cuda

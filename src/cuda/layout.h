@@ -1,0 +1,152 @@
+// The prepacked layout, shared by the packer and the GEMM.
+//
+// An expert is [panel][block], then one factor and one kept word per packed row if the format has
+// a factor per channel. A panel is 64 packed rows. A block is what one stage holds of a panel:
+// 128 inputs (64 of a 16-bit weight) as codes, then their scales and zero points.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.h"
+#include "turnout/weight.h"
+
+namespace turnout::cuda {
+
+inline constexpr int panel_rows = 64;
+inline constexpr int span_inputs = 32;  ///< The smallest group, and what a thread loads at once.
+inline constexpr int block_spans = 4;
+
+/// How a block's codes are ordered.
+enum class Order : int32_t {
+  tile,         ///< A ColumnTile, which wgmma reads itself.
+  bytes_to_16,  ///< The rest are [span][thread], in the order that unpacks into fragments.
+  nibbles_to_16,
+  nibbles_to_8,
+};
+
+/// Scales and zero points are [group][row pair][2]. Pair 8w + g is rows 16w + g and 16w + g + 8:
+/// the two rows of a thread.
+struct BlockLayout {
+  int32_t bytes = 0;
+  int32_t scale_offset = 0;  ///< 0 without scales.
+  int32_t zero_offset = 0;   ///< 0 without zero points.
+  int32_t groups = 1;
+  int32_t scale_pair_bytes = 0;  ///< 0 if all pairs share one.
+  DType scale_type = DType::float32;
+
+  TURNOUT_HOST_DEVICE int scale_at(int group, int pair) const {
+    return scale_offset + (group * 32 + pair) * scale_pair_bytes;
+  }
+  TURNOUT_HOST_DEVICE int zero_at(int group, int pair) const {
+    return zero_offset + (group * 32 + pair) * 2;
+  }
+};
+
+struct WeightLayout {
+  Order order = Order::tile;
+  BlockLayout block = {};
+  int32_t block_inputs = 0;
+  int32_t blocks = 0;  ///< Of one panel.
+  int32_t panels = 0;
+  int64_t factor_offset = 0;  ///< 0 without factors.
+  int64_t expert_bytes = 0;
+
+  TURNOUT_HOST_DEVICE int64_t block_at(int64_t expert, int panel, int index) const {
+    return expert * expert_bytes + (int64_t{panel} * blocks + index) * block.bytes;
+  }
+  TURNOUT_HOST_DEVICE int64_t factor_at(int64_t expert, int row) const {
+    return expert * expert_bytes + factor_offset + int64_t{row} * 4;
+  }
+  /// What `unpack` needs to undo the factor.
+  TURNOUT_HOST_DEVICE int64_t kept_at(int64_t expert, int row) const {
+    return factor_at(expert, panels * panel_rows + row);
+  }
+};
+
+WeightLayout weight_layout(const PackedWeight& weight);
+
+struct RowOrigin {
+  int channel;
+  bool is_gate;
+};
+
+/// Eight gate rows alternate with eight up rows, so that one thread holds both halves of a channel.
+TURNOUT_HOST_DEVICE constexpr RowOrigin row_origin(int row, bool gated) {
+  return gated ? RowOrigin{row / 16 * 8 + row % 8, row % 16 < 8} : RowOrigin{row, false};
+}
+
+TURNOUT_HOST_DEVICE constexpr int pair_row(int pair, int half) {
+  return pair / 8 * 16 + pair % 8 + half * 8;
+}
+
+/// Where two consecutive inputs of one row lie in the words that a thread loads for a span.
+struct CodePair {
+  int half;   ///< Which of the thread's two rows.
+  int input;  ///< The even one, from the start of the span.
+  int word;
+  int even_shift;
+  int odd_shift;
+};
+
+inline constexpr int span_code_pairs = 8;
+
+TURNOUT_HOST_DEVICE constexpr int span_words(Order order) {
+  return order == Order::bytes_to_16 ? 4 : 2;
+}
+
+TURNOUT_HOST_DEVICE constexpr CodePair code_pair(Order order, int thread, int index) {
+  const int half = index % 2;
+  const int near = index / 2 % 2;
+  const int far = index / 4;
+  if (order == Order::nibbles_to_8) {
+    const int shift = near * 16 + half * 4;
+    return {half, far * 16 + thread % 4 * 4 + near * 2, far, shift, shift + 8};
+  }
+  const int input = far * 16 + near * 8 + thread % 4 * 2;
+  if (order == Order::bytes_to_16) return {half, input, index / 2, half * 16, half * 16 + 8};
+  return {half, input, far, index % 4 * 4, index % 4 * 4 + 16};
+}
+
+TURNOUT_HOST_DEVICE constexpr uint32_t rotate_left(uint32_t word, int bits) {
+  return word << bits | word >> (32 - bits);
+}
+
+/// E2M1 codes are scrambled within their word, so that pair `index` of four drops into the sign and
+/// bits 8 to 6 of two bfloat16 values in nine instructions for all four. Those are the codes'
+/// values times 2^-126.
+TURNOUT_HOST_DEVICE constexpr uint32_t take_fp4_pair(uint32_t word, int index) {
+  constexpr uint32_t mask = 0x81C081C0;
+  switch (index) {
+    case 0: return word & mask;
+    case 1: return word << 4 & mask;
+    case 2: return rotate_left(word, 10) & mask;
+    default: return (word << 6 & 0x80C080C0) | (word >> 2 & 0x01000100);
+  }
+}
+
+TURNOUT_HOST_DEVICE constexpr uint32_t scramble_fp4(uint32_t nibbles) {
+  uint32_t pairs[4] = {};
+  for (int i = 0; i < 4; ++i) {
+    pairs[i] = (nibbles >> 4 * i & 0x00080008) << 12 | (nibbles >> 4 * i & 0x00070007) << 6;
+  }
+  return pairs[0] | pairs[1] >> 4 | rotate_left(pairs[2], 22) | (pairs[3] & 0x80C080C0) >> 6 |
+         (pairs[3] & 0x01000100) << 2;
+}
+
+TURNOUT_HOST_DEVICE constexpr uint32_t unscramble_fp4(uint32_t word) {
+  uint32_t nibbles = 0;
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t pair = take_fp4_pair(word, i);
+    nibbles |= ((pair >> 12 & 0x00080008) | (pair >> 6 & 0x00070007)) << 4 * i;
+  }
+  return nibbles;
+}
+
+/// An MXFP4 row's largest scale byte is stored as this, and the others as far below it as they
+/// were: 2^127 makes up for the 2^-126 of the codes. The row's factor holds the rest.
+inline constexpr int mxfp4_top_exponent = 254;
+
+/// NVFP4 weights enter the product divided by this, so that 448 * 2^126 need not fit in a scale.
+inline constexpr float nvfp4_headroom = 256.0F;
+
+}  // namespace turnout::cuda

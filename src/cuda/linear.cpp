@@ -1,0 +1,69 @@
+#include "cuda/linear.h"
+
+#include "core/tuning.h"
+#include "cuda/groups.h"
+#include "cuda/input.h"
+
+namespace turnout::cuda {
+namespace {
+
+struct Buffers {
+  TileTable table;
+  int32_t* row_expert;
+  Tokens room;
+};
+
+Buffers take_buffers(WorkspaceCutter& workspace, const TensorView& x, const PackedWeight& weight) {
+  const int64_t rows = x.shape[0];
+  const int64_t converted = readable_in_place(matrix_of(x), weight) ? 0 : rows;
+  return {.table = {workspace.take<RowTile>(most_row_tiles(rows, weight.spec.experts, 8)),
+                    workspace.take<int32_t>(1)},
+          .row_expert = workspace.take<int32_t>(converted),
+          .room = take_tokens(workspace, weight, product_type(weight, x.dtype), converted)};
+}
+
+}  // namespace
+
+size_t linear_workspace_bytes(const TensorView& x, const PackedWeight& weight) {
+  WorkspaceCutter workspace(nullptr);
+  take_buffers(workspace, x, weight);
+  return workspace.used_bytes();
+}
+
+void linear(const LinearCall& call, const Resources& resources, int sm_count) {
+  auto* const stream = static_cast<cudaStream_t>(resources.stream);
+  const PackedWeight& weight = call.weight;
+  const int64_t rows = call.x.shape[0];
+  WorkspaceCutter workspace(resources.workspace);
+  const Buffers buffers = take_buffers(workspace, call.x, weight);
+  Input input = prepare_input(matrix_of(call.x), rows, matrix_of(call.options.x_scales),
+                              matrix_of(call.options.static_scales), weight, buffers.room);
+  const GemmShape shape = gemm_shape(weight, input.tokens.rows.dtype, rows, rows, sm_count);
+  TileTable table = call.offsets.present() ? buffers.table : TileTable{};
+  table.width = choose_width(shape, tuning().up);
+  if (call.offsets.present()) {
+    int32_t* row_expert = input.convert.static_scales.present() ? buffers.row_expert : nullptr;
+    input.convert.row_expert = row_expert;
+    prepare_groups({.offsets = matrix_of(call.offsets),
+                    .experts = static_cast<int32_t>(weight.spec.experts),
+                    .rows = static_cast<int32_t>(rows),
+                    .table = table,
+                    .row_expert = row_expert,
+                    .out = matrix_of(call.out),
+                    .channels = static_cast<int32_t>(weight.spec.out_features)},
+                   sm_count, stream);
+  }
+  convert_rows(input.convert, false, stream);
+  run_gemm({.weight = weight,
+            .shape = shape,
+            .forced = tuning().up,
+            .tokens = input.tokens,
+            .table = table,
+            .load_weights_early = input.convert.conversion != Conversion::none,
+            .epilogue = {.out = matrix_of(call.out),
+                         .alpha = call.alpha,
+                         .bias = matrix_of(call.options.bias)}},
+           stream);
+}
+
+}  // namespace turnout::cuda

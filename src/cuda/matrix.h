@@ -1,0 +1,50 @@
+// A strided matrix of any element type, as kernels take it.
+#pragma once
+
+#include <cstdint>
+
+#include "core/numbers.h"
+#include "core/portable.h"
+#include "turnout/tensor.h"
+
+namespace turnout::cuda {
+
+struct Matrix {
+  void* data = nullptr;
+  DType dtype = DType::float32;
+  int64_t row_stride = 0;
+  int64_t column_stride = 1;
+
+  TURNOUT_HOST_DEVICE bool present() const { return data != nullptr; }
+
+  TURNOUT_HOST_DEVICE int64_t index(int64_t row, int64_t column) const {
+    return row * row_stride + column * column_stride;
+  }
+
+  template <class T>
+  TURNOUT_HOST_DEVICE T& at(int64_t row, int64_t column) const {
+    return static_cast<T*>(data)[index(row, column)];
+  }
+
+  TURNOUT_HOST_DEVICE float real(int64_t row, int64_t column) const {
+    return load_float(data, dtype, index(row, column));
+  }
+
+  TURNOUT_HOST_DEVICE int64_t integer(int64_t row, int64_t column) const {
+    return dtype == DType::int64 ? at<int64_t>(row, column) : at<int32_t>(row, column);
+  }
+};
+
+/// A vector becomes one column.
+inline Matrix matrix_of(const TensorView& tensor) {
+  if (!tensor.present()) return {};
+  return {tensor.data, tensor.dtype, tensor.strides[0], tensor.rank > 1 ? tensor.strides[1] : 0};
+}
+
+/// Whether each row is a run of memory that starts on a multiple of 16 bytes.
+inline bool has_aligned_rows(const Matrix& matrix) {
+  return matrix.column_stride == 1 && reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 &&
+         matrix.row_stride * element_bytes(matrix.dtype) % 16 == 0;
+}
+
+}  // namespace turnout::cuda

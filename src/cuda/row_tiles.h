@@ -1,0 +1,43 @@
+// How an expert's rows are cut into tiles.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.h"
+
+namespace turnout::cuda {
+
+struct alignas(16) RowTile {
+  int32_t expert;
+  int32_t first_row;
+  int32_t rows;
+};
+
+/// What the plan leaves for the GEMMs.
+struct TileTable {
+  RowTile* tiles = nullptr;
+  int32_t* count = nullptr;
+  int32_t width = 0;  ///< The most rows that a tile has: 8 or a multiple of 16.
+};
+
+/// Tile `index` of ceil(rows / width). Tiles are as even as wgmma's widths allow: 170 rows become
+/// 96 and 74, not 160 and 10, because a narrow tile costs nearly as many weight loads as a wide
+/// one.
+TURNOUT_HOST_DEVICE constexpr RowTile cut_row_tile(int expert, int first_row, int rows, int width,
+                                                   int index) {
+  const int tiles = ceil_div(rows, width);
+  const int unit = width < 16 ? 8 : 16;
+  const int units = ceil_div(rows, unit);
+  const int share = units / tiles;
+  const int extra = units % tiles;
+  const int begin = (index * share + (index < extra ? index : extra)) * unit;
+  const int size = (share + (index < extra ? 1 : 0)) * unit;
+  return {expert, first_row + begin, size < rows - begin ? size : rows - begin};
+}
+
+/// The most tiles that any routing can need.
+constexpr int64_t most_row_tiles(int64_t rows, int64_t experts, int64_t width) {
+  return rows / width + (experts < rows ? experts : rows);
+}
+
+}  // namespace turnout::cuda
