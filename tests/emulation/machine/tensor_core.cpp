@@ -15,6 +15,8 @@
 namespace turnout::emulation {
 namespace {
 
+constexpr float least_normal_e4m3 = 0x1p-6F;
+
 template <Element Type>
 constexpr int depth = Type == Element::bf16 || Type == Element::f16 ? 16 : 32;
 
@@ -47,6 +49,36 @@ TURNOUT_INLINE void add_column(SumColumn& sums, const float (*a)[warp_rows], con
   }
 }
 
+TURNOUT_INLINE float larger(float a, float b) { return a > b ? a : b; }
+
+/// The power of two that `value`'s exponent field stands for, in a type whose least normal number
+/// is `least`. Zero for zero.
+TURNOUT_INLINE float exponent_of(float value, float least) {
+  const float power = bits_to_float(float_to_bits(value) & float_infinity_bits);
+  return value == 0 ? 0 : larger(power, least);
+}
+
+// FP8 keeps 13 bits after the point. The products and the old sum are aligned to the largest
+// exponent among them and cut there, and their total is cut again.
+TURNOUT_INLINE void add_fp8_column(SumColumn& sums, const float (*a)[warp_rows],
+                                   const float (*a_exponents)[warp_rows], const float* b) {
+  float b_exponents[32];
+#pragma omp simd
+  for (int k = 0; k < 32; ++k) b_exponents[k] = exponent_of(b[k], least_normal_e4m3);
+#pragma omp simd
+  for (int row = 0; row < warp_rows; ++row) {
+    const float old = bits_to_float(sums.row[row]);
+    float largest = larger(exponent_of(old, 0), 0x1p-100F);
+#pragma GCC unroll 32
+    for (int k = 0; k < 32; ++k) largest = larger(a_exponents[k][row] * b_exponents[k], largest);
+    const float to_units = 0x1p13F / largest;
+    float units = 0.0F + __builtin_truncf(old * to_units);
+#pragma GCC unroll 32
+    for (int k = 0; k < 32; ++k) units += __builtin_truncf(a[k][row] * b[k] * to_units);
+    sums.row[row] = float_to_bits(units / to_units) & ~0x3FFU;
+  }
+}
+
 template <Element Type>
 TURNOUT_INLINE void multiply_add_as(SumColumn* sums, const OperandRow* a, const OperandRow* b,
                                     int width) {
@@ -56,9 +88,22 @@ TURNOUT_INLINE void multiply_add_as(SumColumn* sums, const OperandRow* a, const 
     widen<Type>(values, a[row]);
     for (int k = 0; k < depth<Type>; ++k) a_by_k[k][row] = values[k];
   }
-  for (int column = 0; column < width; ++column) {
-    widen<Type>(values, b[column]);
-    add_column<Type>(sums[column], a_by_k, values);
+  if constexpr (Type == Element::e4m3) {
+    alignas(64) float exponents[depth<Type>][warp_rows];
+    for (int k = 0; k < depth<Type>; ++k) {
+      for (int row = 0; row < warp_rows; ++row) {
+        exponents[k][row] = exponent_of(a_by_k[k][row], least_normal_e4m3);
+      }
+    }
+    for (int column = 0; column < width; ++column) {
+      widen<Type>(values, b[column]);
+      add_fp8_column(sums[column], a_by_k, exponents, values);
+    }
+  } else {
+    for (int column = 0; column < width; ++column) {
+      widen<Type>(values, b[column]);
+      add_column<Type>(sums[column], a_by_k, values);
+    }
   }
 }
 

@@ -1,0 +1,144 @@
+// Probes ptx/copy.h. Each kernel fills shared memory, copies into it and returns all of it, so that
+// a byte too many shows as well.
+#include "turnout/tile/ptx/copy.h"
+
+#include "probe.h"
+#include "turnout/tile/ptx/barrier.h"
+#include "turnout/tile/ptx/shared.h"
+
+namespace turnout::probe {
+namespace {
+
+namespace ptx = tile::ptx;
+
+constexpr int threads = 64;
+constexpr int image_bytes = 8192;
+constexpr uint8_t filler = 0xC3;
+
+enum class Kind { bulk, tensor, small_with_arrival, small_with_wait };
+
+struct Params {
+  tile::TensorMap map;
+  Kind kind;
+  const uint8_t* source;
+  uint8_t* image;
+  int to;
+  int bytes;
+  int column;
+  int row;
+};
+
+TURNOUT_DEVICE void start_copy(const Params& params, tile::SharedAddress to,
+                               tile::SharedAddress barrier) {
+  if (params.kind == Kind::tensor) {
+    ptx::prefetch_tensor_map(&params.map);
+    ptx::mbarrier_arrive_expect(barrier, params.bytes);
+    ptx::tensor_copy_2d(to, &params.map, params.column, params.row, barrier);
+  } else {
+    ptx::mbarrier_arrive_expect(barrier, params.bytes);
+    ptx::bulk_copy(to, params.source, 16, barrier, tile::Eviction::normal);
+    ptx::bulk_copy(to + 16, params.source + 16, params.bytes - 16, barrier, tile::Eviction::first);
+  }
+}
+
+__global__ void copy_and_return(const __grid_constant__ Params params) {
+  const int thread = static_cast<int>(threadIdx.x);
+  uint8_t* shared = ptx::shared_memory();
+  const tile::SharedAddress to = ptx::shared_address(shared) + params.to;
+  const tile::SharedAddress barrier = ptx::shared_address(shared + image_bytes);
+  const bool small =
+      params.kind == Kind::small_with_arrival || params.kind == Kind::small_with_wait;
+  for (int i = thread; i < image_bytes; i += threads) shared[i] = filler;
+  if (thread == 0) ptx::mbarrier_init(barrier, small ? threads : 1);
+  ptx::fence_proxy_async();
+  ptx::block_sync();
+
+  if (small) {
+    ptx::cp_async_16(to + thread * 32, params.source + thread * 16, thread % 17);
+    ptx::cp_async_4(to + thread * 32 + 20, params.source + thread * 4);
+  } else if (thread == 0) {
+    start_copy(params, to, barrier);
+  }
+  if (params.kind == Kind::small_with_wait) {
+    ptx::cp_async_wait_all();
+    ptx::block_sync();
+  } else {
+    if (small) ptx::cp_async_arrive(barrier);
+    ptx::mbarrier_wait(barrier, 0);
+  }
+  for (int i = thread; i < image_bytes; i += threads) params.image[i] = shared[i];
+}
+
+using Bytes = std::vector<uint8_t>;
+
+void expect_image(Check& check, Params params, const Bytes& expected) {
+  const DeviceArray<uint8_t> image(image_bytes);
+  params.image = image.data();
+  cuda::launch(copy_and_return, {.threads = threads, .shared_bytes = image_bytes + 8}, params,
+               nullptr);
+  const Bytes got = image.download();
+  for (int i = 0; i < image_bytes; ++i) check.equal(got[i], expected[i], i);
+}
+
+void probe_bulk(const Bytes& source, const uint8_t* on_device) {
+  Check check("bulk_copy, mbarrier_arrive_expect");
+  for (const int bytes : {32, 208, 8000}) {
+    Bytes expected(image_bytes, filler);
+    for (int i = 0; i < bytes; ++i) expected[48 + i] = source[16 + i];
+    expect_image(check, {{}, Kind::bulk, on_device + 16, nullptr, 48, bytes, 0, 0}, expected);
+  }
+}
+
+void probe_small(const char* name, Kind kind, const Bytes& source, const uint8_t* on_device) {
+  Bytes expected(image_bytes, filler);
+  for (int thread = 0; thread < threads; ++thread) {
+    uint8_t* slot = &expected[16 + thread * 32];
+    for (int i = 0; i < 16; ++i) slot[i] = i < thread % 17 ? source[thread * 16 + i] : 0;
+    for (int i = 0; i < 4; ++i) slot[20 + i] = source[thread * 4 + i];
+  }
+  Check check(name);
+  expect_image(check, {{}, kind, on_device, nullptr, 16, 0, 0, 0}, expected);
+}
+
+void probe_tensor(const Bytes& source, const uint8_t* on_device) {
+  constexpr int rows = 37;
+  constexpr int row_bytes = 298;
+  constexpr int stride = 336;
+  struct Box {
+    int rows;
+    int column;
+    int row;
+    int to;
+  };
+  const Box boxes[] = {{8, 0, 0, 0},      {32, 128, 3, 1024}, {16, 256, 30, 2048}, {8, 384, 0, 0},
+                       {8, 16, 40, 1024}, {64, 48, 0, 0},     {8, -32, -3, 3072}};
+  Check check("tensor_copy_2d, prefetch_tensor_map");
+  for (const Box& box : boxes) {
+    Bytes expected(image_bytes, filler);
+    for (int i = 0; i < box.rows * 128; ++i) {
+      const int row = box.row + i / 128;
+      const int column = box.column + (i / 16 % 8 ^ i / 128 % 8) * 16 + i % 16;
+      const bool inside = row >= 0 && row < rows && column >= 0 && column < row_bytes;
+      expected[box.to + i] = inside ? source[row * stride + column] : 0;
+    }
+    const tile::TensorMap map = cuda::map_rows(on_device, rows, row_bytes, stride, box.rows);
+    expect_image(check,
+                 {map, Kind::tensor, nullptr, nullptr, box.to, box.rows * 128, box.column, box.row},
+                 expected);
+  }
+}
+
+}  // namespace
+
+void probe_copies() {
+  const Bytes source = random_bits<uint8_t>(16384, 7);
+  const DeviceArray<uint8_t> on_device(source);
+  probe_bulk(source, on_device.data());
+  probe_tensor(source, on_device.data());
+  probe_small("cp_async_16, cp_async_4, cp_async_arrive", Kind::small_with_arrival, source,
+              on_device.data());
+  probe_small("cp_async_16, cp_async_4, cp_async_wait_all", Kind::small_with_wait, source,
+              on_device.data());
+}
+
+}  // namespace turnout::probe
