@@ -130,7 +130,7 @@ def layer(
         workspace = _workspace(size, device)
     rest = expert_map, addend, x_scales, workspace, get_num_threads()
     if ids is None:
-        library.run_moe(out, x, weights, bias, *routing, scale, *flat, *rest)
+        library.run_moe(x, out, weights, bias, *routing, scale, *flat, *rest)
     else:
-        library.run_experts(out, x, ids, weights, *flat, *rest)
+        library.run_experts(x, out, ids, weights, *flat, *rest)
     return out

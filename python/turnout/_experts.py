@@ -70,8 +70,8 @@ class Experts(PackedModule):
         _check_shapes(first["up"], second["down"])
         device = up.device if device is None else check_device(device)
         layouts = [layout_of(list(stacks.values()), compute) for stacks in (first, second)]
-        for layout in layouts:
-            layout.expert_bytes(device)  # Refuses either weight before the other is packed.
+        for name, layout in zip(("up", "down"), layouts, strict=True):
+            layout.expert_bytes(device, name)  # Refuses either weight before the other is packed.
 
         for name, tensor, rank in (
             ("up_bias", up_bias, 2),

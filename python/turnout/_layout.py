@@ -34,10 +34,10 @@ class Layout(NamedTuple):
         specs = (spec._replace(**fields) for spec in self.specs)  # type: ignore[arg-type]
         return Layout(tuple(specs), self.compute)
 
-    def expert_bytes(self, device: torch.device) -> int:
+    def expert_bytes(self, device: torch.device, name: str = "weight") -> int:
         """Raises if the device cannot take such a weight."""
         place = device.type, device.index or 0
-        return int(_native.library.packed_expert_bytes(*self.integers(), *place))
+        return int(_native.library.packed_expert_bytes(name, *self.integers(), *place))
 
     def empty(self, device: torch.device) -> Tensor:
         shape = self.specs[0].experts, self.expert_bytes(device)

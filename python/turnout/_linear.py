@@ -94,6 +94,8 @@ def int8_linear(
     saturated.
     """
     rows = as_rows("a", a)
+    if a.dtype != torch.int8:
+        raise TypeError(f"a has type {a.dtype}; it must be torch.int8")
     weight: tuple[Tensor, tuple[int, ...]]
     if isinstance(w, PackedWeight):
         weight = w._data, w._integers

@@ -59,7 +59,8 @@ class PackedModule(nn.Module):
                     raise TypeError(f"dtype is {probe.dtype}; use bfloat16, float16 or float32")
                 layout = layout.changed(format=format_of(probe.dtype))
             if (layout, probe.device) != (self._layouts[buffer], data.device):
-                layout.expert_bytes(probe.device)  # Refuses before anything has moved.
+                # Refuses before anything has moved.
+                layout.expert_bytes(probe.device, self._projections[buffer][0])
                 changes[buffer] = layout, probe.device
         if recurse:
             for child in self.children():

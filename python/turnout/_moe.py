@@ -92,7 +92,9 @@ class MoE(PackedModule):
                 f"{argument} has shape {list(weight.shape)}; these experts need "
                 f"{[outputs, self.experts.hidden_size]}"
             )
-        self._add_packed(f"_{name}", {name: stack}, layout_of([stack], None), self.experts.device)
+        layout, device = layout_of([stack], None), self.experts.device
+        layout.expert_bytes(device, argument)
+        self._add_packed(f"_{name}", {name: stack}, layout, device)
 
     @property
     def top_k(self) -> int:

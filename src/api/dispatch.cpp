@@ -1,0 +1,40 @@
+#include "api/dispatch.h"
+
+#include "api/message.h"
+#include "turnout/info.h"
+
+namespace turnout {
+
+const Backend& backend_for(Device device) {
+  if (device == Device{}) {
+#ifdef TURNOUT_EMULATED
+    return cuda_backend();
+#else
+    return cpu_backend();
+#endif
+  }
+  if (device.type != DeviceType::cuda || device.index < 0) {
+    fail("device is ", device, "; use the CPU with index 0, or a CUDA device with index 0 or more");
+  }
+#ifdef TURNOUT_WITH_CUDA
+  return cuda_backend();
+#else
+  fail<DeviceError>("device is ", device,
+                    ", but Turnout was built without CUDA; use the CPU, or build it again with "
+                    "nvcc 12.8 or later on PATH");
+#endif
+}
+
+const char* version() { return TURNOUT_VERSION; }
+
+bool built_with_cuda() {
+#ifdef TURNOUT_WITH_CUDA
+  return true;
+#else
+  return false;
+#endif
+}
+
+std::string describe(Device device) { return backend_for(device).describe(device); }
+
+}  // namespace turnout

@@ -1,0 +1,21 @@
+// Which back end serves a device.
+#pragma once
+
+#include "core/backend.h"
+#include "turnout/tensor.h"
+
+namespace turnout {
+
+/// Throws DeviceError if this build has none for the device.
+const Backend& backend_for(Device device);
+
+/// Whether the CUDA kernels serve the device. In an emulated build, they serve the CPU.
+constexpr bool runs_gpu_kernels([[maybe_unused]] Device device) {
+#ifdef TURNOUT_EMULATED
+  return true;
+#else
+  return device.type == DeviceType::cuda;
+#endif
+}
+
+}  // namespace turnout

@@ -1,0 +1,211 @@
+// The functions that Python calls, through tvm-ffi. It releases the GIL around each, and supplies
+// torch's current stream. Each reads its arguments in order and makes one call of the API.
+#include <tvm/ffi/c_api.h>
+
+#include <new>
+#include <string>
+#include <type_traits>
+#include <utility>
+
+#include "api/checks.h"
+#include "core/tuning.h"
+#include "ffi/reader.h"
+#include "turnout/info.h"
+#include "turnout/linear.h"
+#include "turnout/plan.h"
+
+namespace turnout::ffi {
+namespace {
+
+std::string describe(Reader& read) { return turnout::describe(read.device()); }
+
+bool built_with_cuda(Reader&) { return turnout::built_with_cuda(); }
+
+/// Returns the text that it replaces.
+std::string set_tuning(Reader& read) {
+  thread_local std::string current;
+  const std::string_view text = read.text("tuning");
+  turnout::set_tuning(text);
+  return std::exchange(current, std::string(text));
+}
+
+void check_spec(Reader& read) { turnout::check_spec("w", read.spec()); }
+
+void quantize(Reader& read) {
+  const WeightView quantized = read.weight_view(read.spec());
+  const TensorView source = read.tensor("w");
+  turnout::quantize(quantized, source, read.resources(source.device));
+}
+
+size_t packed_expert_bytes(Reader& read) {
+  const std::string name(read.text("name"));
+  PackedWeight weight = read.layout();
+  weight.device = read.device();
+  check_packed(name.c_str(), weight);
+  return turnout::packed_expert_bytes(weight);
+}
+
+void prepack(Reader& read) {
+  const PackedWeight packed = read.packed();
+  const WeightView weight = read.weight_view(packed.spec);
+  const WeightView gate = packed.gated ? read.weight_view(packed.spec) : WeightView{};
+  turnout::prepack(packed, weight, packed.gated ? &gate : nullptr, read.resources(packed.device));
+}
+
+void unpack(Reader& read) {
+  const PackedWeight packed = read.packed();
+  const WeightView weight = read.weight_view(packed.spec);
+  const WeightView gate = packed.gated ? read.weight_view(packed.spec) : WeightView{};
+  turnout::unpack(weight, packed.gated ? &gate : nullptr, packed, read.resources(packed.device));
+}
+
+void check_route(Reader& read) {
+  const TensorView logits = read.tensor("logits");
+  CallCheck check("logits", logits.device);
+  check_routing(check, logits, read.routing());
+}
+
+void route(Reader& read) {
+  const TensorView ids = read.tensor("ids");
+  const TensorView weights = read.tensor("weights");
+  const TensorView logits = read.tensor("logits");
+  const RouteOptions options = read.routing();
+  turnout::route(ids, weights, logits, options, read.resources(logits.device));
+}
+
+size_t plan_workspace_bytes(Reader& read) {
+  const TensorView ids = read.tensor("ids");
+  const int64_t num_experts = read.integer("num_experts");
+  CallCheck check("ids", ids.device);
+  check_plan_input(check, ids, num_experts);
+  return turnout::plan_workspace_bytes(ids.device, ids.shape[0] * ids.shape[1], num_experts);
+}
+
+void plan(Reader& read) {
+  const Plan out = {read.tensor("counts"),       read.tensor("offsets"),
+                    read.tensor("packed_token"), read.tensor("packed_expert"),
+                    read.tensor("packed_slot"),  read.tensor("inverse")};
+  const TensorView ids = read.tensor("ids");
+  const int64_t num_experts = read.integer("num_experts");
+  turnout::plan(out, ids, num_experts, read.resources_with_workspace(ids.device));
+}
+
+size_t linear_workspace_bytes(Reader& read) {
+  const TensorView x = read.tensor("x");
+  return turnout::linear_workspace_bytes(x, read.packed());
+}
+
+void linear(Reader& read) {
+  const TensorView out = read.tensor("out");
+  const TensorView x = read.tensor("x");
+  const PackedWeight weight = read.packed();
+  const TensorView offsets = read.tensor("offsets");
+  const LinearOptions options = {read.tensor("bias"), read.tensor("x_scales"),
+                                 read.tensor("static_scales")};
+  const Resources resources = read.resources_with_workspace(weight.device);
+  offsets.present() ? grouped_linear(out, x, weight, offsets, options, resources)
+                    : turnout::linear(out, x, weight, options, resources);
+}
+
+void int8_linear(Reader& read) {
+  const TensorView out = read.tensor("out");
+  const TensorView x = read.tensor("a");
+  const PackedWeight weight = read.packed();
+  const float alpha = read.number("alpha");
+  turnout::int8_linear(out, x, weight, alpha, read.resources_with_workspace(weight.device));
+}
+
+void check_experts(Reader& read) {
+  const Experts experts = read.experts();
+  CallCheck check("up", experts.up.device);
+  turnout::check_experts(check, experts);
+}
+
+size_t experts_workspace_bytes(Reader& read) {
+  const Experts experts = read.experts();
+  const int64_t tokens = read.integer("tokens");
+  const int64_t top_k = read.integer("top_k");
+  return turnout::experts_workspace_bytes(experts, tokens, top_k, read.choice<DType>("dtype"));
+}
+
+void run_experts(Reader& read) {
+  const TensorView x = read.tensor("x");
+  const TensorView out = read.tensor("out");
+  const TensorView ids = read.tensor("ids");
+  const TensorView weights = read.tensor("weights");
+  const Experts experts = read.experts();
+  const ExpertsOptions options = read.experts_options();
+  turnout::run_experts(out, x, ids, weights, experts, options,
+                       read.resources_with_workspace(experts.up.device));
+}
+
+void run_moe(Reader& read) {
+  const TensorView x = read.tensor("x");
+  const TensorView out = read.tensor("out");
+  const TensorView logits = read.tensor("logits");
+  const RouteOptions routing = read.routing();
+  const Experts experts = read.experts();
+  const ExpertsOptions options = read.experts_options();
+  turnout::run_moe(out, x, logits, routing, experts, options,
+                   read.resources_with_workspace(experts.up.device));
+}
+
+int raise(const char* python_type, const std::exception& error) {
+  TVMFFIErrorSetRaisedFromCStr(python_type, error.what());
+  return -1;
+}
+
+template <class Result>
+int call(Result (*function)(Reader&), Reader read, TVMFFIAny* result) noexcept {
+  try {
+    if constexpr (std::is_void_v<Result>) {
+      function(read);
+    } else if constexpr (std::is_integral_v<Result>) {
+      result->v_int64 = static_cast<int64_t>(function(read));
+      result->type_index = kTVMFFIInt;
+    } else {
+      const std::string text = function(read);
+      const TVMFFIByteArray bytes = {text.data(), text.size()};
+      return TVMFFIStringFromByteArray(&bytes, result);
+    }
+    return 0;
+  } catch (const ValueError& error) {
+    return raise("ValueError", error);
+  } catch (const TypeError& error) {
+    return raise("TypeError", error);
+  } catch (const std::bad_alloc& error) {
+    return raise("MemoryError", error);
+  } catch (const std::exception& error) {
+    return raise("RuntimeError", error);
+  }
+}
+
+}  // namespace
+
+#define TURNOUT_BIND(name)                                                                      \
+  extern "C" TURNOUT_API int __tvm_ffi_##name(void*, const TVMFFIAny* arguments, int32_t count, \
+                                              TVMFFIAny* result) {                              \
+    return call(name, Reader({arguments, static_cast<size_t>(count)}), result);                 \
+  }
+
+TURNOUT_BIND(describe)
+TURNOUT_BIND(built_with_cuda)
+TURNOUT_BIND(set_tuning)
+TURNOUT_BIND(check_spec)
+TURNOUT_BIND(quantize)
+TURNOUT_BIND(packed_expert_bytes)
+TURNOUT_BIND(prepack)
+TURNOUT_BIND(unpack)
+TURNOUT_BIND(check_route)
+TURNOUT_BIND(route)
+TURNOUT_BIND(plan_workspace_bytes)
+TURNOUT_BIND(plan)
+TURNOUT_BIND(linear_workspace_bytes)
+TURNOUT_BIND(linear)
+TURNOUT_BIND(int8_linear)
+TURNOUT_BIND(check_experts)
+TURNOUT_BIND(experts_workspace_bytes)
+TURNOUT_BIND(run_experts)
+TURNOUT_BIND(run_moe)
+
+}  // namespace turnout::ffi

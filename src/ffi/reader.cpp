@@ -1,0 +1,208 @@
+#include "ffi/reader.h"
+
+#include <tvm/ffi/extra/c_env_api.h>
+
+#include <limits>
+
+#include "api/call_check.h"
+#include "api/overlap.h"
+
+namespace turnout::ffi {
+namespace {
+
+DType type_of(const char* name, DLDataType type) {
+  const int bits = type.lanes == 1 ? type.bits : 0;
+  if (type.code == kDLFloat && bits == 32) return DType::float32;
+  if (type.code == kDLBfloat && bits == 16) return DType::bfloat16;
+  if (type.code == kDLFloat && bits == 16) return DType::float16;
+  if (type.code == kDLFloat8_e4m3fn && bits == 8) return DType::float8_e4m3;
+  if (type.code == kDLInt && bits == 8) return DType::int8;
+  if (type.code == kDLUInt && bits == 8) return DType::uint8;
+  if (type.code == kDLInt && bits == 32) return DType::int32;
+  if (type.code == kDLInt && bits == 64) return DType::int64;
+  const char* family = type.code == kDLInt       ? "int"
+                       : type.code == kDLUInt    ? "uint"
+                       : type.code == kDLBool    ? "bool"
+                       : type.code == kDLComplex ? "complex"
+                                                 : "float";
+  fail<TypeError>(name, " has type ", family, int{type.bits},
+                  ", which Turnout does not read; convert values to float32, bfloat16 or float16, "
+                  "8-bit codes to int8 or float8_e4m3fn, and indices to int32 or int64");
+}
+
+Device device_of(const char* name, DLDevice device) {
+  if (device.device_type == kDLCPU || device.device_type == kDLCUDAHost) return {};
+  if (device.device_type == kDLCUDA) return {DeviceType::cuda, device.device_id};
+  fail(name, " is on a device of DLPack type ", static_cast<int>(device.device_type),
+       "; move it to the CPU or a CUDA device");
+}
+
+TensorView view_of(const char* name, const DLTensor& tensor) {
+  if (tensor.ndim < 1 || tensor.ndim > TensorView::max_rank) {
+    fail(name, " has ", tensor.ndim, " dimensions; it must have from 1 to ", TensorView::max_rank);
+  }
+  TensorView result = {.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
+                       .dtype = type_of(name, tensor.dtype),
+                       .device = device_of(name, tensor.device),
+                       .rank = tensor.ndim};
+  for (int axis = 0; axis < tensor.ndim; ++axis) {
+    result.shape[axis] = tensor.shape[axis];
+    result.strides[axis] = tensor.strides[axis];  // Never null since DLPack 1.2.
+  }
+  return result;
+}
+
+}  // namespace
+
+const TVMFFIAny& Reader::next(const char* name) {
+  if (rest_.empty()) {
+    fail<TypeError>(name, " is missing: the Python package and its binary differ; build it again");
+  }
+  const TVMFFIAny& argument = rest_.front();
+  rest_ = rest_.subspan(1);
+  return argument;
+}
+
+int64_t Reader::integer(const char* name) {
+  const TVMFFIAny& argument = next(name);
+  if (argument.type_index == kTVMFFIFloat) {
+    fail<TypeError>(name, " is the float ", argument.v_float64, "; pass an int");
+  }
+  if (argument.type_index != kTVMFFIInt) fail<TypeError>(name, " is no integer; pass an int");
+  return argument.v_int64;
+}
+
+int32_t Reader::small_integer(const char* name) {
+  using Range = std::numeric_limits<int32_t>;
+  const int64_t value = integer(name);
+  if (value < Range::min() || value > Range::max()) {
+    fail(name, " is ", value, "; it must fit in 32 bits");
+  }
+  return static_cast<int32_t>(value);
+}
+
+float Reader::number(const char* name) {
+  const TVMFFIAny& argument = next(name);
+  if (argument.type_index == kTVMFFIInt) return static_cast<float>(argument.v_int64);
+  if (argument.type_index != kTVMFFIFloat) fail<TypeError>(name, " is no number; pass a float");
+  return static_cast<float>(argument.v_float64);
+}
+
+std::string_view Reader::text(const char* name) {
+  const TVMFFIAny& argument = next(name);
+  if (argument.type_index == kTVMFFIRawStr) return argument.v_c_str;
+  if (argument.type_index == kTVMFFISmallStr) return {argument.v_bytes, argument.small_str_len};
+  if (argument.type_index != kTVMFFIStr) fail<TypeError>(name, " is no text; pass a str");
+  const TVMFFIByteArray* bytes = TVMFFIBytesGetByteArrayPtr(argument.v_obj);
+  return {bytes->data, bytes->size};
+}
+
+TensorView Reader::tensor(const char* name) {
+  const TVMFFIAny& argument = next(name);
+  switch (argument.type_index) {
+    case kTVMFFINone: return {};
+    case kTVMFFITensor: return view_of(name, *TVMFFITensorGetDLTensorPtr(argument.v_obj));
+    case kTVMFFIDLTensorPtr: return view_of(name, *static_cast<const DLTensor*>(argument.v_ptr));
+    default: fail<TypeError>(name, " is no tensor; pass a torch.Tensor");
+  }
+}
+
+Device Reader::device() {
+  const std::string_view type = text("device");
+  if (type != "cpu" && type != "cuda") fail("device is ", type, "; use the CPU or a CUDA device");
+  return {type == "cpu" ? DeviceType::cpu : DeviceType::cuda, small_integer("device index")};
+}
+
+WeightSpec Reader::spec() {
+  return {.format = choice<Format>("format"),
+          .experts = integer("experts"),
+          .out_features = integer("out_features"),
+          .in_features = integer("in_features"),
+          .group_size = small_integer("group_size"),
+          .scale_type = choice<DType>("scale_type"),
+          .has_zeros = integer("has_zeros") != 0};
+}
+
+WeightView Reader::weight_view(const WeightSpec& spec) {
+  return {spec, tensor("codes"), tensor("scales"), tensor("zeros"), tensor("global_scales")};
+}
+
+PackedWeight Reader::layout() {
+  return {.spec = spec(), .compute = choice<Compute>("compute"), .gated = integer("gated") != 0};
+}
+
+PackedWeight Reader::layout_in(const char* name, const TensorView& data) {
+  PackedWeight weight = layout();
+  weight.device = data.device;
+  weight.data = data.data;
+  // The API gets only a pointer, so this is the last place that knows the size.
+  const auto bytes = static_cast<int64_t>(packed_expert_bytes(weight));
+  if (extent_bytes(data) != weight.spec.experts * bytes || !has_no_gaps(data)) {
+    fail(name, " holds ", shape_of(data), " bytes, but its layout on ", data.device, " takes [",
+         weight.spec.experts, ", ", bytes, "]; pack it again, and move it with .to()");
+  }
+  return weight;
+}
+
+PackedWeight Reader::packed() { return layout_in("weight", tensor("weight")); }
+
+RouteOptions Reader::routing() {
+  RouteOptions options;
+  options.bias = tensor("bias");
+  options.top_k = small_integer("top_k");
+  options.scoring = choice<Scoring>("scoring");
+  options.renormalize = integer("renormalize") != 0;
+  options.num_groups = small_integer("num_groups");
+  options.top_groups = small_integer("top_groups");
+  options.group_score = choice<GroupScore>("group_score");
+  options.scale = number("scale");
+  return options;
+}
+
+Experts Reader::experts() {
+  const TensorView up = tensor("up");
+  const TensorView down = tensor("down");
+  Experts experts = {.up_bias = tensor("up_bias"),
+                     .gate_bias = tensor("gate_bias"),
+                     .down_bias = tensor("down_bias"),
+                     .up_static_scales = tensor("up_static_scales"),
+                     .down_static_scales = tensor("down_static_scales")};
+  experts.up = layout_in("up", up);
+  experts.down = layout_in("down", down);
+  const auto kind = choice<ActivationKind>("activation");
+  experts.weights_on_input = integer("weights_on_input") != 0;
+  experts.activation = {.kind = kind,
+                        .alpha = number("alpha"),
+                        .gate_limit = number("gate_limit"),
+                        .output_limit = number("output_limit"),
+                        .up_limit = number("up_limit"),
+                        .up_offset = number("up_offset"),
+                        .gate_softcap = number("gate_softcap"),
+                        .up_softcap = number("up_softcap")};
+  return experts;
+}
+
+ExpertsOptions Reader::experts_options() {
+  return {tensor("expert_map"), tensor("addend"), tensor("x_scales")};
+}
+
+Resources Reader::resources(Device device) {
+  const bool gpu = device.type == DeviceType::cuda;
+  return {.stream = gpu ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr,
+          .threads = small_integer("threads")};
+}
+
+Resources Reader::resources_with_workspace(Device device) {
+  const TensorView workspace = tensor("workspace");
+  Resources lent = resources(device);
+  if (!workspace.present()) return lent;
+  CallCheck("the weight", device).check_device("workspace", workspace.device);
+  if (!has_no_gaps(workspace)) {
+    fail("workspace has strides ", strides_of(workspace), "; pass a contiguous tensor");
+  }
+  lent.workspace = workspace.data;
+  lent.workspace_bytes = static_cast<size_t>(extent_bytes(workspace));
+  return lent;
+}
+
+}  // namespace turnout::ffi

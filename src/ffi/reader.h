@@ -1,0 +1,54 @@
+// Reads the arguments of one call from Python, in order, as the API's types.
+#pragma once
+
+#include <tvm/ffi/c_api.h>
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "turnout/experts.h"
+#include "turnout/route.h"
+#include "turnout/tensor.h"
+#include "turnout/weight.h"
+
+namespace turnout::ffi {
+
+/// Structs are read field by field, in the order of their declaration unless a comment says more.
+class Reader {
+ public:
+  explicit Reader(std::span<const TVMFFIAny> arguments) : rest_(arguments) {}
+
+  int64_t integer(const char* name);
+  int32_t small_integer(const char* name);
+  float number(const char* name);
+  std::string_view text(const char* name);
+  TensorView tensor(const char* name);  ///< None gives an absent view.
+
+  template <class Enum>
+  Enum choice(const char* name) {
+    return static_cast<Enum>(small_integer(name));
+  }
+
+  Device device();  ///< "cpu" or "cuda", and an index.
+  WeightSpec spec();
+  WeightView weight_view(const WeightSpec& spec);  ///< Its four tensors.
+  PackedWeight layout();                           ///< The spec, compute and gated.
+  PackedWeight packed();                           ///< Its data, then its layout.
+  RouteOptions routing();                          ///< The bias, the integers, the scale.
+  Experts experts();                               ///< The tensors, the integers, the floats.
+  ExpertsOptions experts_options();
+
+  /// The thread count, for work on torch's current stream of `device`.
+  Resources resources(Device device);
+  /// The workspace, then as `resources`.
+  Resources resources_with_workspace(Device device);
+
+ private:
+  const TVMFFIAny& next(const char* name);
+  PackedWeight layout_in(const char* name, const TensorView& data);
+
+  std::span<const TVMFFIAny> rest_;
+};
+
+}  // namespace turnout::ffi
