@@ -1,0 +1,1 @@
+"""What `turnout bench` measures, and how."""

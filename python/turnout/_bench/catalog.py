@@ -1,0 +1,136 @@
+"""The models, formats and routings that the benchmark knows by name."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    inner: int
+    gated: bool = True
+
+    @property
+    def expert_weights(self) -> int:
+        return (3 if self.gated else 2) * self.hidden * self.inner
+
+
+# Only the shapes are the models' own: every gated layer runs SwiGLU, every other one ReLU.
+MODELS = {
+    "qwen3-30b-a3b": Shape(128, 8, 2048, 768),
+    "mixtral-8x7b": Shape(8, 2, 4096, 14336),
+    "deepseek-v3-tp8": Shape(256, 8, 7168, 256),
+    "gpt-oss-20b": Shape(32, 4, 2880, 2880),
+    "deepseek-v2": Shape(160, 6, 5120, 1536),
+    "deepseek-v2-lite": Shape(64, 6, 2048, 1408),
+    "deepseek-v3": Shape(256, 8, 7168, 2048),
+    "deepseek-v4-flash": Shape(256, 6, 4096, 2048),
+    "deepseek-v4-pro": Shape(384, 6, 7168, 3072),
+    "ernie-4.5-21b": Shape(64, 6, 2560, 1536),
+    "gemma-4-26b-a4b": Shape(128, 8, 2816, 704),
+    "glm-4.5": Shape(160, 8, 5120, 1536),
+    "glm-4.5-air": Shape(128, 8, 4096, 1408),
+    "glm-5": Shape(256, 8, 6144, 2048),
+    "glm-5.3-flash": Shape(288, 8, 4096, 2048),
+    "gpt-oss-120b": Shape(128, 4, 2880, 2880),
+    "granite-1b-a400m": Shape(32, 8, 1024, 512),
+    "granite-3b-a800m": Shape(40, 8, 1536, 512),
+    "kimi-k2": Shape(384, 8, 7168, 2048),
+    "kimi-k3": Shape(896, 16, 3584, 3072),
+    "lfm2-8b-a1b": Shape(32, 4, 2048, 1792),
+    "llama-4-maverick": Shape(128, 1, 5120, 8192),
+    "llama-4-scout": Shape(16, 1, 5120, 8192),
+    "longcat-flash": Shape(512, 12, 6144, 2048),
+    "minimax-m2": Shape(256, 8, 3072, 1536),
+    "minimax-m3": Shape(128, 4, 6144, 3072),
+    "mistral-small-4": Shape(128, 4, 4096, 2048),
+    "mixtral-8x22b": Shape(8, 2, 6144, 16384),
+    "nemotron-3-nano": Shape(128, 6, 2688, 1856, gated=False),
+    "nemotron-3-super": Shape(512, 22, 1024, 2688, gated=False),
+    "nemotron-3-ultra": Shape(512, 22, 2048, 5120, gated=False),
+    "olmoe-1b-7b": Shape(64, 8, 2048, 1024),
+    "qwen1.5-moe-a2.7b": Shape(60, 4, 2048, 1408),
+    "qwen3-235b-a22b": Shape(128, 8, 4096, 1536),
+    "qwen3-coder-480b": Shape(160, 8, 6144, 2560),
+    "qwen3-next-80b": Shape(512, 10, 2048, 512),
+    "qwen3.5-122b-a10b": Shape(256, 8, 3072, 1024),
+    "qwen3.5-35b-a3b": Shape(256, 8, 2048, 512),
+    "qwen3.5-397b-a17b": Shape(512, 10, 4096, 1024),
+    "step-3.7-flash": Shape(288, 8, 4096, 1280),
+    "switch-base-8": Shape(8, 1, 768, 3072, gated=False),
+}
+
+# Each format's compute types, the usual one first.
+COMPUTE_TYPES = {
+    "bf16": ("bf16",),
+    "int4": ("bf16", "int8", "fp8"),
+    "int8": ("int8", "bf16"),
+    "fp8": ("fp8", "bf16"),
+    "fp8_block": ("fp8", "bf16"),
+    "mxfp4": ("bf16",),
+    "nvfp4": ("bf16",),
+}
+ROUTINGS = ("uniform", "skewed", "same")
+
+# Their product is the 168 cells of benchmarks/peers-h100.csv.
+STANDARD_MODELS = ("qwen3-30b-a3b", "mixtral-8x7b", "deepseek-v3-tp8", "gpt-oss-20b")
+STANDARD_TOKENS = (1, 8, 64, 512, 4096, 16384)
+STANDARD_PAIRS = (
+    ("bf16", "bf16"),
+    ("fp8_block", "fp8"),
+    ("fp8", "fp8"),
+    ("int8", "int8"),
+    ("int4", "bf16"),
+    ("int4", "fp8"),
+    ("mxfp4", "bf16"),
+)
+
+
+def check_names(option: str, names: Sequence[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"{option} {name} is not known; use {', '.join(known)}")
+
+
+def find_shape(model: str) -> Shape:
+    """A model's shape, by its name or written as ExKxHxI."""
+    sizes = model.split("x")
+    if len(sizes) == 4 and all(size.isdecimal() and int(size) > 0 for size in sizes):
+        experts, top_k, hidden, inner = map(int, sizes)
+        if top_k > experts:
+            raise ValueError(f"--model {model} takes {top_k} of {experts} experts; lower the top-k")
+        return Shape(experts, top_k, hidden, inner)
+    if model not in MODELS:
+        raise ValueError(
+            f"--model {model} is not known; give experts, top-k, hidden and inner size as in "
+            f"32x4x1024x512, or use {', '.join(MODELS)}"
+        )
+    return MODELS[model]
+
+
+def choose_pairs(
+    formats: Sequence[str], computes: Sequence[str], standard: bool = False
+) -> list[tuple[str, str]]:
+    """The supported (format, compute) pairs among those asked for. Each name must be in one."""
+    check_names("--format", formats, COMPUTE_TYPES)
+    check_names("--compute", computes, ("bf16", "int8", "fp8"))
+    if standard:
+        offered = list(STANDARD_PAIRS)
+    else:
+        offered = [(f, c) for f, types in COMPUTE_TYPES.items() for c in types]
+    pairs = [(f, c) for f, c in offered if not formats or f in formats]
+    if computes:
+        pairs = [(f, c) for f, c in pairs if c in computes]
+    elif not standard:
+        pairs = [(f, c) for f, c in pairs if c == COMPUTE_TYPES[f][0]]
+    for option, names, side in (("--format", formats, 0), ("--compute", computes, 1)):
+        for name in set(names) - {pair[side] for pair in pairs}:
+            listed = ", ".join("/".join(pair) for pair in offered)
+            raise ValueError(
+                f"{option} {name} pairs with nothing else that was asked for; "
+                f"the pairs of format/compute are {listed}"
+            )
+    return pairs

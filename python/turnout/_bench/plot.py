@@ -1,0 +1,50 @@
+"""Draws time against batch size, one panel for each model and routing."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+
+from turnout._bench.cells import Cell
+
+
+def file_types() -> list[str]:
+    return sorted(FigureCanvasBase.get_supported_filetypes())
+
+
+def _draw_panel(axes: Axes, cells: Sequence[Cell]) -> None:
+    lines: dict[str, list[Cell]] = defaultdict(list)
+    for cell in sorted(cells, key=lambda cell: cell.tokens):
+        lines[f"{cell.impl} {cell.format}/{cell.compute}"].append(cell)
+    for label, line in lines.items():
+        tokens = [cell.tokens for cell in line]
+        (drawn,) = axes.loglog(tokens, [cell.us or 0 for cell in line], marker="o", label=label)
+        if line[0].impl == "turnout":
+            floors = [cell.floor_us or 0 for cell in line]
+            axes.loglog(tokens, floors, ":", marker="_", color=drawn.get_color())
+    ticks = sorted({cell.tokens for cell in cells})
+    axes.set_xticks(ticks, [str(tick) for tick in ticks])
+    axes.set_xticks([], minor=True)
+    axes.set(xlabel="tokens", ylabel="µs per layer (dotted: floor)")
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small")
+
+
+def save(cells: Sequence[Cell], path: Path) -> None:
+    """`cells` is not empty, and none of them failed."""
+    panels: dict[str, list[Cell]] = defaultdict(list)
+    for cell in cells:
+        panels[f"{cell.model}, {cell.routing} routing"].append(cell)
+    columns = min(len(panels), 2)
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(6.5 * columns, 4.5 * rows), layout="constrained")
+    figure.suptitle(cells[0].device)
+    for index, (title, panel) in enumerate(panels.items()):
+        _draw_panel(figure.add_subplot(rows, columns, index + 1, title=title), panel)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,28 @@
+"""The `turnout` command."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from turnout._cli.bench import bench
+from turnout._cli.info import info
+
+app = typer.Typer(
+    help="Mixture-of-experts layers on quantized weights.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(info)
+app.command()(bench)
+
+
+def main() -> None:
+    try:
+        app(prog_name="turnout")
+    except (ValueError, TypeError, RuntimeError, OSError, ImportError) as failure:
+        print(f"error: {failure}", file=sys.stderr)
+        sys.exit(2 if isinstance(failure, ValueError) else 1)

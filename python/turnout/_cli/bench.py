@@ -1,0 +1,187 @@
+"""`turnout bench`."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from turnout import _native
+from turnout._bench import catalog, ceilings, cells
+from turnout._bench.cells import Cell, Request
+
+_ROW = "{:<15}{:>7}  {:<8}{:>11}{:>11}{:>8}{:>8}  {}"
+
+
+def split_list(values: list[str] | None) -> list[str]:
+    """The distinct items of an option that may be repeated, or hold a list with commas."""
+    return list(dict.fromkeys(item.strip() for value in values or [] for item in value.split(",")))
+
+
+def parse_tokens(values: list[str]) -> list[int]:
+    for value in values:
+        if not value.isdecimal() or int(value) == 0:
+            raise ValueError(f"--tokens {value} is not a batch size; use a whole number from 1 up")
+    return list(dict.fromkeys(map(int, values)))
+
+
+def parse_device(name: str | None) -> torch.device:
+    """A device that Turnout runs on: the one named, or else the first GPU, or else the CPU."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, index = name.partition(":")
+    if name == "cpu":
+        return torch.device("cpu")
+    if kind != "cuda" or not (name == "cuda" or index.isdecimal()):
+        raise ValueError(f"--device {name} is not known; use cpu, cuda or cuda:N")
+    if int(index or 0) >= (found := torch.cuda.device_count()):
+        raise ValueError(f"--device {name} is not there, as torch sees {found} GPUs; use cpu")
+    device = torch.device("cuda", int(index or 0))
+    try:
+        _native.describe(device)
+    except (RuntimeError, ValueError) as failure:
+        raise ValueError(f"{failure}; --device cpu runs without it") from failure
+    return device
+
+
+def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
+    """Refuses now what would otherwise fail after the measurements."""
+    for option, path in (("--json", json_path), ("--plot", plot_path)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise ValueError(
+                f"{option} {path} cannot be written; name a file in an existing folder"
+            )
+    if plot_path is None:
+        return
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib; run: pip install matplotlib")
+    from turnout._bench.plot import file_types
+
+    if plot_path.suffix[1:].lower() not in file_types():
+        raise ValueError(f"--plot {plot_path} must end in one of .{', .'.join(file_types())}")
+
+
+def _heading(model: str) -> str:
+    shape = catalog.find_shape(model)
+    return (
+        f"\n{model}: {shape.top_k} of {shape.experts} experts, {shape.hidden} x {shape.inner}\n"
+    ) + _ROW.format("format/compute", "tokens", "routing", "µs", "floor µs", "/floor", "error", "")
+
+
+def _row(cell: Cell, baseline_us: float | None) -> str:
+    figures = ["-"] * 4
+    if cell.us and cell.floor_us:
+        figures[:3] = f"{cell.us:,.1f}", f"{cell.floor_us:,.1f}", f"{cell.us / cell.floor_us:.2f}"
+    if cell.rel_err is not None:
+        figures[3] = f"{cell.rel_err:.2%}"
+    note = cell.impl
+    if cell.error:
+        note += f" FAILED: {cell.error}"
+    elif cell.us and baseline_us:
+        note += f", {baseline_us / cell.us:.2f}x"
+    return _ROW.format(f"{cell.format}/{cell.compute}", cell.tokens, cell.routing, *figures, note)
+
+
+def _print_ceilings(request: Request) -> None:
+    device = request.device
+    computes = dict.fromkeys(["bf16"] * request.baseline + [pair[1] for pair in request.pairs])
+    rates = (f"{c} {ceilings.operations_per_second(device, c) / 1e12:,.2f} TOP/s" for c in computes)
+    bandwidth = ceilings.read_bytes_per_second(device) / 1e9
+    print(f"ceilings: read {bandwidth:,.0f} GB/s, {', '.join(rates)}", flush=True)
+
+
+def _run(request: Request, json_path: Path | None) -> list[Cell]:
+    console = Console(highlight=False, soft_wrap=True)
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
+    # Redrawn only between measurements: a thread that animates would disturb them.
+    progress = Progress(
+        *columns,
+        TimeElapsedColumn(),
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    done: list[Cell] = []
+    baselines: dict[tuple[str, int, str], float | None] = {}
+    with progress:
+        task = progress.add_task("", total=request.cell_count)
+        for cell in cells.run(
+            request, lambda s: progress.update(task, description=s, refresh=True)
+        ):
+            if not done or done[-1].model != cell.model:
+                console.out(_heading(cell.model))
+            batch = (cell.model, cell.tokens, cell.routing)
+            console.out(_row(cell, baselines.get(batch)))
+            if cell.impl != "turnout" and not cell.error:
+                baselines[batch] = cell.us
+            done.append(cell)
+            progress.advance(task)
+            if json_path:
+                lines = ",\n".join(json.dumps(each.record()) for each in done)
+                json_path.write_text(f"[\n{lines}\n]\n")
+    return done
+
+
+def bench(
+    model: Annotated[
+        list[str] | None,
+        typer.Option(help="A model's name, or its shape as ExKxHxI.", show_default="qwen3-30b-a3b"),
+    ] = None,
+    format: Annotated[
+        list[str] | None,
+        typer.Option(
+            help=f"Weights: {', '.join(catalog.COMPUTE_TYPES)}.", show_default="bf16,int4"
+        ),
+    ] = None,
+    compute: Annotated[
+        list[str] | None,
+        typer.Option(help="Activations: bf16, int8, fp8.", show_default="the format's usual one"),
+    ] = None,
+    tokens: Annotated[
+        list[str] | None, typer.Option(help="Batch sizes.", show_default="1,8,64,512")
+    ] = None,
+    routing: Annotated[
+        list[str] | None,
+        typer.Option(help="uniform, skewed (Zipf) or same (experts).", show_default="uniform"),
+    ] = None,
+    standard: Annotated[
+        bool, typer.Option("--all", help="The 168 standard cells; other options narrow them.")
+    ] = False,
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
+    ] = None,
+    baseline: Annotated[bool, typer.Option(help="Also time torch's grouped_mm in bf16.")] = True,
+    json_path: Annotated[Path | None, typer.Option("--json", help="Write the cells here.")] = None,
+    plot_path: Annotated[Path | None, typer.Option("--plot", help="Draw them here.")] = None,
+) -> None:
+    """Time one MoE layer on random weights, from router logits to output, and check its error.
+
+    Options take lists: --tokens 1,8,64. The exit status is 1 if any cell fails.
+    """
+    models = split_list(model) or catalog.STANDARD_MODELS[: None if standard else 1]
+    for name in models:
+        catalog.find_shape(name)
+    routings = split_list(routing) or ["uniform"]
+    catalog.check_names("--routing", routings, catalog.ROUTINGS)
+    formats = split_list(format) or ([] if standard or compute else ["bf16", "int4"])
+    pairs = catalog.choose_pairs(formats, split_list(compute), standard)
+    sizes = parse_tokens(split_list(tokens)) or catalog.STANDARD_TOKENS[: None if standard else 4]
+    _check_outputs(json_path, plot_path)
+    request = Request(parse_device(device), models, pairs, sizes, routings, baseline)
+
+    print(_native.describe(request.device), flush=True)
+    _print_ceilings(request)
+    done = _run(request, json_path)
+    passed = [cell for cell in done if not cell.error]
+    if plot_path and passed:
+        from turnout._bench import plot
+
+        plot.save(passed, plot_path)
+    if len(passed) < len(done):
+        raise RuntimeError(f"{len(done) - len(passed)} of {len(done)} cells failed")
