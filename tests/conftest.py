@@ -1,0 +1,69 @@
+"""Runs one table of cases on every back end. Select with -m cpu, -m emulated or -m gpu."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+sys.path.insert(0, str(Path(__file__).parent))
+pytest.register_assert_rewrite("support")
+
+from support.backend import Backend, cpu_instruction_sets, why_no_gpu  # noqa: E402
+
+MARKERS = (
+    "cpu: runs on the CPU back end, once for each instruction set",
+    "emulated: runs the CUDA kernels on the host",
+    "gpu: needs a Hopper GPU",
+    "large: needs the memory and speed of an H100",
+    "sanitize: a quick subset that launches every kernel, for compute-sanitizer",
+    "backends(*kinds): gives the `backend` fixture only these of cpu, emulated and gpu",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-layer", type=Path, help="a file from examples/real_layer.py --save")
+    parser.addoption(
+        "--no-guards",
+        action="store_true",
+        help="allocate buffers at their exact size, so that a sanitizer sees stray reads",
+    )
+
+
+def pytest_configure(config):
+    for marker in MARKERS:
+        config.addinivalue_line("markers", marker)
+    # The cases are small, and parallel workers that each took every core would only wait.
+    torch.set_num_threads(
+        min(torch.get_num_threads(), 2 if "PYTEST_XDIST_WORKER" in os.environ else 4)
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    marker = metafunc.definition.get_closest_marker("backends")
+    choices = [("cpu", isa) for isa in cpu_instruction_sets()] + [("emulated", ""), ("gpu", "")]
+    params = [
+        pytest.param((kind, isa), id=f"{kind}-{isa}".strip("-"), marks=getattr(pytest.mark, kind))
+        for kind, isa in choices
+        if marker is None or kind in marker.args
+    ]
+    metafunc.parametrize("backend", params, indirect=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip(why_no_gpu())
+    if item.get_closest_marker("large") and torch.cuda.mem_get_info()[1] < 70e9:
+        pytest.skip("the GPU has less than 70 GB of memory")
+
+
+@pytest.fixture
+def backend(request):
+    """One back end, with guarded buffers. Random numbers start from the same seed in every test."""
+    torch.manual_seed(0)
+    guard_bytes = 0 if request.config.getoption("--no-guards") else 1024
+    with Backend(*request.param, guard_bytes).active() as chosen:
+        yield chosen
