@@ -1,0 +1,168 @@
+"""Calls that between them launch every kernel, on integers so small that no sum rounds."""
+
+import ctypes
+import functools
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+import torch
+from support.backend import EMULATED_DIR, Backend, both_products
+from support.checks import assert_equal, assert_same_bits
+from support.weights import (
+    HALF_TYPES,
+    INT4,
+    PAIRS,
+    exact_input,
+    integer_weight,
+    type_name,
+    values_of,
+)
+
+import turnout
+from turnout import _native
+
+SCHEDULES = {"streaming": 1, "wide": 2}
+FORMATS = (*PAIRS, *(replace(INT4, compute=c, group_size=32) for c in (None, "int8", "fp8")))
+# Each takes another of the kernel's widths, and few fill it.
+ROW_COUNTS = (3, 0, 16, 29, 41, 64, 70, 95, 100, 127, 131, 160, 171, 190)
+
+
+def products(backend, format, dtype):
+    offsets = torch.tensor((0, *ROW_COUNTS)).cumsum(0).int()
+    weight = integer_weight(format, (len(ROW_COUNTS), 72, 288), dtype)
+    values = torch.randint(-2, 3, (offsets[-1], 288))
+    x, options = exact_input(format, values, dtype)
+
+    def call(x, weight, offsets, **options):
+        packed = turnout.prepack(weight, format.compute)
+        y = turnout.grouped_linear(x, packed, offsets, out_dtype=torch.float32, **options)
+        return y, packed.unpack()
+
+    y, unpacked = backend.once(call, x, weight, offsets, **options)
+    groups = zip(values.double().split(ROW_COUNTS), values_of(weight), strict=True)
+    assert_equal(y, torch.cat([rows @ matrix.T for rows, matrix in groups]))
+    assert_same_bits(unpacked, weight)
+    return y
+
+
+def layer(backend, format, dtype):
+    """Only FP8 rounds a sum here, in the second product. The emulation rounds as the GPU does."""
+    up, gate = (integer_weight(format, (3, 96, 160), dtype, largest=1) for _ in range(2))
+    down = integer_weight(format, (3, 160, 96), dtype, largest=1)
+    x = torch.randint(-1, 2, (37, 160)).to(dtype)
+    ids = torch.randint(-1, 3, (37, 2))
+    weights = torch.randint(1, 4, (37, 2)) / 64
+
+    def call(x, ids, weights, up, down, gate):
+        return turnout.Experts(up, down, gate, "relu", format.compute)(x, ids, weights)
+
+    y = backend.once(call, x, ids, weights, up, down, gate)
+    assert y.any() and y.isfinite().all()
+    return y
+
+
+def in_schedule(function, schedule, *arguments):
+    def case(backend):
+        with _native.tuning(both_products(schedule=schedule, width=192)):
+            return function(backend, *arguments)
+
+    return case
+
+
+def routing(backend):
+    # The only powers are 1 and 0, on which every exponential function agrees.
+    logits = torch.randint(2, (70, 40)) * -256.0
+    return backend.once(turnout.route, logits, 6)
+
+
+def planning(backend):
+    with _native.tuning("plan_chunk_tokens=16"):
+        return backend.once(lambda ids: tuple(turnout.plan(ids, 9)), torch.randint(-1, 10, (70, 3)))
+
+
+def quantizing(name):
+    return lambda backend: backend.once(
+        turnout.quantize, torch.randint(-9, 10, (2, 40, 160)).bfloat16(), name
+    )
+
+
+CASES = {
+    "route": routing,
+    "plan": planning,
+    **{
+        f"quantize-{name}": quantizing(name)
+        for name in ("int4", "int8", "fp8", "fp8_block", "mxfp4", "nvfp4")
+    },
+    **{
+        f"{function.__name__}-{format}-{type_name(dtype)}-{name}": in_schedule(
+            function, schedule, format, dtype
+        )
+        for function in (products, layer)
+        for format in FORMATS
+        for dtype in HALF_TYPES
+        for name, schedule in SCHEDULES.items()
+    },
+}
+
+
+@functools.cache
+def result_of(case, kind):
+    torch.manual_seed(0)
+    with Backend(kind, "", guard_bytes=1024).active() as backend:
+        return CASES[case](backend)
+
+
+@pytest.fixture
+def controls():
+    """The functions of machine/controls.h."""
+    path = EMULATED_DIR / _native.FILE_NAME
+    if not path.is_file():
+        pytest.skip(f"{EMULATED_DIR} has no emulated build; run make test-emulated")
+    library = ctypes.CDLL(str(path))
+    library.turnout_emulation_has_run.argtypes = [ctypes.c_uint64]
+    library.turnout_emulation_has_run.restype = ctypes.c_bool
+    return library
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_a_gpu_gives_the_same_bits_as_the_emulation(case):
+    assert_same_bits(result_of(case, "gpu"), result_of(case, "emulated"))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("case", [case for case in CASES if case.endswith("-wide")])
+def test_both_schedules_give_the_same_bits(case):
+    streaming = case.removesuffix("-wide") + "-streaming"
+    assert_same_bits(result_of(case, "emulated"), result_of(streaming, "emulated"))
+
+
+@pytest.mark.emulated
+@pytest.mark.skipif(shutil.which("nm") is None, reason="nm is needed to list the kernels")
+def test_every_kernel_runs(controls):
+    for case in CASES:
+        result_of(case, "emulated")
+    symbols = subprocess.check_output(["nm", "-C", EMULATED_DIR / _native.FILE_NAME], text=True)
+    kernels = [
+        line.split(maxsplit=2)
+        for line in symbols.splitlines()
+        # The tag is also in the names of a kernel's lambdas and of the parts split off it.
+        if "[abi:kernel]" in line and line.endswith(")") and "{lambda" not in line
+    ]
+    assert len(kernels) > 2 * len(FORMATS)
+    has_run = controls.turnout_emulation_has_run
+    assert not [name for offset, _, name in kernels if not has_run(int(offset, 16))]
+
+
+@pytest.mark.emulated
+def test_a_gpu_that_is_not_hopper_is_refused(controls):
+    with _native.use_library(EMULATED_DIR):
+        controls.turnout_emulation_set_capability(8, 0)
+        try:
+            with pytest.raises(RuntimeError, match=r"compute capability 8\.0.*use a Hopper GPU"):
+                turnout.route(torch.zeros(1, 4), 2)
+        finally:
+            controls.turnout_emulation_set_capability(9, 0)
+        assert turnout.route(torch.zeros(1, 4), 2)[0].tolist() == [[0, 1]]
