@@ -14,7 +14,9 @@ add_library(turnout_cpu OBJECT
   isa/portable.cpp)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  target_sources(turnout_cpu PRIVATE isa/avx2.cpp isa/avx512.cpp)
+  target_sources(turnout_cpu PRIVATE isa/avx2.cpp isa/avx512.cpp isa/amx.cpp isa/amx_permission.cpp)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  target_sources(turnout_cpu PRIVATE isa/neon.cpp)
 endif()
 
 # A multiply and an add must round alike in every tile shape, so only explicit ones are fused.

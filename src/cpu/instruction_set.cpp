@@ -40,6 +40,12 @@ Available detect() {
   }
   const bool has_bfloat16 = __builtin_cpu_supports("avx512bf16") != 0;
   available.add({"avx512", &avx512_kernels, has_bfloat16});
+  if (has_bfloat16 && request_amx()) {
+    available.add({"amx", &amx_kernels, true});
+    --available.preferred;  // AMX is used only when asked for, until it has run on hardware.
+  }
+#elif defined(__aarch64__) && defined(__linux__)
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) available.add({"neon", &neon_kernels, false});
 #endif
   return available;
 }

@@ -60,6 +60,9 @@ extern const Kernels avx512_kernels;
 extern const Kernels amx_kernels;
 extern const Kernels neon_kernels;
 
+/// Whether this CPU has AMX and the system lets the process use it.
+bool request_amx();
+
 struct InstructionSet {
   const char* name = nullptr;
   const Kernels* kernels = nullptr;

@@ -57,8 +57,9 @@ inline void copy_strided(std::byte* target, int64_t target_stride, const std::by
 /// Fills `values[0, padded)` with `count` elements and then zeros. `padded` is in whole vectors.
 TURNOUT_INLINE void read_floats(float* values, const Span& source, int count, int padded) {
   const int size = element_bytes(source.dtype);
+  const int in_place = source.stride == 1 ? count & -lanes : 0;
   int i = 0;
-  for (; source.stride == 1 && i + lanes <= count; i += lanes) {
+  for (; i < in_place; i += lanes) {
     store(values + i, load_as(source.dtype, source.data + i * size));
   }
   for (; i < count; i += lanes) {
@@ -72,8 +73,9 @@ TURNOUT_INLINE void read_floats(float* values, const Span& source, int count, in
 /// `values` is readable to the end of its last vector.
 TURNOUT_INLINE void write_floats(const Span& target, const float* values, int count) {
   const int size = element_bytes(target.dtype);
+  const int in_place = target.stride == 1 ? count & -lanes : 0;
   int i = 0;
-  for (; target.stride == 1 && i + lanes <= count; i += lanes) {
+  for (; i < in_place; i += lanes) {
     store_as(target.dtype, target.data + i * size, load<Floats>(values + i));
   }
   for (; i < count; i += lanes) {

@@ -1,0 +1,269 @@
+// AMX for int8 and bfloat16 operands, with AVX-512 around it. Sixteen channels of a panel's steps
+// are already the layout of a weight tile. The eight tile registers are:
+//
+//     0 to 3   sums [upper or lower rows][left or right channels]
+//     4, 5     upper and lower rows
+//     6, 7     left and right weights
+#include <atomic>
+
+#include "cpu/isa/x86.h"
+#include "cpu/simd/prelude.h"
+
+TURNOUT_BEGIN_TARGET(
+    "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,amx-tile,amx-int8,amx-bf16")
+
+#include "cpu/isa/avx512.h"
+#include "cpu/simd/arithmetic.h"
+#include "cpu/simd/chunk.h"
+#include "cpu/simd/decode_pairs.h"
+#include "cpu/simd/finish.h"
+#include "cpu/simd/stage.h"
+
+namespace turnout::cpu {
+namespace {
+
+constexpr int tile_rows = 16;
+constexpr int chunk_inputs = 256;
+constexpr int panel_row_bytes = panel_channels * 4;  ///< Of operands and of sums alike.
+
+/// GCC's tile intrinsics do not tell it that they touch memory.
+TURNOUT_INLINE void order_memory() { std::atomic_signal_fence(std::memory_order_seq_cst); }
+
+/// `depth_bytes` of each row go into one instruction.
+void configure_tiles(int height, int depth_bytes) {
+  struct alignas(cache_line) {
+    uint8_t palette = 1;
+    uint8_t unused[15] = {};
+    uint16_t row_bytes[16] = {};
+    uint8_t rows[16] = {};
+  } config;
+  for (int tile = 0; tile < 8; ++tile) {
+    config.row_bytes[tile] = static_cast<uint16_t>(tile == 4 || tile == 5 ? depth_bytes : 64);
+    config.rows[tile] = static_cast<uint8_t>(tile < 6 ? height : depth_bytes / 4);
+  }
+  // The address escapes here, so that the fence keeps every store above.
+  const void* volatile address = &config;
+  order_memory();
+  _tile_loadconfig(address);
+  order_memory();
+}
+
+/// Up to two tiles of rows, passing over one chunk.
+template <class Products>
+class Pass {
+ public:
+  static constexpr int operand_size = Products::parts;
+  static constexpr int row_stride = chunk_inputs * operand_size;
+
+  Pass(const Tile& tile, const Chunk& chunk, int first_row, int height, int depth_bytes)
+      : chunk_(chunk),
+        product_(*tile.product),
+        rows_(tile.rows + first_row),
+        totals_(tile.sums + first_row * panel_channels),
+        count_(std::min(2 * height, tile.row_count - first_row)),
+        height_(height),
+        depth_bytes_(depth_bytes) {
+    // A tile load needs evenly spaced rows. Those that only fill a tile repeat the last one.
+    for (int row = 0; row < (has_lower() ? 2 * height : height); ++row) {
+      const std::byte* source = rows_[std::min(row, count_ - 1)] + chunk.first_input * operand_size;
+      for (int i = 0; i < chunk.inputs * operand_size; i += vector_bytes) {
+        store(gathered_ + row * row_stride + i, load<Ints>(source + i));
+      }
+    }
+    order_memory();
+  }
+
+  void prefetch_from(const std::byte* ahead, int share) {
+    prefetch_ = ahead;
+    prefetch_lines_ = ceil_div(share, 2 * chunk_.inputs * operand_size / depth_bytes_ * cache_line);
+  }
+
+  /// Without group scales, the totals themselves go through the tile registers.
+  void run_unscaled() {
+    for (int half = 0; half < 2; ++half) {
+      float* upper = totals_ + half * half_channels;
+      float* lower = upper + height_ * panel_channels;
+      _tile_loadd(0, upper, panel_row_bytes);
+      _tile_loadd(1, upper + lanes, panel_row_bytes);
+      if (has_lower()) {
+        _tile_loadd(2, lower, panel_row_bytes);
+        _tile_loadd(3, lower + lanes, panel_row_bytes);
+      }
+      for (int group = 0; chunk_.has(group); ++group) multiply(group, half);
+      store_tiles(upper, panel_channels);
+    }
+  }
+
+  /// The vector units scale each half group's sums while the tile unit works on the next.
+  void run_scaled() {
+    int unit = 0;
+    for (; chunk_.has(unit / 2); ++unit) {
+      _tile_zero(0);
+      _tile_zero(1);
+      _tile_zero(2);
+      _tile_zero(3);
+      multiply(unit / 2, unit % 2);
+      if (unit > 0) add_sums((unit - 1) / 2, (unit - 1) % 2);
+      store_tiles(sums_, half_channels);
+    }
+    add_sums((unit - 1) / 2, (unit - 1) % 2);
+  }
+
+ private:
+  bool has_lower() const { return count_ > height_; }
+
+  TURNOUT_INLINE void multiply(int group, int half) {
+    constexpr bool is_float = std::is_same_v<typename Products::Sum, Floats>;
+    const std::byte* weights = chunk_.codes + group * chunk_.group_bytes + half * half_channels * 4;
+    const std::byte* x = gathered_ + group * chunk_.group_inputs * operand_size;
+    const std::byte* end = x + chunk_.inputs_of(group) * operand_size;
+    for (; x != end; x += depth_bytes_, weights += depth_bytes_ * panel_channels) {
+      _tile_loadd(4, x, row_stride);
+      _tile_loadd(6, weights, panel_row_bytes);
+      _tile_loadd(7, weights + vector_bytes, panel_row_bytes);
+      if constexpr (is_float) {
+        _tile_dpbf16ps(0, 4, 6);
+        _tile_dpbf16ps(1, 4, 7);
+      } else {
+        _tile_dpbsud(0, 4, 6);
+        _tile_dpbsud(1, 4, 7);
+      }
+      for (int i = 0; i < prefetch_lines_; ++i, prefetch_ += cache_line) {
+        __builtin_prefetch(prefetch_, 0, 2);
+      }
+      if (!has_lower()) continue;
+      _tile_loadd(5, x + height_ * row_stride, row_stride);
+      if constexpr (is_float) {
+        _tile_dpbf16ps(2, 5, 6);
+        _tile_dpbf16ps(3, 5, 7);
+      } else {
+        _tile_dpbsud(2, 5, 6);
+        _tile_dpbsud(3, 5, 7);
+      }
+    }
+  }
+
+  TURNOUT_INLINE void store_tiles(float* upper, int stride) {
+    float* lower = upper + height_ * stride;
+    order_memory();
+    _tile_stored(0, upper, stride * 4);
+    _tile_stored(1, upper + lanes, stride * 4);
+    if (has_lower()) {
+      _tile_stored(2, lower, stride * 4);
+      _tile_stored(3, lower + lanes, stride * 4);
+    }
+    order_memory();
+  }
+
+  TURNOUT_INLINE void add_sums(int group, int half) {
+    const int first = half * half_channels;
+    const float* scale = chunk_.scales + group * panel_channels + first;
+    const Floats scales[] = {load<Floats>(scale), load<Floats>(scale + lanes)};
+    const std::byte* zeros[] = {chunk_.zeros_of(group, first),
+                                chunk_.zeros_of(group, first + lanes)};
+    const int64_t term_offset = product_.terms_offset + (chunk_.first_group + group) * 4;
+    const bool term_is_scale = product_.has_block_scales;
+    const std::byte* const* rows = rows_;
+    float* totals = totals_ + first;
+    for (int row = 0, count = count_; row < count; ++row, totals += panel_channels) {
+      const std::byte* term = rows[row] + term_offset;
+      TURNOUT_UNROLL
+      for (int v = 0; v < 2; ++v) {
+        auto sum = load<typename Products::Sum>(sums_ + row * half_channels + v * lanes);
+        if constexpr (operand_size == 1) sum += Products::start(term, zeros[v]);
+        Products::add(totals + v * lanes, sum, scales[v], term_is_scale ? term : nullptr);
+      }
+    }
+  }
+
+  alignas(cache_line) std::byte gathered_[2 * tile_rows * row_stride];
+  alignas(cache_line) float sums_[2 * tile_rows * half_channels];
+  const Chunk chunk_;
+  const Product& product_;
+  const std::byte* const* rows_;
+  float* totals_;
+  int count_;
+  int height_;
+  int depth_bytes_;
+  const std::byte* prefetch_ = nullptr;
+  int prefetch_lines_ = 0;
+};
+
+/// What `add_sums` would have done along the way, for totals that skipped it.
+template <class Products, class Codes>
+void correct_unscaled(const Tile& tile) {
+  const Product& product = *tile.product;
+  for (int row = 0; row < tile.row_count; ++row) {
+    float* totals = tile.sums + row * panel_channels;
+    if constexpr (std::is_same_v<Products, ByteProducts>) {
+      uint32_t terms = 0;
+      for (int64_t at = product.terms_offset; at < product.scale_offset; at += 4) {
+        terms += load<uint32_t>(tile.rows[row] + at);
+      }
+      for (int i = 0; i < panel_channels; i += lanes)
+        store(totals + i, load<Words>(totals + i) + terms);
+    } else if constexpr (Codes::unit != 1.0F) {
+      for (int i = 0; i < panel_channels; ++i) totals[i] *= Codes::unit;
+    }
+  }
+}
+
+template <class Products, class Codes>
+void multiply_as(const Tile& tile) {
+  const Layout& weight = tile.product->weight;
+  // int4 always goes group by group, to keep the bits that AVX-512 gives it for a few rows.
+  const bool is_scaled =
+      weight.group_scales != GroupScales::none || std::is_same_v<Products, NibbleProducts>;
+  const int tiles = ceil_div(tile.row_count, tile_rows);
+  const int height = ceil_div(tile.row_count, tiles);
+  const int depth_bytes = std::min(64, weight.group_inputs * Products::parts);
+  std::memset(tile.sums, 0, static_cast<size_t>(tiles * height) * panel_row_bytes);
+  configure_tiles(height, depth_bytes);
+
+  alignas(cache_line) float scales[scales_in(chunk_inputs)];
+  alignas(cache_line) std::byte operands[chunk_inputs * panel_channels * Products::parts];
+  for (int64_t input = 0; input < weight.inputs; input += chunk_inputs) {
+    Chunk chunk = chunk_at(tile, input, chunk_inputs, scales, Codes::unit);
+    if constexpr (!std::is_same_v<Codes, Plain<Products::parts>>) {
+      expand<Codes, Products::parts>(operands, chunk);
+    }
+    const int share = ceil_div(chunk.stored_bytes, ceil_div(tiles, 2));
+    const std::byte* ahead = chunk.prefetch + chunk.stored_bytes;
+    for (int row = 0; row < tile.row_count; row += 2 * height, ahead += share) {
+      Pass<Products> pass(tile, chunk, row, height, depth_bytes);
+      pass.prefetch_from(ahead, share);
+      is_scaled ? pass.run_scaled() : pass.run_unscaled();
+    }
+  }
+  _tile_release();
+  if (!is_scaled) correct_unscaled<Products, Codes>(tile);
+}
+
+struct PairProducts : FloatProducts {
+  static constexpr int parts = 2;
+
+  template <class Codes>
+  static void run(const Tile& tile) {
+    multiply_as<PairProducts, Codes>(tile);
+  }
+};
+
+/// Integer sums are exact, so a few rows can take the vector units with no change in their bits.
+/// Bfloat16 sums round differently there, so they never do.
+void multiply(const Tile& tile) {
+  const Operand operand = tile.product->operand;
+  if (operand == Operand::bfloat16) return with_pair_codes<PairProducts>(tile);
+  if (operand == Operand::float32 || tile.row_count <= integer_rows)
+    return avx512_kernels.multiply(tile);
+  if (tile.product->weight.format == Format::int4)
+    return multiply_as<NibbleProducts, Nibbles>(tile);
+  multiply_as<ByteProducts, Plain<1>>(tile);
+}
+
+}  // namespace
+
+constinit const Kernels amx_kernels = {stage, multiply, finish, combine};
+
+}  // namespace turnout::cpu
+
+TURNOUT_END_TARGET
