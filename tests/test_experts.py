@@ -178,8 +178,6 @@ def test_one_expert_takes_every_route(backend):
 
 @pytest.mark.parametrize(("experts", "top_k"), [(1025, 22), (4096, 64)])
 def test_many_experts_and_routes(backend, experts, top_k):
-    if backend.kind == "emulated" and experts > 1025:
-        experts = 70  # Packing thousands of experts on emulated threads takes too long.
     layer = random_layer(shape=(experts, 32, 16))
     x, ids, weights = layer.inputs(2, top_k)
     ids[:, -1] = experts - 1

@@ -23,7 +23,7 @@ def saved(request):
 @pytest.mark.parametrize("format", ["bf16", "int4"])
 @pytest.mark.parametrize("tokens", [1, 8, 64, 512])
 def test_every_row_is_close_to_fp64(backend, saved, format, tokens):
-    if backend.kind == "emulated" and tokens > 8:
+    if backend.kind == "emulated" and tokens > 64:
         pytest.skip("the emulation is too slow for this many tokens at real widths")
     parts, metadata = dict(saved[0]), saved[1]
     x, router = parts.pop("x")[-tokens:], parts.pop("router").bfloat16()

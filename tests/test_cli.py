@@ -1,0 +1,193 @@
+"""The `turnout` command and the scripts in benchmarks/."""
+
+import csv
+import itertools
+import json
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import turnout
+from turnout import _cli
+from turnout._bench import baseline, catalog, timing, workload
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+TINY = "--model 4x2x128x128"
+FIELDS = {"device", "model", "format", "compute", "tokens", "routing", "impl"}
+FIELDS |= {"us", "floor_us", "rel_err"}
+each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    """Runs a command line in an empty folder, and returns its status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setattr(timing, "_flush_buffer", lambda device: torch.ones(1))  # Saves time.
+
+    def command(line):
+        program, *_ = sys.argv = line.split()
+        status = 0
+        try:
+            if program == "turnout":
+                _cli.main()
+            else:
+                runpy.run_path(str(BENCHMARKS / program), run_name="__main__")
+        except SystemExit as ended:
+            status = ended.code
+        return status, "".join(capsys.readouterr())
+
+    monkeypatch.setattr(sys, "argv", sys.argv)
+    return command
+
+
+def cells():
+    return json.loads(Path("cells.json").read_text())
+
+
+def test_info_from_python_m():
+    command = [sys.executable, "-m", "turnout", "info"]
+    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert turnout.__version__ in text and "portable" in text and "fp8_block" in text
+
+
+@each_device
+def test_bench_measures_every_combination(run, device):
+    status, text = run(
+        f"turnout bench {TINY} --format int4,fp8 --compute bf16 --compute fp8 --tokens 1,70 "
+        f"--routing uniform,skewed,same --device {device} --json cells.json --plot cells.png"
+    )
+    assert status == 0, text
+    ours = [cell for cell in cells() if cell["impl"] == "turnout"]
+    combinations = itertools.product(["int4", "fp8"], ["bf16", "fp8"], [1, 70], catalog.ROUTINGS)
+    found = [(c["format"], c["compute"], c["tokens"], c["routing"]) for c in ours]
+    assert sorted(found) == sorted(combinations)
+    assert len(cells()) - len(ours) == text.count("grouped_mm") == 6
+    for cell in cells():
+        assert cell.keys() == FIELDS
+        assert cell["us"] > 0 and cell["floor_us"] > 0
+        assert (
+            0.02 < cell["rel_err"] < 0.11
+            if cell["compute"] == "fp8"
+            else 0 < cell["rel_err"] < 0.015
+        )
+    assert Path("cells.png").read_bytes().startswith(b"\x89PNG")
+
+
+@each_device
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_baseline_needs_no_transformers(run, monkeypatch, device, gated):
+    monkeypatch.setattr(baseline, "_has_transformers", lambda: False)
+    monkeypatch.setitem(catalog.MODELS, "tiny", catalog.Shape(4, 2, 64, 32, gated))
+    status, text = run(f"turnout bench --model tiny --tokens 9 --device {device} --json cells.json")
+    assert status == 0, text
+    assert [cell["impl"] for cell in cells()] == ["torch-grouped_mm", "turnout", "turnout"]
+
+
+def test_a_failing_cell_spares_the_rest(run, monkeypatch):
+    forward = turnout.MoE.forward
+
+    def faulty(self, x, **options):
+        if len(x) == 2:
+            raise RuntimeError("out of memory")
+        return forward(self, x, **options) * (len(x) != 3)
+
+    monkeypatch.setattr(turnout.MoE, "forward", faulty)
+    options = "--format int4 --tokens 2,3,4 --device cpu --no-baseline --json cells.json"
+    status, text = run(f"turnout bench {TINY} {options}")
+    assert status == 1 and "2 of 3 cells failed" in text
+    raised, wrong, right = cells()
+    assert (raised["us"], raised["error"]) == (None, "out of memory")
+    assert wrong["rel_err"] == 1 and "off by" in wrong["error"]
+    assert right.keys() == FIELDS
+
+
+@pytest.mark.parametrize(
+    ("options", "remedy"),
+    [
+        ("--model qwen", "qwen3-30b-a3b"),
+        ("--model 2x3x8x8", "lower the top-k"),
+        ("--format int3", "nvfp4"),
+        ("--compute fp4", "int8"),
+        ("--format mxfp4 --compute fp8", "mxfp4/bf16"),
+        ("--all --format nvfp4", "mxfp4/bf16"),
+        ("--tokens 8,0", "from 1 up"),
+        ("--tokens many", "from 1 up"),
+        ("--routing zipf", "skewed"),
+        ("--device tpu", "cuda:N"),
+        ("--device cuda:99", "use cpu"),
+        ("--json missing/cells.json", "existing folder"),
+        ("--plot cells.txt", ".png"),
+    ],
+)
+def test_a_bad_option_gets_one_line_with_the_remedy(run, options, remedy):
+    status, text = run(f"turnout bench {options}")
+    assert status == 2
+    assert text.startswith("error: --") and remedy in text and text.count("\n") == 1
+
+
+def test_routings_differ_in_skew_and_from_layer_to_layer():
+    shape, shares = catalog.Shape(32, 2, 8, 8), {}
+    for routing in catalog.ROUTINGS:
+        ids = (
+            workload.make_workload(shape, 512, routing, torch.device("cpu")).logits.topk(2).indices
+        )
+        counts = torch.stack([layer.flatten().bincount(minlength=32) for layer in ids])
+        assert len(set(counts.argmax(-1).tolist())) > 1
+        shares[routing] = counts.amax(-1).float().mean() / 512
+    assert shares["uniform"] < 0.12 and 0.35 < shares["skewed"] < 0.55 and shares["same"] == 1
+
+
+def peer_rows():
+    return list(csv.DictReader((BENCHMARKS / "peers-h100.csv").read_text().splitlines()))
+
+
+def test_the_standard_cells_are_those_of_the_peers():
+    pairs = catalog.choose_pairs([], [], standard=True)
+    ours = itertools.product(catalog.STANDARD_MODELS, pairs, catalog.STANDARD_TOKENS)
+    theirs = [(r["model"], (r["format"], r["compute"]), int(r["tokens"])) for r in peer_rows()]
+    assert sorted(ours) == sorted(theirs)
+
+
+def test_compare_takes_geometric_means_and_lists_the_losses(run):
+    fixed = {"device": "H100", "routing": "uniform", "impl": "turnout", "floor_us": 1}
+    made_up = [
+        row | fixed | {"us": float(row["best_peer_us"]) * (2 if row["tokens"] == "1" else 0.5)}
+        for row in peer_rows()
+    ]
+    Path("cells.json").write_text(json.dumps(made_up))
+    status, text = run("compare.py cells.json")
+    assert status == 0
+    assert f"| all | 168 of 168 | {2 ** (4 / 6):.2f} | 0.50 | 2.00 |" in text
+    assert "48 of 48" in text and "28 of 168 cells are more than 5% slower" in text
+
+
+@each_device
+def test_sweep(run, device):
+    kernels = "--kernels" * (device == "cuda")
+    status, text = run(f"sweep.py {TINY} --tokens 3 --device {device} {kernels} up.stages=2 no=1")
+    assert status == 0
+    assert "[0]" in text and "[1]" in text and "BITS" not in text and "FAILED" not in text
+    assert ("@" in text) == (device == "cuda")
+
+
+@each_device
+def test_dense(run, device):
+    status, text = run(f"dense.py --size 128 --tokens 1,32 --device {device}")
+    assert status == 0
+    errors = {
+        line.split("|")[1].strip(): line.split("|")[-2].strip() for line in text.splitlines()[4:]
+    }
+    assert errors["turnout.int8_linear"] == "0.00%"
+    assert 0 < float(errors["turnout.linear, int4"].rstrip("%")) < 1.5
+
+
+def test_formats(run):
+    status, text = run(f"formats.py {TINY} --device cpu")
+    assert status == 0 and "| `int4` | 4.125 |" in text
