@@ -1,0 +1,90 @@
+# Each target sets up .venv itself, and rebuilds under build/ only what has changed.
+#
+#   make run            a real model's layer beside transformers
+#   make test           every test; those that need a GPU skip without one
+#   make test-emulated  only the CUDA kernels, on the host
+#   make sanitize       the CPU and emulated code under AddressSanitizer and UBSan
+#   make lint           clang-format, clang-tidy, ruff and mypy
+#
+# ARGS goes to the example or to pytest. STRICT=ON makes warnings fail a fresh build, and
+# TURNOUT_CUDA=OFF leaves out the GPU kernels where nvcc is found.
+
+PYTHON ?= python3
+STRICT ?= OFF
+JOBS ?= $(shell nproc)
+
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+SOURCES := CMakeLists.txt $(shell find cmake include src -type f)
+FORMATTED := $(shell find include src tests examples benchmarks -regex '.*\.\(h\|cpp\|cu\|cuh\)')
+TOOLS := .venv/tools.stamp
+INSTALLED := .venv/turnout.stamp
+
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+# Each worker has threads of its own, which must not spin while another worker needs the core.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q --numprocesses $(JOBS) --maxprocesses 8
+CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DTURNOUT_PYTHON=ON -DTURNOUT_CUDA=OFF \
+	-DTURNOUT_STRICT=$(STRICT) -DPython_EXECUTABLE=$(BIN)/python -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+
+OPTIONS_cpu :=
+OPTIONS_emulated := -DTURNOUT_EMULATE=ON
+OPTIONS_sanitized-cpu := -DTURNOUT_SANITIZE=ON -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1"
+OPTIONS_sanitized-emulated := $(OPTIONS_sanitized-cpu) $(OPTIONS_emulated)
+
+.PHONY: install run test test-emulated sanitize lint clean
+
+install: $(INSTALLED)
+
+run: $(INSTALLED)
+	$(BIN)/python examples/real_layer.py $(ARGS)
+
+test: $(INSTALLED) build-emulated
+	$(PYTEST) $(ARGS)
+
+test-emulated: $(INSTALLED) build-emulated
+	$(PYTEST) -m emulated $(ARGS)
+
+# Python is not built with the sanitizer, so its runtime must be loaded first. So must libstdc++,
+# or the runtime does not find the function that throws. Python never frees all that it holds.
+sanitize: $(INSTALLED) build-sanitized-cpu build-sanitized-emulated
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 TURNOUT_LIBRARY_DIR=build/sanitized-cpu \
+	TURNOUT_EMULATED_DIR=build/sanitized-emulated \
+	$(PYTEST) --no-guards --capture=sys -m "sanitize and not gpu" $(ARGS)
+
+# The CUDA back end's host code is read as the emulated build compiles it.
+lint: $(INSTALLED) configure-cpu configure-emulated
+	clang-format --dry-run --Werror $(FORMATTED)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy python/turnout benchmarks examples
+	ls src/api/*.cpp src/core/*.cpp src/cpu/*.cpp src/cpu/isa/portable.cpp src/ffi/*.cpp | \
+		xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/cpu
+	find src/cuda -name '*.cpp' | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/emulated
+
+clean:
+	rm -rf build $(INSTALLED)
+
+# The build's own requirements go into .venv: an isolated build would start afresh each time.
+$(TOOLS): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	grep -m 1 '^requires = ' pyproject.toml | grep -o '"[^"]*"' | \
+		xargs $(PIP) install --quiet cmake ninja pytest-xdist
+	touch $@
+
+$(INSTALLED): $(TOOLS) $(SOURCES)
+	@echo "Building and installing Turnout in .venv. The first time, this takes several minutes."
+	$(PIP) install --quiet --no-build-isolation --editable '.[dev]' \
+		--config-settings=build-dir=build/python --config-settings=cmake.define.TURNOUT_STRICT=$(STRICT)
+	touch $@
+
+configure-%: $(TOOLS)
+	$(CONFIGURE) -B build/$* $(OPTIONS_$*)
+
+build-sanitized-%: configure-sanitized-%
+	$(BIN)/cmake --build build/sanitized-$* --target turnout_ffi
+
+build-%: configure-%
+	$(BIN)/cmake --build build/$*
