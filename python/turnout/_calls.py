@@ -1,7 +1,7 @@
 """Each op on real tensors: take the output and workspace from the allocator, and call the binding.
 
-Inputs are flat, [rows, n]. Arguments are in the order that src/ffi/binding.cpp reads them. Sizes are
-asked for first, because that refuses a problem over the limits before anything is allocated.
+Inputs are flat, [rows, n]. Arguments are in the order that src/ffi/binding.cpp reads them. Sizes
+are asked for first, because that refuses a problem over the limits before anything is allocated.
 """
 
 from __future__ import annotations

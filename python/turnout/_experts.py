@@ -33,7 +33,7 @@ def _check_shapes(up: Weight, down: Weight) -> None:
 
 
 class Experts(PackedModule):
-    """`down(activation(gate x) * up x)`, or `down(activation(up x))` without a gate, for each route.
+    """`down(activation(gate x) * up x)`, or `down(activation(up x))` without a gate, per route.
 
     Weights are float tensors or QuantizedWeights, [experts, out, in], or [out, in] for one expert.
     They are packed for `compute` (None, "int8" or "fp8") on `device`, by default that of `up`, and

@@ -94,7 +94,7 @@ class PackedModule(nn.Module):
             for name, (shape, dtype) in spec.tensors().items():
                 key = f"{prefix}{projection}.{name}"
                 tensor = check_tensor(key, state[key])
-                # Float weights are converted, as nn.Linear's are. Codes and scales are kept exactly.
+                # Float weights are converted, as nn.Linear's are. Codes and scales never are.
                 converts = name == "weight" and tensor.is_floating_point()
                 if tensor.shape != shape or not (converts or tensor.dtype == dtype):
                     raise ValueError(

@@ -128,7 +128,7 @@ class MoE(PackedModule):
     ) -> Tensor:
         """The layer's output for `x` [..., hidden].
 
-        `logits` [..., experts] stands in for the router's. `out` and `workspace` are as for Experts.
+        `logits` [..., experts] stands in for the router's. `out` and `workspace` are as in Experts.
         """
         rows, buffers = as_rows("x", x), self._buffers
         if logits is None:

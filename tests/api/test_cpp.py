@@ -1,0 +1,58 @@
+"""The C++ library, installed and used through find_package, with no Python in the programs."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import turnout
+
+ROOT = Path(__file__).parents[2]
+
+pytestmark = pytest.mark.skipif(not shutil.which("cmake"), reason="cmake is not on PATH")
+
+
+def run(*command):
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def build(source, folder, *options):
+    cache = ["-DCMAKE_CXX_COMPILER_LAUNCHER=ccache"] if shutil.which("ccache") else []
+    run("cmake", "-S", source, "-B", folder, *cache, *options)
+    run("cmake", "--build", folder, "--parallel", "2")
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    folder, installed = tmp_path_factory.mktemp("library"), tmp_path_factory.mktemp("prefix")
+    build(ROOT, folder, "-DTURNOUT_CUDA=OFF", "-DTURNOUT_STRICT=ON")
+    run("cmake", "--install", folder, "--prefix", installed)
+    shutil.rmtree(folder)
+    return installed
+
+
+def test_example(prefix, tmp_path):
+    build(ROOT / "examples/cpp", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    output = run(tmp_path / "layer")
+    assert f"Turnout {turnout.__version__} on CPU" in output
+    # Rounding normal weights to 4 bits moves each of the two products by about 10%.
+    assert 0.05 < float(re.search(r"relative error (\S+)", output)[1]) < 0.2
+
+
+def test_views_pointers_and_enums(prefix, tmp_path):
+    build(Path(__file__).parent / "cpp", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    run(tmp_path / "checks")
+
+
+def test_the_library_needs_no_python_and_exports_no_back_end(prefix):
+    (library,) = prefix.rglob("libturnout.so")
+    needed = re.findall(r"NEEDED.*\[(.*)\]", run("readelf", "--dynamic", library))
+    assert any("libstdc++" in name for name in needed)
+    assert not [name for name in needed if re.search("python|torch|tvm|cuda", name)]
+    exported = run("nm", "--dynamic", "--defined-only", "--demangle", library)
+    assert "turnout::run_moe" in exported
+    assert not re.search(r"cpu_backend|set_tuning|CallCheck|turnout::cpu::", exported)
