@@ -47,7 +47,7 @@ def main() -> None:
     options = parser.parse_args()
     device, shape = parse_device(options.device), catalog.find_shape(options.model)
     source = random_weights(shape, device).projections()
-    torch.manual_seed(0)
+    torch.manual_seed(1)  # With the weights' seed, tokens would repeat their rows.
     x = torch.randn(TOKENS, shape.hidden).to(device, torch.bfloat16)
     inputs = x, *turnout.route(torch.randn(TOKENS, shape.experts).to(device), shape.top_k)
     original = _reference.Experts(**source)(*inputs)  # type: ignore[arg-type]

@@ -37,7 +37,7 @@ def kernel_times(calls: Sequence[timing.Call]) -> str:
     A kernel launched early spends part of its duration waiting for the one before it. Its end,
     counted from the end of the previous layer, shows what it adds.
     """
-    with torch.inference_mode():
+    with torch.no_grad():
         graph, _outputs = timing.capture(calls)
         graph.replay()
         with profile(activities=[ProfilerActivity.CUDA]) as trace:

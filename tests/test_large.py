@@ -1,5 +1,7 @@
 """Offsets past 2^31. Everything stays on the GPU, and a sample of rows is checked."""
 
+import fcntl
+
 import pytest
 import torch
 from support.checks import assert_equal, assert_rows_close, assert_same_bits
@@ -15,10 +17,13 @@ each_pair = pytest.mark.parametrize(
 
 
 @pytest.fixture(autouse=True)
-def release_memory():
+def one_at_a_time():
+    """Parallel workers share the GPU's memory, and one case takes up to a third of it."""
     torch.manual_seed(0)
-    yield
-    torch.cuda.empty_cache()
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
 
 
 def randn(*shape):

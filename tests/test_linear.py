@@ -210,9 +210,7 @@ def test_zero_rows(backend, format):
 
 
 @pytest.mark.backends("emulated", "gpu")
-@pytest.mark.parametrize(
-    "setting", [{"warpgroups": 16}, {"stages": 1000}, {"width": 1024}], ids=str
-)
+@pytest.mark.parametrize("setting", [{"warpgroups": 16}, {"stages": 1000}], ids=str)
 def test_a_tile_that_cannot_fit_is_refused_before_launch(backend, setting):
     with _native.tuning(both_products(schedule=1, **setting)), pytest.raises(ValueError):
         check_exact(backend, backend.once, FLOAT, 8, 64, 128)

@@ -5,6 +5,7 @@
 //
 // Within a row the cells and the ceilings take turns, and each keeps its best time.
 #include <omp.h>
+#include <sys/mman.h>
 
 #include <cstdio>
 #include <cstring>
@@ -69,6 +70,8 @@ class Layers {
     const int64_t count = ceil_div(int64_t{1} << 30, expert_bytes * model.experts);
     memory = check::bytes(count * model.experts * expert_bytes);
     auto* next = static_cast<uint8_t*>(memory.view.data);
+    // `prepack` asks for huge pages too.
+    madvise(next - reinterpret_cast<uintptr_t>(next) % 4096, memory.size, MADV_HUGEPAGE);
     const auto copy = [&](const check::Packed& packed) {
       PackedWeight weight = packed.weight;
       weight.spec.experts = model.experts;

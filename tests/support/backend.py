@@ -23,13 +23,14 @@ def both_products(**settings):
     return " ".join(f"{side}.{k}={v}" for side in ("up", "down") for k, v in settings.items())
 
 
-# Two stages make even a short K turn the ring, and small chunks spread a plan over many blocks.
+# Two stages make even a short K turn the ring, a small width gives an expert several tiles, and
+# small chunks spread a plan over many blocks.
 SCHEDULES = (
     both_products(schedule=1, warpgroups=1, stages=2),
-    both_products(schedule=1, warpgroups=2) + " plan_chunk_tokens=7",
+    both_products(schedule=1, warpgroups=2, width=16) + " plan_chunk_tokens=7",
     both_products(schedule=1, warpgroups=4),
     both_products(schedule=2, stages=2) + " plan_chunk_tokens=32",
-    both_products(schedule=2),
+    both_products(schedule=2, width=160, band=3),
 )
 
 

@@ -45,7 +45,7 @@ def time_calls(
 
     `flush` empties a GPU's L2 before each replay, for calls that together read too little to.
     """
-    with torch.inference_mode():
+    with torch.no_grad():
         if device.type != "cuda":
             return _time_on_cpu(calls, device)
         with torch.cuda.device(device):
@@ -75,6 +75,8 @@ def capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
             outputs = [call() for call in calls]
         finally:
             graph.capture_end()
+    for output in outputs:
+        output.view(torch.uint8).fill_(0xFF)  # The memory may hold an earlier cell's right answer.
     return graph, outputs
 
 
