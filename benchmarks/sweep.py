@@ -40,6 +40,7 @@ def kernel_times(calls: Sequence[timing.Call]) -> str:
     with torch.no_grad():
         graph, _outputs = timing.capture(calls)
         graph.replay()
+        torch.cuda.synchronize()
         with profile(activities=[ProfilerActivity.CUDA]) as trace:
             for _ in range(3):
                 graph.replay()
