@@ -76,6 +76,14 @@ const InstructionSet& instruction_set() {
                    "use one of: " + available_names());
 }
 
+bool prefers_l1_prefetch() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd") != 0;
+#else
+  return false;
+#endif
+}
+
 std::string describe_instruction_sets() {
   return std::string(instruction_set().name) + " (available: " + available_names() + ")";
 }

@@ -21,6 +21,7 @@ struct Tile {
   int row_count = 0;
   /// [row, 64], aligned to a line. For int8 weights and operands they are int32.
   float* sums = nullptr;
+  bool prefetches_into_l1 = false;
 };
 
 /// How a tile's sums become outputs.
@@ -31,6 +32,7 @@ struct Epilogue {
   const Activation* activation = nullptr;
   float alpha = 1.0F;                   ///< For int8 targets.
   std::byte* const* targets = nullptr;  ///< [row], the address of output 0
+  float* dense = nullptr;               ///< In place of `targets`, with no activation: [row, 64].
   DType dtype = DType::float32;
   int64_t stride = 1;
 };
@@ -41,8 +43,9 @@ struct Combination {
   Span addend = {};  ///< Optional.
   int64_t outputs = 0;
   int routes = 0;
-  const float* const* values = nullptr;  ///< [route], each readable to the end of its last panel
+  const float* const* values = nullptr;  ///< [route], the first panel's 64 values
   const float* weights = nullptr;        ///< [route]
+  int64_t panel_stride = 0;              ///< From those to the next panel's.
 };
 
 struct Kernels {
@@ -71,6 +74,10 @@ struct InstructionSet {
 
 /// The set that `tuning()` names, or else the fastest that this CPU has.
 const InstructionSet& instruction_set();
+
+/// Zen 5 streams weights about a tenth faster when they are prefetched into L1. Intel's L1 tracks
+/// far fewer misses than its L2, so other CPUs prefetch into L2.
+bool prefers_l1_prefetch();
 
 /// "NAME (available: NAME, NAME)"
 std::string describe_instruction_sets();

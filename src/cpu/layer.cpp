@@ -45,35 +45,37 @@ struct Buffers {
     hidden_row_bytes =
         round_up<int64_t>(experts.up.spec.out_features * element_bytes(hidden_type), cache_line);
     band_panels = band_panels_of(experts, routes);
+    panel_stride = routes * panel_channels;
     const bool has_one_band = band_panels == layout_of(experts.down).panels;
 
     WorkspaceCutter cutter(workspace);
     ids = cutter.take<int32_t>(routes);
     weights = cutter.take<float>(routes);
     row_routes = cutter.take<int32_t>(routes);
+    route_rows = cutter.take<int32_t>(routes);
     ends = cutter.take<int32_t>(count);
     blocks = cutter.take<Block>(most_blocks(routes, count));
     up_rows = cutter.take<std::byte>(input_rows * product_of(experts.up, dtype, false).row_bytes);
     hidden = cutter.take<std::byte>(routes * hidden_row_bytes);
     down_rows = cutter.take<std::byte>(routes * product_of(experts.down, dtype, false).row_bytes);
-    bands[0] = cutter.take<float>(routes * band_stride());
-    bands[1] = cutter.take<float>(has_one_band ? 0 : routes * band_stride());
+    bands[0] = cutter.take<float>(band_panels * panel_stride);
+    bands[1] = cutter.take<float>(has_one_band ? 0 : band_panels * panel_stride);
     bytes = cutter.used_bytes();
   }
 
-  int64_t band_stride() const { return band_panels * panel_channels; }
-
   int64_t hidden_row_bytes;
   int64_t band_panels;
-  int32_t* ids;         ///< [route], the local expert or -1
-  float* weights;       ///< [route]
-  int32_t* row_routes;  ///< [row]
-  int32_t* ends;        ///< [expert]
+  int64_t panel_stride;  ///< Within a band.
+  int32_t* ids;          ///< [route], the local expert or -1
+  float* weights;        ///< [route]
+  int32_t* row_routes;   ///< [row]
+  int32_t* route_rows;   ///< [route]
+  int32_t* ends;         ///< [expert]
   Block* blocks;
   std::byte* up_rows;    ///< [token] or [route], staged
   std::byte* hidden;     ///< [row, I]
   std::byte* down_rows;  ///< [row], staged
-  float* bands[2];       ///< [route, output]. One is combined while the other is filled.
+  float* bands[2];       ///< [panel, row, 64]. One is combined while the other is filled.
   size_t bytes;
 };
 
@@ -181,7 +183,9 @@ class Layer {
       if (row > first_row) schedule_.add(expert, first_row, row);
     }
     for (int32_t route = 0; route < routes; ++route) {
-      if (ids[route] >= 0) buffers_.row_routes[ends[ids[route]]++] = route;
+      if (ids[route] < 0) continue;
+      const int32_t row = buffers_.route_rows[route] = ends[ids[route]]++;
+      buffers_.row_routes[row] = route;
     }
   }
 
@@ -220,15 +224,13 @@ class Layer {
   void project_down(const Claim& claim, float* band, int64_t first_panel) const {
     const Block& block = *claim.block;
     const std::byte* rows[largest_block_rows];
-    std::byte* targets[largest_block_rows];
-    for (int i = 0; i < block.rows; ++i) {
-      const int64_t route = buffers_.row_routes[block.first_row + i];
-      rows[i] = down_row(block.first_row + i);
-      targets[i] = reinterpret_cast<std::byte*>(band + route * buffers_.band_stride());
+    for (int i = 0; i < block.rows; ++i) rows[i] = down_row(block.first_row + i);
+    Epilogue epilogue{.bias = row_of(experts_.down_bias, block.expert)};
+    for (int64_t panel = claim.first_panel; panel < claim.end_panel; ++panel) {
+      epilogue.dense =
+          band + panel * buffers_.panel_stride + int64_t{block.first_row} * panel_channels;
+      down_.run(block, first_panel + panel, rows, epilogue);
     }
-    Span bias = row_of(experts_.down_bias, block.expert);
-    if (bias.data != nullptr) bias = bias.from(first_panel * panel_channels);
-    down_.run(claim, rows, {.bias = bias, .targets = targets}, first_panel);
   }
 
   void combine(int64_t token, const float* band, int64_t first_output) const {
@@ -237,14 +239,15 @@ class Layer {
     int routes = 0;
     for (int64_t route = token * top_k_; route < (token + 1) * top_k_; ++route) {
       if (buffers_.ids[route] < 0) continue;
-      values[routes] = band + route * buffers_.band_stride();
+      values[routes] = band + int64_t{buffers_.route_rows[route]} * panel_channels;
       weights[routes++] = experts_.weights_on_input ? 1.0F : buffers_.weights[route];
     }
     Span addend = row_of(call_.options.addend, token);
     if (addend.data != nullptr) addend = addend.from(first_output);
-    down_.kernels.combine({row_of(call_.out, token).from(first_output), addend,
-                           std::min(buffers_.band_stride(), down_.outputs - first_output), routes,
-                           values, weights});
+    down_.kernels.combine(
+        {row_of(call_.out, token).from(first_output), addend,
+         std::min(buffers_.band_panels * panel_channels, down_.outputs - first_output), routes,
+         values, weights, buffers_.panel_stride});
   }
 
   const LayerCall& call_;

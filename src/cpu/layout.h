@@ -19,6 +19,7 @@ inline constexpr int cache_line = 64;
 inline constexpr int panel_channels = 64;
 inline constexpr int half_channels = panel_channels / 2;
 inline constexpr int step_inputs = 4;
+inline constexpr int smallest_group = 16;
 inline constexpr int largest_group = 128;
 /// Inputs are padded with zeros to the depth of an AMX tile of bytes.
 inline constexpr int input_padding = 64;

@@ -17,20 +17,22 @@ struct Projection {
         data(static_cast<const std::byte*>(weight.data)),
         outputs(weight.spec.out_features) {}
 
-  /// Multiplies `rows`, one pointer for each row of the claim's block, by the claimed panels.
-  /// Panel `base_panel` counts as the first: its outputs go to the start of each target.
-  void run(const Claim& claim, const std::byte* const* rows, const Epilogue& epilogue,
-           int64_t base_panel = 0) const {
+  /// Multiplies `rows`, one pointer for each row of the block, by one panel.
+  void run(const Block& block, int64_t panel, const std::byte* const* rows,
+           const Epilogue& epilogue) const {
     alignas(cache_line) float sums[largest_block_rows * panel_channels];
     const Layout& layout = product.weight;
-    const std::byte* expert = data + claim.block->expert * layout.expert_bytes();
+    const std::byte* weights = data + (block.expert * layout.panels + panel) * layout.panel_bytes;
+    const Tile tile{&product, weights, rows, block.rows, sums, prefetches_into_l1};
     const int64_t width = layout.panel_outputs();
-    for (int64_t i = claim.first_panel; i < claim.end_panel; ++i) {
-      const int64_t panel = base_panel + i;
-      const Tile tile{&product, expert + panel * layout.panel_bytes, rows, claim.block->rows, sums};
-      kernels.multiply(tile);
-      kernels.finish(tile, epilogue, i * width,
-                     static_cast<int>(std::min(width, outputs - panel * width)));
+    kernels.multiply(tile);
+    kernels.finish(tile, epilogue, panel * width,
+                   static_cast<int>(std::min(width, outputs - panel * width)));
+  }
+
+  void run(const Claim& claim, const std::byte* const* rows, const Epilogue& epilogue) const {
+    for (int64_t panel = claim.first_panel; panel < claim.end_panel; ++panel) {
+      run(*claim.block, panel, rows, epilogue);
     }
   }
 
@@ -45,6 +47,7 @@ struct Projection {
   Product product;
   const std::byte* data;
   int64_t outputs;
+  bool prefetches_into_l1 = prefers_l1_prefetch();
 };
 
 }  // namespace turnout::cpu

@@ -74,8 +74,7 @@ class Pass {
   }
 
   void prefetch_from(const std::byte* ahead, int share) {
-    prefetch_ = ahead;
-    prefetch_lines_ = ceil_div(share, 2 * chunk_.inputs * operand_size / depth_bytes_ * cache_line);
+    prefetcher_ = Prefetcher(ahead, share, 2 * chunk_.inputs * operand_size / depth_bytes_, false);
   }
 
   /// Without group scales, the totals themselves go through the tile registers.
@@ -128,9 +127,7 @@ class Pass {
         _tile_dpbsud(0, 4, 6);
         _tile_dpbsud(1, 4, 7);
       }
-      for (int i = 0; i < prefetch_lines_; ++i, prefetch_ += cache_line) {
-        __builtin_prefetch(prefetch_, 0, 2);
-      }
+      prefetcher_.advance();
       if (!has_lower()) continue;
       _tile_loadd(5, x + height_ * row_stride, row_stride);
       if constexpr (is_float) {
@@ -185,8 +182,7 @@ class Pass {
   int count_;
   int height_;
   int depth_bytes_;
-  const std::byte* prefetch_ = nullptr;
-  int prefetch_lines_ = 0;
+  Prefetcher prefetcher_;
 };
 
 /// What `add_sums` would have done along the way, for totals that skipped it.

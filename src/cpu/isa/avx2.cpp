@@ -13,7 +13,10 @@ namespace {
 // Of 16 registers, 12 hold float sums. Integer products need temporaries, which leaves 8.
 constexpr int float_rows = 6;
 constexpr int integer_rows = 4;
+constexpr int decoding_rows = 4;
 constexpr int tile_pairs(int rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
+
+constexpr bool converts_fp16 = true;
 
 TURNOUT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm256_fmadd_ps(a, b, c);
@@ -79,7 +82,7 @@ TURNOUT_INLINE Ints widen(Shorts sums) {
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/stage.h"
 
-constinit const turnout::cpu::Kernels turnout::cpu::avx2_kernels = {stage, multiply, finish,
+constinit const turnout::cpu::Kernels turnout::cpu::avx2_kernels = {stage, multiply<>, finish,
                                                                     combine};
 
 TURNOUT_END_TARGET

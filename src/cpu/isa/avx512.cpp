@@ -26,9 +26,29 @@ struct PairProducts : FloatProducts {
   }
 };
 
+/// Two int4 codes for one mask, where separating them takes three instructions. The panel's low
+/// half multiplies whole bytes, low + 16 * high, and its high half multiplies 16 * high.
+struct JoinedNibbles : Nibbles {
+  TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int, Ints) {
+    const Words both = load<Words>(step + first * 4);
+    return Ints(half == 0 ? both : both & 0xF0F0F0F0U);
+  }
+};
+
+struct JoinedNibbleProducts : NibbleProducts {
+  static void before_group(Sum& low, Sum& high) {
+    high *= 16;
+    low += high;
+  }
+  static void after_group(Sum& low, Sum& high) {
+    low -= high;
+    high >>= 4;
+  }
+};
+
 void multiply_any(const Tile& tile) {
   if (tile.product->operand == Operand::bfloat16) return with_pair_codes<PairProducts>(tile);
-  multiply(tile);
+  multiply<JoinedNibbleProducts, JoinedNibbles>(tile);
 }
 
 }  // namespace

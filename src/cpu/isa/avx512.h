@@ -10,7 +10,10 @@ namespace {
 // 24 of the 32 registers hold sums.
 constexpr int float_rows = 6;
 constexpr int integer_rows = 6;
+constexpr int decoding_rows = 6;
 constexpr int tile_pairs(int /*rows*/) { return 2; }
+
+constexpr bool converts_fp16 = true;
 
 TURNOUT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);

@@ -18,7 +18,10 @@ namespace {
 // Up to 20 of the 32 registers hold sums.
 constexpr int float_rows = 5;
 constexpr int integer_rows = 5;
+constexpr int decoding_rows = 4;
 constexpr int tile_pairs(int rows) { return rows <= 2 ? 4 : 2; }
+
+constexpr bool converts_fp16 = true;
 
 TURNOUT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 
@@ -66,7 +69,7 @@ TURNOUT_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/stage.h"
 
-constinit const turnout::cpu::Kernels turnout::cpu::neon_kernels = {stage, multiply, finish,
+constinit const turnout::cpu::Kernels turnout::cpu::neon_kernels = {stage, multiply<>, finish,
                                                                     combine};
 
 TURNOUT_END_TARGET

@@ -9,10 +9,13 @@ namespace {
 
 constexpr int float_rows = 4;
 constexpr int integer_rows = 3;
+constexpr int decoding_rows = 2;
 constexpr int tile_pairs(int rows) { return rows == 1 ? 2 : 1; }
 
 using FourBytes = uint8_t __attribute__((vector_size(4)));
 using FourHalves = uint16_t __attribute__((vector_size(8)));
+
+constexpr bool converts_fp16 = false;
 
 TURNOUT_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
@@ -86,5 +89,5 @@ TURNOUT_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/stage.h"
 
-constinit const turnout::cpu::Kernels turnout::cpu::portable_kernels = {stage, multiply, finish,
+constinit const turnout::cpu::Kernels turnout::cpu::portable_kernels = {stage, multiply<>, finish,
                                                                         combine};

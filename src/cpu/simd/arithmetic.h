@@ -12,9 +12,17 @@
 namespace turnout::cpu {
 namespace {
 
-struct FloatProducts {
-  using Sum = Floats;
-  using Partial = Floats;
+template <class SumType, class PartialType = SumType>
+struct Arithmetic {
+  using Sum = SumType;
+  using Partial = PartialType;
+
+  /// These see the sums of two channels whose 4-bit codes share a byte.
+  static void before_group(Sum& /*low*/, Sum& /*high*/) {}
+  static void after_group(Sum& /*low*/, Sum& /*high*/) {}
+};
+
+struct FloatProducts : Arithmetic<Floats> {
   static constexpr int parts = 4;
   static constexpr int rows = float_rows;
   static constexpr int chunk_inputs = 128;
@@ -33,9 +41,7 @@ struct FloatProducts {
 };
 
 /// int4 weights. The zero point enters once a group, through the row's term.
-struct NibbleProducts {
-  using Sum = Ints;
-  using Partial = NibbleSums;
+struct NibbleProducts : Arithmetic<Ints, NibbleSums> {
   static constexpr int parts = 1;
   static constexpr int rows = integer_rows;
   static constexpr int chunk_inputs = 512;
@@ -53,9 +59,7 @@ struct NibbleProducts {
 };
 
 /// int8 weights, whose totals stay exact int32.
-struct ByteProducts {
-  using Sum = Ints;
-  using Partial = Ints;
+struct ByteProducts : Arithmetic<Ints> {
   static constexpr int parts = 1;
   static constexpr int rows = integer_rows;
   static constexpr int chunk_inputs = 256;

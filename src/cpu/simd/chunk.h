@@ -7,8 +7,39 @@
 namespace turnout::cpu {
 namespace {
 
-/// How far ahead of a chunk's own bytes its kernels prefetch.
-constexpr int prefetch_bytes = 4096;
+/// How far ahead the kernels prefetch. In benchmarks/cpu/sweep.cpp on Zen 5, 2 and 4 KiB were
+/// slower, and 16 KiB no faster.
+constexpr int prefetch_bytes = 8192;
+
+/// Prefetches a range at an even pace through the work on a chunk, so that memory and arithmetic
+/// overlap however many rows there are.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  TURNOUT_INLINE Prefetcher(const std::byte* start, int bytes, int advances, bool into_l1)
+      : next_(start),
+        into_l1_(into_l1),
+        lines_(ceil_div(bytes, advances * cache_line)),
+        stride_(ceil_div(bytes, advances * lines_)) {}
+
+  TURNOUT_INLINE void advance() { into_l1_ ? issue<3>() : issue<2>(); }
+
+ private:
+  template <int Locality>
+  TURNOUT_INLINE void issue() {
+    int left = lines_;
+    TURNOUT_KEEP_LOOP
+    do {
+      __builtin_prefetch(next_, 0, Locality);
+      next_ += stride_;
+    } while (--left != 0);
+  }
+
+  const std::byte* next_;
+  bool into_l1_;
+  int lines_;
+  int64_t stride_;  ///< At most a line.
+};
 
 struct Chunk {
   int64_t first_input;
@@ -22,22 +53,19 @@ struct Chunk {
   const float* scales;  ///< [group, 64]
   int stored_bytes;     ///< What the chunk takes in the panel.
 
-  /// Weights are prefetched at an even pace through all the work on a chunk, so that memory and
-  /// arithmetic overlap however many rows there are.
   const std::byte* prefetch;
-  int prefetch_stride;
 
   TURNOUT_INLINE int inputs_of(int group) const {
     return std::min(group_inputs, inputs - group * group_inputs);
   }
   TURNOUT_INLINE bool has(int group) const { return group * group_inputs < inputs; }
-  TURNOUT_INLINE const std::byte* zeros_of(int group, int channel) const {
+  TURNOUT_INLINE const std::byte* zeros_of(int group, int64_t channel) const {
     return zeros == nullptr ? nullptr : zeros + group * zero_stride + channel;
   }
 };
 
 /// The floats that `chunk_at` needs for the scales of `inputs` inputs.
-constexpr int scales_in(int inputs) { return inputs / 16 * panel_channels; }
+constexpr int scales_in(int inputs) { return inputs / smallest_group * panel_channels; }
 
 /// Decodes the scales of up to `most_inputs` inputs into `scales`, and describes the rest.
 TURNOUT_INLINE Chunk chunk_at(const Tile& tile, int64_t first_input, int most_inputs, float* scales,
@@ -77,13 +105,14 @@ void expand(std::byte* operands, Chunk& chunk) {
     for (int first = 0; first < half_channels; first += lanes) {
       const Ints zeros[2] = {Codes::zeros(chunk.zeros_of(group, first)),
                              Codes::zeros(chunk.zeros_of(group, half_channels + first))};
-      const std::byte* step = chunk.codes + group * chunk.group_bytes;
+      const std::byte* step =
+          chunk.codes + group * chunk.group_bytes + first * Codes::channel_bytes;
       std::byte* target = operands + group * group_bytes + first * 4;
       for (int i = 0; i < steps; ++i, step += Codes::step_bytes, target += step_bytes) {
         Ints values[2 * Parts];  // All are decoded first, as the stores could alias the codes.
         TURNOUT_UNROLL
         for (int v = 0; v < 2 * Parts; ++v) {
-          values[v] = Codes::get(step, v % 2, first, v / 2, zeros[v % 2]);
+          values[v] = Codes::get(step, v % 2, 0, v / 2, zeros[v % 2]);
         }
         TURNOUT_UNROLL
         for (int v = 0; v < 2 * Parts; ++v) store(target + v * half_channels * 4, values[v]);

@@ -12,9 +12,10 @@
 namespace turnout::cpu {
 namespace {
 
-template <int StepBytes>
+template <int StepBytes, int ChannelBytes = 4>
 struct Decoder {
   static constexpr int step_bytes = StepBytes;
+  static constexpr int channel_bytes = ChannelBytes;  ///< From one channel's codes to the next.
   static constexpr float unit = 1.0F;
   /// Whether decoding costs so little that it is repeated for each tile of rows.
   static constexpr bool is_cheap = false;
@@ -54,13 +55,15 @@ struct Bf16ToFloat : Decoder<512> {
   }
 };
 
-struct Fp16ToFloat : Decoder<512> {
+struct Fp16ToFloat : Decoder<512, 2> {
+  static constexpr bool is_cheap = converts_fp16;
+
   TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int part, Ints) {
     return Ints(load_fp16(code_at(step, Format::float16, half, first, part)));
   }
 };
 
-struct Fp8ToFloat : Decoder<256> {
+struct Fp8ToFloat : Decoder<256, 1> {
   static constexpr float unit = 256.0F;
 
   TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int part, Ints) {

@@ -25,7 +25,7 @@ inline void read_bias(float* values, const Span& bias, int64_t first, int output
   }
 }
 
-inline void scale_and_add_bias(const Tile& tile, const Epilogue& epilogue, int64_t first,
+inline void scale_and_add_bias(const Tile tile, const Epilogue& epilogue, int64_t first,
                                int outputs) {
   const Layout& weight = tile.product->weight;
   alignas(cache_line) float bias[panel_channels];
@@ -35,21 +35,23 @@ inline void scale_and_add_bias(const Tile& tile, const Epilogue& epilogue, int64
 
   const bool are_integers = weight.format == Format::int8 && weight.compute == Compute::int8;
   const std::byte* factors = weight.has_factors ? tile.panel : nullptr;
+  float* results = epilogue.dense != nullptr ? epilogue.dense : tile.sums;
   for (int row = 0; row < tile.row_count; ++row) {
     float scale = load<float>(tile.rows[row] + tile.product->scale_offset);
     if (epilogue.row_factors != nullptr) scale *= epilogue.row_factors[row];
-    float* sums = tile.sums + row * panel_channels;
+    const float* sums = tile.sums + row * panel_channels;
     TURNOUT_UNROLL
     for (int i = 0; i < panel_channels; i += lanes) {
       Floats sum = are_integers ? to_floats(load<Ints>(sums + i)) : load<Floats>(sums + i);
       if (factors != nullptr) sum *= load<Floats>(factors + i * 4);
-      store(sums + i, multiply_add(sum, splat(scale), load<Floats>(bias + i)));
+      store(results + row * panel_channels + i,
+            multiply_add(sum, splat(scale), load<Floats>(bias + i)));
     }
   }
 }
 
 /// Leaves each row's results at its start.
-inline void activate_rows(const Tile& tile, const Activation activation) {
+inline void activate_rows(const Tile tile, const Activation activation) {
   const bool gated = tile.product->weight.gated;
   const int width = tile.product->weight.panel_outputs();
   for (int row = 0; row < tile.row_count; ++row) {
@@ -63,16 +65,28 @@ inline void activate_rows(const Tile& tile, const Activation activation) {
   }
 }
 
+template <DType Type>
+void write_rows(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs) {
+  const int64_t stride = epilogue.stride;
+  const float* values = tile.sums;
+  for (int row = 0, rows = tile.row_count; row < rows; ++row, values += panel_channels) {
+    write_floats(Span{epilogue.targets[row], Type, stride}.from(first), values, outputs);
+  }
+}
+
 inline void finish(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs) {
   if (epilogue.dtype == DType::int32 || epilogue.dtype == DType::int8) {
     finish_integers(tile, epilogue);
   } else {
     scale_and_add_bias(tile, epilogue, first, outputs);
   }
+  if (epilogue.dense != nullptr) return;
   if (epilogue.activation != nullptr) activate_rows(tile, *epilogue.activation);
-  for (int row = 0; row < tile.row_count; ++row) {
-    const Span target{epilogue.targets[row], epilogue.dtype, epilogue.stride};
-    write_floats(target.from(first), tile.sums + row * panel_channels, outputs);
+  switch (epilogue.dtype) {
+    case DType::bfloat16: return write_rows<DType::bfloat16>(tile, epilogue, first, outputs);
+    case DType::float16: return write_rows<DType::float16>(tile, epilogue, first, outputs);
+    case DType::int8: return write_rows<DType::int8>(tile, epilogue, first, outputs);
+    default: return write_rows<DType::float32>(tile, epilogue, first, outputs);
   }
 }
 
@@ -83,7 +97,7 @@ inline void combine(const Combination& job) {
     const auto count = static_cast<int>(std::min<int64_t>(panel_channels, job.outputs - first));
     Floats sums[vectors] = {};
     for (int route = 0; route < job.routes; ++route) {
-      const float* values = job.values[route] + first;
+      const float* values = job.values[route] + first / panel_channels * job.panel_stride;
       TURNOUT_UNROLL
       for (int i = 0; i < vectors; ++i) {
         sums[i] =

@@ -16,43 +16,49 @@ struct RegisterTile {
   static constexpr int pairs = std::min(tile_pairs(Rows), half_channels / lanes);
   static constexpr int vectors = 2 * pairs;
   static constexpr int strips = half_channels / (pairs * lanes);
-  static constexpr int prefetches = ceil_div(Codes::step_bytes / cache_line, strips);
   static constexpr int x_step_bytes = Products::parts * 4;
 
   const std::byte* rows[Rows];
-  int first;  ///< The tile's first channel within each half.
+  int64_t first;  ///< The tile's first channel within each half.
   Ints zeros[vectors];
   const std::byte* step;
   int64_t x_offset;
-  const std::byte* prefetch;
-  int64_t prefetch_stride;
+  Prefetcher prefetcher;
 
-  TURNOUT_INLINE int channel(int v) const { return v % 2 * half_channels + first + v / 2 * lanes; }
+  /// Counted from `first`.
+  static constexpr int channel(int v) { return v % 2 * half_channels + v / 2 * lanes; }
+
+  TURNOUT_INLINE void multiply_step(typename Products::Partial (&sums)[Rows][vectors]) {
+    TURNOUT_UNROLL
+    for (int part = 0; part < Products::parts; ++part) {
+      Ints weights[vectors];
+      TURNOUT_UNROLL
+      for (int v = 0; v < vectors; ++v) {
+        weights[v] = Codes::get(step, v % 2, v / 2 * lanes, part, zeros[v]);
+      }
+      TURNOUT_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        TURNOUT_UNROLL
+        for (int v = 0; v < vectors; ++v) {
+          sums[r][v] = Products::dot(sums[r][v], weights[v], rows[r] + x_offset + part * 4);
+        }
+      }
+    }
+    step += Codes::step_bytes;
+    x_offset += x_step_bytes;
+  }
 
   TURNOUT_INLINE void accumulate(typename Products::Partial (&sums)[Rows][vectors], int inputs) {
     const int64_t end = x_offset + inputs / step_inputs * x_step_bytes;
+    // Unrolled, integer sums get reordered until they spill.
+    TURNOUT_KEEP_LOOP
     do {
-      TURNOUT_UNROLL
-      for (int i = 0; i < prefetches; ++i, prefetch += prefetch_stride) {
-        __builtin_prefetch(prefetch, 0, 2);
-      }
-      TURNOUT_UNROLL
-      for (int part = 0; part < Products::parts; ++part) {
-        Ints weights[vectors];
-        TURNOUT_UNROLL
-        for (int v = 0; v < vectors; ++v) {
-          weights[v] = Codes::get(step, v % 2, first + v / 2 * lanes, part, zeros[v]);
-        }
-        TURNOUT_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          TURNOUT_UNROLL
-          for (int v = 0; v < vectors; ++v) {
-            sums[r][v] = Products::dot(sums[r][v], weights[v], rows[r] + x_offset + part * 4);
-          }
-        }
-      }
-      step += Codes::step_bytes;
-      x_offset += x_step_bytes;
+      prefetcher.advance();
+      const int64_t pause = x_offset + smallest_group / step_inputs * x_step_bytes;
+      TURNOUT_KEEP_LOOP
+      do {
+        multiply_step(sums);
+      } while (x_offset != pause);
     } while (x_offset != end);
   }
 
@@ -72,21 +78,36 @@ struct RegisterTile {
     }
   }
 
+  template <class Change>
+  TURNOUT_INLINE static void for_each_pair(typename Products::Sum (&sums)[Rows][vectors],
+                                           Change change) {
+    TURNOUT_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      TURNOUT_UNROLL
+      for (int v = 0; v < vectors; v += 2) change(sums[r][v], sums[r][v + 1]);
+    }
+  }
+
   TURNOUT_INLINE void run_group(const Chunk& chunk, int group, int64_t term, bool term_is_scale,
                                 float* totals) {
     typename Products::Sum sums[Rows][vectors];
+    const std::byte* stored_zeros = chunk.zeros_of(group, first);
     TURNOUT_UNROLL
     for (int v = 0; v < vectors; ++v) {
-      const std::byte* stored = chunk.zeros_of(group, channel(v));
+      const std::byte* stored = stored_zeros == nullptr ? nullptr : stored_zeros + channel(v);
       zeros[v] = Codes::zeros(stored);
       TURNOUT_UNROLL
       for (int r = 0; r < Rows; ++r) sums[r][v] = Products::start(rows[r] + term, stored);
     }
-    step = chunk.codes + group * chunk.group_bytes;
+    step = chunk.codes + group * chunk.group_bytes + first * Codes::channel_bytes;
+    for_each_pair(sums, Products::before_group);
     sum_group(sums, chunk.inputs_of(group));
+    for_each_pair(sums, Products::after_group);
+    const float* group_scales = chunk.scales + group * panel_channels + first;
+    totals += first;
     TURNOUT_UNROLL
     for (int v = 0; v < vectors; ++v) {
-      const auto scales = load<Floats>(chunk.scales + group * panel_channels + channel(v));
+      const auto scales = load<Floats>(group_scales + channel(v));
       TURNOUT_UNROLL
       for (int r = 0; r < Rows; ++r) {
         Products::add(totals + r * panel_channels + channel(v), sums[r][v], scales,
@@ -96,13 +117,13 @@ struct RegisterTile {
   }
 
   /// Adds the chunk's products to the totals of `Rows` rows, and prefetches `share` bytes.
-  static void run(const Tile& tile, const Chunk& chunk, int first_row, const std::byte* ahead,
-                  int share) {
+  __attribute__((noinline)) static void run(const Tile& tile, const Chunk& chunk, int first_row,
+                                            const std::byte* ahead, int share) {
     RegisterTile self;
     TURNOUT_UNROLL
     for (int r = 0; r < Rows; ++r) self.rows[r] = tile.rows[first_row + r];
-    self.prefetch = ahead;
-    self.prefetch_stride = ceil_div(share, chunk.inputs / step_inputs * strips * prefetches);
+    self.prefetcher =
+        Prefetcher(ahead, share, chunk.inputs / smallest_group * strips, tile.prefetches_into_l1);
     const int64_t terms = tile.product->terms_offset + chunk.first_group * 4;
     const bool term_is_scale = tile.product->has_block_scales;
     float* totals = tile.sums + first_row * panel_channels;
@@ -145,15 +166,14 @@ void run_tiles(const Tile& tile, const Chunk& chunk) {
 
 template <class Products, class Codes>
 void multiply_as(const Tile& tile) {
-  // Beyond this many rows, decoding a chunk into L1 beats decoding it in registers.
-  constexpr int decoding_rows = Codes::is_cheap ? Products::rows : Products::rows / 2;
+  constexpr int direct_rows = Codes::is_cheap ? Products::rows : decoding_rows;
   using Expanded = Plain<Products::parts>;
   alignas(cache_line) float scales[scales_in(Products::chunk_inputs)];
   std::memset(tile.sums, 0, static_cast<size_t>(tile.row_count) * panel_channels * sizeof(float));
   for (int64_t input = 0; input < tile.product->weight.inputs; input += Products::chunk_inputs) {
     Chunk chunk = chunk_at(tile, input, Products::chunk_inputs, scales, Codes::unit);
-    if (Codes::is_cheap || tile.row_count <= decoding_rows) {
-      run_tiles<Products, Codes, decoding_rows>(tile, chunk);
+    if (Codes::is_cheap || tile.row_count <= direct_rows) {
+      run_tiles<Products, Codes, direct_rows>(tile, chunk);
     } else if constexpr (!Codes::is_cheap) {
       alignas(cache_line)
           std::byte operands[Products::chunk_inputs / step_inputs * Expanded::step_bytes];
@@ -165,10 +185,11 @@ void multiply_as(const Tile& tile) {
 }
 
 /// For int8 and float32 operands, which every instruction set has.
-inline void multiply(const Tile& tile) {
+template <class Int4Products = NibbleProducts, class Int4Codes = Nibbles>
+void multiply(const Tile& tile) {
   const Format format = tile.product->weight.format;
   if (tile.product->operand == Operand::int8) {
-    if (format == Format::int4) return multiply_as<NibbleProducts, Nibbles>(tile);
+    if (format == Format::int4) return multiply_as<Int4Products, Int4Codes>(tile);
     return multiply_as<ByteProducts, Plain<1>>(tile);
   }
   switch (format) {

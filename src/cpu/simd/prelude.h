@@ -25,10 +25,12 @@
   TURNOUT_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define TURNOUT_END_TARGET TURNOUT_PRAGMA(clang attribute pop)
 #define TURNOUT_UNROLL TURNOUT_PRAGMA(unroll)
+#define TURNOUT_KEEP_LOOP TURNOUT_PRAGMA(nounroll)
 #else
 #define TURNOUT_BEGIN_TARGET(features) TURNOUT_PRAGMA(GCC target(features))
 #define TURNOUT_END_TARGET
 #define TURNOUT_UNROLL TURNOUT_PRAGMA(GCC unroll 16)
+#define TURNOUT_KEEP_LOOP TURNOUT_PRAGMA(GCC unroll 1)
 #endif
 
 /// For whatever must dissolve into a kernel's registers.

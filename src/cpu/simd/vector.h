@@ -4,10 +4,12 @@
 //     multiply_add                                a * b + c
 //     load_bytes, load_halves                     widen unsigned integers, one to a lane
 //     load_fp16, load_e4m3                        widen floats; E4M3 comes over 256, without NaN
+//     converts_fp16                               whether `load_fp16` is one instruction
 //     store_bytes, store_halves, store_fp16       the reverse
 //     dot_bytes, byte_bias                        add (unsigned - 128 + byte_bias) * signed, by
 //     fours dot_nibbles, NibbleSums, widen              the same for codes below 16, over up to 32
 //     inputs float_rows, integer_rows, tile_pairs        the shape of a register tile
+//     decoding_rows                               the most rows that decode weights in registers
 #pragma once
 
 #include "cpu/simd/prelude.h"
