@@ -12,3 +12,6 @@ target_link_libraries(turnout_cuda PRIVATE turnout_options CUDA::cudart_static)
 target_compile_options(turnout_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--expt-relaxed-constexpr;-Xptxas=--warn-on-spills>"
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # It does not know that nvcc has C++20.
+  target_compile_options(turnout_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20>")
+endif()

@@ -100,12 +100,21 @@ class RowTeam {
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < batch_pieces * piece_columns; ++i) {
-        const int column = column_of(first, i / piece_columns) + i % piece_columns;
-        batch[i / piece_columns].value[i % piece_columns] =
-            column < columns_ ? source.real(source_row_, column) : 0.0F;
-      }
+      for (int i = 0; i < batch_pieces; ++i) batch[i] = gather_piece(column_of(first, i));
     }
+  }
+
+  /// Any type and stride. The values shift through the piece, which keeps the loop rolled.
+  TURNOUT_DEVICE Piece gather_piece(int first) const {
+    Piece piece = {};
+#pragma unroll 1
+    for (int column = first; column < first + piece_columns; ++column) {
+#pragma unroll
+      for (int i = 1; i < piece_columns; ++i) piece.value[i - 1] = piece.value[i];
+      piece.value[piece_columns - 1] =
+          column < columns_ ? params_.source.real(source_row_, column) : 0.0F;
+    }
+    return piece;
   }
 
   template <class T>

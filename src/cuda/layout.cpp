@@ -17,7 +17,7 @@ Order code_order(Format format, Compute compute) {
 
 BlockLayout block_layout(const WeightSpec& spec) {
   BlockLayout block;
-  block.bytes = panel_rows * (has_nibbles(spec.format) ? 64 : 128);
+  block.bytes = has_nibbles(spec.format) ? nibble_code_bytes : code_bytes;
   const bool byte_scales = spec.format == Format::mxfp4 || spec.format == Format::nvfp4;
   if (spec.format == Format::fp8_block) {
     block.scale_offset = block.bytes;

@@ -13,13 +13,15 @@
 namespace turnout::cuda {
 
 inline constexpr int panel_rows = 64;
-inline constexpr int span_inputs = 32;  ///< The smallest group, and what a thread loads at once.
+inline constexpr int span_inputs = 32;  ///< The smallest group of integer codes.
 inline constexpr int block_spans = 4;
+inline constexpr int code_bytes = panel_rows * 128;  ///< Of a block.
+inline constexpr int nibble_code_bytes = code_bytes / 2;
 
 /// How a block's codes are ordered.
 enum class Order : int32_t {
   tile,         ///< A ColumnTile, which wgmma reads itself.
-  bytes_to_16,  ///< The rest are [span][thread], in the order that unpacks into fragments.
+  bytes_to_16,  ///< The rest are [load][thread][8 bytes], in the order that unpacks into fragments.
   nibbles_to_16,
   nibbles_to_8,
 };
@@ -92,6 +94,12 @@ inline constexpr int span_code_pairs = 8;
 
 TURNOUT_HOST_DEVICE constexpr int span_words(Order order) {
   return order == Order::bytes_to_16 ? 4 : 2;
+}
+
+/// The offset of a thread's `word` of a block. Consecutive lanes load consecutive pairs of words,
+/// so no two meet in a bank.
+TURNOUT_HOST_DEVICE constexpr int code_word_at(int thread, int word) {
+  return (word / 2 * 128 + thread) * 8 + word % 2 * 4;
 }
 
 TURNOUT_HOST_DEVICE constexpr CodePair code_pair(Order order, int thread, int index) {

@@ -23,12 +23,12 @@ constexpr int max_chunks = 128;
 constexpr int counter_budget_bytes = 128 * 1024;
 
 struct Params {
-  PlanJob job;
-  int32_t chunks;
-  int32_t chunk_tokens;
-  int32_t run_warps;
-  int32_t route_warps;
-  int32_t kept_routes;  ///< A single chunk keeps what it routes in shared memory.
+  PlanJob job = {};
+  int32_t chunks = 0;
+  int32_t chunk_tokens = 0;
+  int32_t run_warps = 0;
+  int32_t route_warps = 0;
+  int32_t kept_routes = 0;  ///< A single chunk keeps what it routes in shared memory.
 };
 
 /// A block's shared memory, in 4-byte words.

@@ -112,16 +112,16 @@ class BlockMover {
 
   TURNOUT_DEVICE void move_span(int span) const {
     const int count = span_words(layout_.order);
-    const int first_word = (span * tile::warpgroup_threads + thread_) * count;
-    uint32_t* words = reinterpret_cast<uint32_t*>(block_) + first_word;
     const bool scrambled = format_ == Format::mxfp4 || format_ == Format::nvfp4;
     for (int at = 0; at < count; ++at) {
-      uint32_t word = Packing ? 0 : (scrambled ? unscramble_fp4(words[at]) : words[at]);
+      auto& stored =
+          *reinterpret_cast<uint32_t*>(block_ + code_word_at(thread_, span * count + at));
+      uint32_t word = Packing ? 0 : (scrambled ? unscramble_fp4(stored) : stored);
       const int word_pairs = span_code_pairs / count;
       for (int i = at * word_pairs; i < (at + 1) * word_pairs; ++i) {
         move_pair(word, code_pair(layout_.order, thread_, i), span);
       }
-      if constexpr (Packing) words[at] = scrambled ? scramble_fp4(word) : word;
+      if constexpr (Packing) stored = scrambled ? scramble_fp4(word) : word;
     }
   }
 

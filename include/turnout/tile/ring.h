@@ -36,9 +36,10 @@ class Ring {
   }
 
   /// A whole math warp, once it is done with the stage before the current one.
-  TURNOUT_DEVICE void release_previous() const {
+  TURNOUT_DEVICE void release_previous(bool holds_one = true) const {
     ptx::warp_sync();
-    if (ptx::elect_one()) ptx::mbarrier_arrive(empty((stage_ == 0 ? stages_ : stage_) - 1));
+    const bool arrives = ptx::elect_one();
+    ptx::mbarrier_arrive(empty((stage_ == 0 ? stages_ : stage_) - 1), arrives && holds_one);
   }
 
  private:

@@ -1,7 +1,7 @@
 // A thread's reads from one block in shared memory, for the policies that unpack in registers.
 #pragma once
 
-#include "cuda/layout.h"
+#include "cuda/gemm/params.h"
 #include "turnout/tile/ptx/arithmetic.h"
 #include "turnout/tile/ptx/shared.h"
 #include "turnout/tile/register_tile.h"
@@ -23,50 +23,50 @@ struct UnpackedTo16 {
 class BlockReader {
  public:
   BlockReader() = default;
-  TURNOUT_DEVICE BlockReader(tile::SharedAddress block, const BlockLayout& layout, int thread)
-      : block_(block), layout_(&layout), thread_(thread) {}
+  TURNOUT_DEVICE BlockReader(tile::SharedAddress block, const GroupReading& groups, int thread)
+      : block_(block), groups_(&groups), thread_(thread) {}
 
-  template <int Words>
-  struct alignas(4 * Words) Span {
-    uint32_t word[Words];
-  };
-
-  /// Consecutive lanes read consecutive pieces, so no two meet in a bank.
-  template <int Words>
-  TURNOUT_DEVICE Span<Words> codes(int span) const {
-    return read<Span<Words>>((span * tile::warpgroup_threads + thread_) * Words * 4);
+  /// One of the thread's words of codes. Its neighbour comes with the same load.
+  TURNOUT_DEVICE uint32_t codes(int word) const {
+    return static_cast<uint32_t>(read<uint64_t>(code_word_at(thread_, word / 2 * 2)) >>
+                                 word % 2 * 32);
   }
 
-  TURNOUT_DEVICE int group_of(int span) const { return span * layout_->groups / block_spans; }
-
-  /// The stored scales of the thread's two rows.
+  /// The stored scales of the thread's two rows, where their place is known when compiling.
   template <class Pair>
-  TURNOUT_DEVICE Pair raw_scales(int group) const {
-    return read<Pair>(layout_->scale_at(group, thread_ / 4));
+  TURNOUT_DEVICE Pair nibble_scales(int group) const {
+    constexpr int size = sizeof(Pair);
+    constexpr BlockLayout layout = {.scale_offset = nibble_code_bytes, .scale_pair_bytes = size};
+    return read<Pair>(layout.scale_at(group, pair()));
   }
 
-  TURNOUT_DEVICE tile::FloatPair scales(int group) const {
-    if (layout_->scale_offset == 0) return {1.0F, 1.0F};
-    if (layout_->scale_type == DType::float32) return raw_scales<tile::FloatPair>(group);
-    const auto pair = raw_scales<uint32_t>(group);
-    return layout_->scale_type == DType::bfloat16 ? ptx::widen_pair<tile::bf16>(pair)
-                                                  : ptx::widen_pair<tile::f16>(pair);
+  TURNOUT_DEVICE tile::FloatPair scales(int span) const {
+    const int offset = groups_->scale_offsets[span] + pair() * groups_->pair_bytes;
+    const auto first = read<uint32_t>(offset);
+    const auto second = read<uint32_t>(offset + groups_->second_word);
+    const tile::FloatPair halves = ptx::widen_pair<tile::f16>(first);
+    const uint32_t one = __float_as_uint(1.0F);
+    const float low = __uint_as_float(ptx::permute(first, one, groups_->selectors[0]));
+    const float high = __uint_as_float(ptx::permute(second, one, groups_->selectors[1]));
+    return {groups_->is_float16 ? halves.low : low, groups_->is_float16 ? halves.high : high};
   }
 
   /// The zero points of the thread's two rows, a byte each.
-  TURNOUT_DEVICE uint32_t zeros(int group, uint32_t otherwise) const {
-    return layout_->zero_offset == 0 ? otherwise * 0x0101
-                                     : read<uint16_t>(layout_->zero_at(group, thread_ / 4));
+  TURNOUT_DEVICE uint32_t zeros(int span) const {
+    return ptx::and_or(read<uint16_t>(groups_->zero_offsets[span] + pair() * 2), groups_->zero_mask,
+                       groups_->fixed_zeros);
   }
 
  private:
+  TURNOUT_DEVICE int pair() const { return thread_ >> 2; }
+
   template <class T>
   TURNOUT_DEVICE T read(int offset) const {
     return *ptx::shared_pointer<const T>(block_ + offset);
   }
 
   tile::SharedAddress block_;
-  const BlockLayout* layout_;
+  const GroupReading* groups_;
   int thread_;
 };
 

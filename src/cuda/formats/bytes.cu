@@ -12,24 +12,19 @@ struct Bytes : UnpackedTo16<T> {
   class Block {
    public:
     Block() = default;
-    TURNOUT_DEVICE Block(tile::SharedAddress block, const BlockLayout& layout, int thread)
-        : reader_(block, layout, thread) {
-#pragma unroll
-      for (int span = 0; span < block_spans; ++span) {
-        const bool is_new = span == 0 || (is_integer && layout.groups > 1);
-        scales_[span] = is_new ? reader_.scales(reader_.group_of(span)) : scales_[0];
-      }
+    TURNOUT_DEVICE Block(tile::SharedAddress block, const GroupReading& groups, int thread)
+        : reader_(block, groups, thread) {
+      if constexpr (!is_integer) scales_ = reader_.scales(0);
     }
 
     TURNOUT_DEVICE tile::Fragment<T> operand(int step) const {
-      const int span = step / 2;
-      const auto codes = reader_.codes<4>(span);
-      const uint32_t zeros = is_integer ? reader_.zeros(reader_.group_of(span), 0x80) : 0;
+      const tile::FloatPair scales = is_integer ? reader_.scales(step / 2) : scales_;
+      const uint32_t zeros = is_integer ? reader_.zeros(step / 2) : 0;
       tile::Fragment<T> fragment;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const tile::FloatPair pair = decode(codes.word[step % 2 * 2 + i / 2], zeros, i % 2);
-        const float scale = i % 2 == 0 ? scales_[span].low : scales_[span].high;
+        const tile::FloatPair pair = decode(reader_.codes(step * 2 + i / 2), zeros, i % 2);
+        const float scale = i % 2 == 0 ? scales.low : scales.high;
         fragment.registers.word[i] = ptx::narrow_pair<T>(pair.low * scale, pair.high * scale);
       }
       return fragment;
@@ -54,7 +49,7 @@ struct Bytes : UnpackedTo16<T> {
     }
 
     BlockReader reader_;
-    tile::FloatPair scales_[block_spans];
+    tile::FloatPair scales_ = {};
   };
 };
 

@@ -13,11 +13,11 @@ struct Fp4 : UnpackedTo16<T> {
   class Block {
    public:
     Block() = default;
-    TURNOUT_DEVICE Block(tile::SharedAddress block, const BlockLayout& layout, int thread)
-        : reader_(block, layout, thread) {}
+    TURNOUT_DEVICE Block(tile::SharedAddress block, const GroupReading& groups, int thread)
+        : reader_(block, groups, thread) {}
 
     TURNOUT_DEVICE tile::Fragment<T> operand(int step) const {
-      const uint32_t codes = reader_.codes<2>(step / 2).word[step % 2];
+      const uint32_t codes = reader_.codes(step);
       const uint32_t scales = Kind == Format::mxfp4 ? mx_scales(step / 2) : nv_scales(step);
       tile::Fragment<T> fragment;
 #pragma unroll
@@ -34,7 +34,7 @@ struct Fp4 : UnpackedTo16<T> {
     static constexpr bool is_bf16 = tile::same_type<T, tile::bf16>;
 
     TURNOUT_DEVICE uint32_t mx_scales(int group) const {
-      const uint32_t powers = ptx::permute(reader_.raw_scales<uint16_t>(group), 0, 0x4140) << 7;
+      const uint32_t powers = ptx::permute(reader_.nibble_scales<uint16_t>(group), 0, 0x4140) << 7;
       if constexpr (is_bf16) {
         return powers;
       } else {
@@ -46,7 +46,7 @@ struct Fp4 : UnpackedTo16<T> {
     TURNOUT_DEVICE uint32_t nv_scales(int group) const {
       constexpr float lift = (is_bf16 ? 0x1p126F : 0x1p14F) / nvfp4_headroom;
       const tile::FloatPair wide =
-          ptx::widen_pair<tile::f16>(ptx::widen_e4m3_pair(reader_.raw_scales<uint16_t>(group)));
+          ptx::widen_pair<tile::f16>(ptx::widen_e4m3_pair(reader_.nibble_scales<uint16_t>(group)));
       return ptx::narrow_pair<T>(wide.low * lift, wide.high * lift);
     }
 

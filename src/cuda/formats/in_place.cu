@@ -15,10 +15,10 @@ struct InPlace {
 
   class Block {
    public:
-    TURNOUT_DEVICE Block(tile::SharedAddress block, const BlockLayout& layout, int /*thread*/)
+    TURNOUT_DEVICE Block(tile::SharedAddress block, const GroupReading& /*groups*/, int /*thread*/)
         : codes_{block} {
       if constexpr (BlockScales) {
-        scale_ = *ptx::shared_pointer<const tile::FloatPair>(block + layout.scale_offset);
+        scale_ = *ptx::shared_pointer<const tile::FloatPair>(block + code_bytes);
       }
     }
 

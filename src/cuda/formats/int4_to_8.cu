@@ -17,33 +17,29 @@ struct Int4To8 {
 
   class Block {
    public:
-    TURNOUT_DEVICE Block(tile::SharedAddress block, const BlockLayout& layout, int thread)
-        : reader_(block, layout, thread) {}
+    TURNOUT_DEVICE Block(tile::SharedAddress block, const GroupReading& groups, int thread)
+        : reader_(block, groups, thread) {}
 
     TURNOUT_DEVICE tile::Fragment<T> operand(int step) const {
-      const auto codes = reader_.codes<2>(step);
-      const uint32_t zeros = reader_.zeros(group_of(step), 8);
+      const uint32_t zeros = reader_.zeros(step / GroupSteps);
       tile::Fragment<T> fragment;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        fragment.registers.word[i] = centre(codes.word[i / 2] >> i % 2 * 4 & 0x0F0F0F0F,
-                                            ptx::permute(zeros, 0, i % 2 * 0x1111));
+        fragment.registers.word[i] =
+            centre(reader_.codes(step * 2 + i / 2) >> i % 2 * 4 & 0x0F0F0F0F,
+                   ptx::permute(zeros, 0, i % 2 * 0x1111));
       }
       return fragment;
     }
 
     TURNOUT_DEVICE tile::FloatPair scale(int step) const {
       constexpr float unit = is_integer ? 1.0F : -512.0F;
-      const tile::FloatPair scales = reader_.scales(group_of(step));
+      const tile::FloatPair scales = reader_.scales(step / GroupSteps);
       return {scales.low * unit, scales.high * unit};
     }
 
    private:
     static constexpr bool is_integer = tile::same_type<T, tile::s8>;
-
-    TURNOUT_DEVICE int group_of(int step) const {
-      return GroupSteps == block_spans ? 0 : reader_.group_of(step);
-    }
 
     /// Four codes less four zero points, with no carry between bytes.
     static TURNOUT_DEVICE uint32_t centre(uint32_t codes, uint32_t zeros) {

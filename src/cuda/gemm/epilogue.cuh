@@ -11,6 +11,7 @@
 #include "cuda/gemm/tile_walker.cuh"
 #include "turnout/tile/ptx/copy.h"
 #include "turnout/tile/ptx/warp.h"
+#include "turnout/tile/ptx/wgmma.h"
 
 namespace turnout::cuda {
 
@@ -42,26 +43,29 @@ class Epilogue {
       bias[i] = ptx::shuffle(lane_bias_, i * 8 + place_.thread % 32 / 4);
     }
     ptx::cp_async_wait_all();
+    place_
+        .sync();  // The tokens' scales have landed, and the last tile has left the staging buffers.
 #pragma unroll 1
-    for (int first = 0; first < place_.rows; first += Schedule::chunk_tokens) {
-      // The tokens' scales have landed, and the last chunk has left the staging buffer.
-      place_.sync();
+    for (int first = 0; first < place_.rows; first += chunk_tokens) {
       float values[count];
       take_chunk(values, totals, first, factor);
       if (!is_integer()) transform(values, first, bias);
+      TilePlace place = place_;
+      ptx::pin(
+          place.thread);  // Or every kind of store keeps its addresses in registers throughout.
       if (epilogue.staged) {
-        store_staged<Schedule>(epilogue, place_, values, first);
+        store_staged<Schedule>(epilogue, place, values, first);
       } else {
-        store_directly<Schedule>(epilogue, place_, values, first);
-        place_.sync();  // The next tile's scales may land.
+        store_directly<Schedule>(epilogue, place, values, first);
       }
     }
+    if (!epilogue.staged) place_.sync();  // The next tile's scales may land.
   }
 
  private:
   using Storage = EpilogueStorage<Schedule>;
   static constexpr int panels = Schedule::panels;
-  static constexpr int panel_count = Schedule::chunk_tokens / 2;
+  static constexpr int panel_count = chunk_tokens / 2;
   static constexpr int count = panels * panel_count;  ///< [panel][eighth][row half][column]
   static constexpr bool integer_sums =
       tile::same_type<typename Policy::Element, tile::s8> && Policy::promote_steps == 0;
@@ -114,20 +118,27 @@ class Epilogue {
 
   /// Registers take only constant indices, so each chunk has its own branch. Exact int32 sums
   /// travel as the bits of `values`.
-  template <int First = 0, class Totals>
+  template <int Low = 0, int High = Schedule::max_width / chunk_tokens, class Totals>
   TURNOUT_DEVICE void take_chunk(float (&values)[count], const Totals& totals, int first,
-                                 const float (&factor)[panels * 2]) const {
-    if constexpr (First + Schedule::chunk_tokens < Schedule::max_width) {
-      if (first > First) {
-        return take_chunk<First + Schedule::chunk_tokens>(values, totals, first, factor);
+                                 float (&factor)[panels * 2]) const {
+    if constexpr (High - Low > 1) {
+      constexpr int middle = (Low + High) / 2;
+      if (first < middle * chunk_tokens) {
+        take_chunk<Low, middle>(values, totals, first, factor);
+      } else {
+        take_chunk<middle, High>(values, totals, first, factor);
       }
-    }
-    const bool exact = integer_sums && params_.epilogue.out.dtype == DType::int32;
+    } else {
+      // Unpinned, the products are hoisted out of the loop over chunks, and all of them spill.
 #pragma unroll
-    for (int i = 0; i < count; ++i) {
-      const auto sum = totals[i / panel_count].value[First / 2 + i % panel_count];
-      values[i] = exact ? __uint_as_float(static_cast<uint32_t>(sum))
-                        : static_cast<float>(sum) * factor[row_of(i)];
+      for (float& value : factor) ptx::pin(value);
+      const bool exact = integer_sums && params_.epilogue.out.dtype == DType::int32;
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        const auto sum = totals[i / panel_count].value[Low * panel_count + i % panel_count];
+        values[i] = exact ? __uint_as_float(static_cast<uint32_t>(sum))
+                          : static_cast<float>(sum) * factor[row_of(i)];
+      }
     }
   }
 

@@ -27,7 +27,7 @@ struct GemmKernels {
 
 /// `tokens` is the type in which activations enter the product. One source file has each family.
 GemmKernels in_place_kernels(Format format);
-GemmKernels int4_kernels(DType tokens);
+GemmKernels int4_kernels(DType tokens, const BlockLayout& block);
 GemmKernels int4_to_8_kernels(DType tokens, int groups_a_block);
 GemmKernels byte_kernels(Format format, DType tokens);
 GemmKernels fp4_kernels(Format format, DType tokens);

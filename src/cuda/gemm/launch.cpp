@@ -10,8 +10,27 @@ GemmKernels kernels_for(Format format, const WeightLayout& layout, DType tokens)
     case Order::tile: return in_place_kernels(format);
     case Order::bytes_to_16: return byte_kernels(format, tokens);
     case Order::nibbles_to_8: return int4_to_8_kernels(tokens, layout.block.groups);
-    default: return format == Format::int4 ? int4_kernels(tokens) : fp4_kernels(format, tokens);
+    default:
+      return format == Format::int4 ? int4_kernels(tokens, layout.block)
+                                    : fp4_kernels(format, tokens);
   }
+}
+
+GroupReading group_reading(Format format, const BlockLayout& block) {
+  GroupReading reading;
+  for (int span = 0; span < block_spans; ++span) {
+    reading.scale_offsets[span] = block.scale_at(span * block.groups / block_spans, 0);
+    reading.zero_offsets[span] = block.zero_at(span * block.groups / block_spans, 0);
+  }
+  const bool is_float32 = block.scale_type == DType::float32;
+  reading.pair_bytes = block.scale_pair_bytes;
+  reading.second_word = is_float32 ? 4 : 0;
+  reading.selectors[0] = block.scale_offset == 0 ? 0x7654 : (is_float32 ? 0x3210 : 0x1044);
+  reading.selectors[1] = is_float32 ? reading.selectors[0] : 0x3244;
+  reading.is_float16 = block.scale_type == DType::float16;
+  reading.zero_mask = block.zero_offset != 0 ? 0xFFFF : 0;
+  reading.fixed_zeros = block.zero_offset != 0 ? 0 : (format == Format::int4 ? 0x0808 : 0x8080);
+  return reading;
 }
 
 EpilogueParams complete_epilogue(const GemmJob& job) {
@@ -47,6 +66,7 @@ void run_gemm(const GemmJob& job, cudaStream_t stream) {
   GemmParams params = {
       .weights = {.data = static_cast<const uint8_t*>(job.weight.data),
                   .layout = job.shape.layout,
+                  .groups = group_reading(job.weight.spec.format, job.shape.layout.block),
                   // Weights that nobody reads again should not push activations out of L2.
                   .eviction =
                       config.weights_read_once ? tile::Eviction::first : tile::Eviction::normal,

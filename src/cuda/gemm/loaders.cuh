@@ -74,7 +74,7 @@ class TokenRows {
     const int byte = lane_ % 8 * 16;
 #pragma unroll
     for (int held = 0; held < held_rows; ++held) {
-#pragma unroll
+#pragma unroll 2
       for (int pass = 0; pass < 8; ++pass) {
         const int first = pass_row(held * 8 + pass);
         if (first >= rows_) return;

@@ -43,19 +43,10 @@ class Mainloop {
     }
     if constexpr (Policy::promote_steps != 0) {
       run_promoted<Width>(totals);
+    } else if constexpr (Policy::in_registers) {
+      run_unpacked<Width>(totals);
     } else {
-      for (int block = 0; block < params_.weights.layout.blocks; ++block) {
-        wait_for_stage();
-        if constexpr (Policy::in_registers) {
-          multiply_unpacked<Width>(totals, block == 0);
-        } else {
-          multiply_in_place<Width>(totals, block == 0);
-        }
-        ring_.advance();
-      }
-      ptx::wgmma_wait<0>();
-      pin_all<Width>(totals);
-      ring_.release_previous();
+      run_in_place<Width>(totals);
     }
   }
 
@@ -72,7 +63,7 @@ class Mainloop {
   TURNOUT_DEVICE Block block_of(int panel) const {
     const int offset = params_.shared.weights.at(ring_.stage()) +
                        (warpgroup_ * panels + panel) * params_.shared.panel_stride;
-    return Block(base_ + offset, params_.weights.layout.block, thread_);
+    return Block(base_ + offset, params_.weights.groups, thread_);
   }
 
   TURNOUT_DEVICE tile::Descriptor<Element> tokens(int step) const {
@@ -82,57 +73,94 @@ class Mainloop {
   }
 
   template <int Width>
-  static TURNOUT_DEVICE void pin_all(Totals& totals) {
+  TURNOUT_DEVICE void finish(Totals& totals) const {
+    ptx::wgmma_wait<0>();
 #pragma unroll
     for (auto& panel : totals) tile::pin<Width>(panel);
+    ring_.release_previous();
   }
 
   template <int Width>
-  TURNOUT_DEVICE void multiply_in_place(Totals& totals, bool first) {
-    pin_all<Width>(totals);
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int step = 0; step < steps; ++step) {
-#pragma unroll
-      for (int panel = 0; panel < panels; ++panel) {
-        tile::warpgroup::multiply<Width>(totals[panel], block_of(panel).operand(step), tokens(step),
-                                         step > 0 || !first);
-      }
-    }
-    ptx::wgmma_commit();
-    ptx::wgmma_wait<1>();
-    if (!first) ring_.release_previous();
-  }
-
-  /// One batch of fragments is unpacked while the tensor cores read the other. Nothing guards the
-  /// registers of a running wgmma, so a batch is refilled only after the wait that covers it.
-  template <int Width>
-  TURNOUT_DEVICE void multiply_unpacked(Totals& totals, bool first) {
-    constexpr int batch_steps = panels == 1 && Width <= 32 ? 4 : 2;
-    static_assert(steps / batch_steps % 2 == 0, "a block must end on the second batch");
-    Block blocks[panels];
-#pragma unroll
-    for (int panel = 0; panel < panels; ++panel) blocks[panel] = block_of(panel);
-#pragma unroll
-    for (int batch = 0; batch < steps / batch_steps; ++batch) {
-      auto& fragments = fragments_[batch % 2];
-#pragma unroll
-      for (int i = 0; i < batch_steps * panels; ++i) {
-        fragments[i] = blocks[i % panels].operand(batch * batch_steps + i / panels);
-      }
-#pragma unroll
-      for (int i = 0; i < batch_steps * panels; ++i) tile::pin(fragments[i]);
+  TURNOUT_DEVICE void run_in_place(Totals& totals) {
+#pragma unroll 1
+    for (int block = 0; block < params_.weights.layout.blocks; ++block) {
+      wait_for_stage();
       ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < batch_steps * panels; ++i) {
-        const int step = batch * batch_steps + i / panels;
-        tile::warpgroup::multiply<Width>(totals[i % panels], fragments[i], tokens(step),
-                                         step > 0 || !first);
+      for (int i = 0; i < steps * panels; ++i) {
+        const int step = i / panels;
+        tile::warpgroup::multiply<Width>(totals[i % panels], block_of(i % panels).operand(step),
+                                         tokens(step), step > 0 || block > 0);
       }
       ptx::wgmma_commit();
       ptx::wgmma_wait<1>();
-      if (batch == 0 && !first) ring_.release_previous();
+      ring_.release_previous(block > 0);
+      ring_.advance();
     }
+    finish<Width>(totals);
+  }
+
+  /// One batch of fragments is unpacked while the tensor cores read the other. Nothing is in flight
+  /// where the loop turns: ptxas would reserve such fragments for the whole kernel, for each width.
+  template <int Width>
+  TURNOUT_DEVICE void run_unpacked(Totals& totals) {
+    constexpr int batch_steps = panels == 1 && Width <= 32 ? 4 : 2;
+    constexpr int batches = steps / batch_steps;
+    tile::Fragment<Element> fragments[2][batch_steps * panels];
+    Block blocks[panels];
+    open_stage(blocks);
+    unpack(fragments[0], blocks, 0);
+#pragma unroll 1
+    for (int block = 0;;) {
+      ptx::pin(block);  // Or the compiler makes a second copy of the loop for the first block.
+#pragma unroll
+      for (int batch = 0; batch < batches; ++batch) {
+        if (batch > 1) ptx::wgmma_wait<1>();
+        if (batch > 0) unpack(fragments[batch % 2], blocks, batch * batch_steps);
+        multiply_batch<Width>(totals, fragments[batch % 2], batch * batch_steps, block == 0);
+      }
+      ring_.advance();
+      ptx::wgmma_wait<1>();
+      if (++block == params_.weights.layout.blocks) break;
+      open_stage(blocks);
+      unpack(fragments[0], blocks, 0);
+      finish<Width>(totals);
+    }
+    finish<Width>(totals);
+    if constexpr (panels == 1) {
+      // Columns that the loop skipped are defined anew, so that fragments may have their registers.
+#pragma unroll
+      for (int i = Width / 2; i < totals[0].count; ++i) totals[0].value[i] = 0;
+    }
+  }
+
+  TURNOUT_DEVICE void open_stage(Block (&blocks)[panels]) const {
+    wait_for_stage();
+#pragma unroll
+    for (int panel = 0; panel < panels; ++panel) blocks[panel] = block_of(panel);
+  }
+
+  /// `batch` is [step][panel].
+  template <int Count>
+  static TURNOUT_DEVICE void unpack(tile::Fragment<Element> (&batch)[Count],
+                                    const Block (&blocks)[panels], int first_step) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) batch[i] = blocks[i % panels].operand(first_step + i / panels);
+#pragma unroll
+    for (auto& fragment : batch) tile::pin(fragment);
+  }
+
+  template <int Width, int Count>
+  TURNOUT_DEVICE void multiply_batch(Totals& totals, const tile::Fragment<Element> (&batch)[Count],
+                                     int first_step, bool first_block) const {
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const int step = first_step + i / panels;
+      tile::warpgroup::multiply<Width>(totals[i % panels], batch[i], tokens(step),
+                                       step > 0 || !first_block);
+    }
+    ptx::wgmma_commit();
   }
 
   /// For scales that change along K, and for FP8, whose wgmma keeps only about 14 bits of a sum.
@@ -148,7 +176,7 @@ class Mainloop {
 #pragma unroll
       for (int panel = 0; panel < panels; ++panel) {
         const Block block = block_of(panel);
-#pragma unroll(Policy::promote_steps == steps ? steps : 1)
+#pragma unroll
         for (int step = 0; step < steps; step += Policy::promote_steps) {
           multiply_group(partial, block, step);
           promote(totals[panel], partial, block.scale(step));
@@ -204,7 +232,6 @@ class Mainloop {
   tile::Ring ring_;
   int warpgroup_;
   int thread_;
-  tile::Fragment<Element> fragments_[2][4];
 };
 
 }  // namespace turnout::cuda

@@ -11,9 +11,23 @@
 
 namespace turnout::cuda {
 
+/// How to read a block's scales and zero points, whatever their type, group size or absence,
+/// without a branch in the main loop.
+struct GroupReading {
+  int32_t scale_offsets[block_spans] = {};
+  int32_t zero_offsets[block_spans] = {};
+  int32_t pair_bytes = 0;
+  int32_t second_word = 0;     ///< The offset of the word with the second row's scale.
+  uint32_t selectors[2] = {};  ///< For `ptx::permute`: a float from such a word, or from 1.0.
+  bool is_float16 = false;
+  uint32_t zero_mask = 0;
+  uint32_t fixed_zeros = 0;
+};
+
 struct WeightParams {
   const uint8_t* data = nullptr;
   WeightLayout layout = {};
+  GroupReading groups = {};
   tile::Eviction eviction = tile::Eviction::normal;
   /// The tile table was complete before the previous kernel began, so weights load while it runs.
   bool load_early = false;

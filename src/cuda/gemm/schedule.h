@@ -11,8 +11,8 @@ struct Streaming {
   static constexpr int min_width = 8;
   static constexpr int max_width = 64;
   static constexpr int max_warpgroups = 4;
-  static constexpr int token_warps = 1;    ///< Beside the warp that loads weights.
-  static constexpr int chunk_tokens = 16;  ///< What the epilogue handles at once.
+  static constexpr int token_warps = 1;  ///< Beside the warp that loads weights.
+
   static constexpr bool moves_registers = false;
 };
 
@@ -24,7 +24,7 @@ struct Wide {
   static constexpr int max_width = MaxWidth;
   static constexpr int max_warpgroups = 2;
   static constexpr int token_warps = 3;
-  static constexpr int chunk_tokens = 32;
+
   static constexpr bool moves_registers = true;
 };
 
@@ -32,12 +32,14 @@ template <class Schedule>
 inline constexpr int max_threads = Schedule::max_warpgroups * 128 +
                                    (1 + Schedule::token_warps) * 32;
 
+inline constexpr int chunk_tokens = 16;  ///< What the epilogue handles at once.
+
 /// A math warpgroup's shared memory.
 template <class Schedule>
 struct EpilogueStorage {
   static constexpr int row_bytes = Schedule::panels * 64 * 2;
 
-  uint8_t staging[Schedule::chunk_tokens * row_bytes];  ///< [token][channel], swizzled
+  uint8_t staging[2 * chunk_tokens * row_bytes];  ///< [token][channel] of two chunks, swizzled
   float token_scale[Schedule::max_width];
   float route_weight[Schedule::max_width];
 };

@@ -27,55 +27,55 @@ struct TilePlace {
 
 /// Where 16-byte `piece` of a token's row lies in the staging buffer.
 template <class Schedule>
-TURNOUT_DEVICE int staging_offset(int token, int piece) {
+TURNOUT_DEVICE unsigned staging_offset(unsigned token, unsigned piece) {
   return token * EpilogueStorage<Schedule>::row_bytes + (piece ^ (token % 8)) * 16;
 }
 
 template <class T, class Schedule, bool Gated, int Count>
-TURNOUT_DEVICE void stage_rows(const TilePlace& place, const float (&values)[Count]) {
+TURNOUT_DEVICE void stage_rows(tile::SharedAddress staging, unsigned thread,
+                               const float (&values)[Count]) {
   constexpr int panels = Schedule::panels;
-  constexpr int sixteens = Schedule::chunk_tokens / 16;
-  const int warp = place.thread / 32;
-  const int half = place.thread / 8 % 2;
-  const int token = place.thread % 32 / 16 * 8 + place.thread % 8;
+  const unsigned warp = thread / 32;
+  const unsigned half = thread / 8 % 2;
+  const unsigned token = thread % 32 / 16 * 8 + thread % 8;
 #pragma unroll
-  for (int i = 0; i < panels * sixteens; ++i) {
+  for (int panel = 0; panel < panels; ++panel) {
     tile::Quad matrices;
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
-      // A gated product's second half is stored twice, the copy where nobody reads it.
-      const int at = i * 8 + (Gated ? m / 2 * 4 : m * 2);
+      // A gated product's results are stored twice, the copy where nobody reads it.
+      const int at = panel * 8 + (Gated ? m / 2 * 4 : m * 2);
       matrices.word[m] = ptx::narrow_pair<T>(values[at], values[at + 1]);
     }
-    const int panel = i / sixteens;
-    const int piece = Gated ? (half * panels + panel) * 4 + warp : panel * 8 + warp * 2 + half;
-    ptx::stmatrix_transposed(
-        place.storage + staging_offset<Schedule>(i % sixteens * 16 + token, piece), matrices);
+    const unsigned piece = Gated ? (half * panels + panel) * 4 + warp : panel * 8 + warp * 2 + half;
+    ptx::stmatrix_transposed(staging + staging_offset<Schedule>(token, piece), matrices);
   }
 }
 
 template <class Schedule, bool Gated, int Count>
 TURNOUT_DEVICE void store_rows(const EpilogueParams& params, const TilePlace& place,
                                const float (&values)[Count], int first) {
+  // Chunks take turns with two buffers, so one barrier a chunk is enough.
+  const tile::SharedAddress staging =
+      place.storage + staging_offset<Schedule>(first & chunk_tokens, 0);
   if (params.out.dtype == DType::bfloat16) {
-    stage_rows<tile::bf16, Schedule, Gated>(place, values);
+    stage_rows<tile::bf16, Schedule, Gated>(staging, place.thread, values);
   } else {
-    stage_rows<tile::f16, Schedule, Gated>(place, values);
+    stage_rows<tile::f16, Schedule, Gated>(staging, place.thread, values);
   }
   place.sync();
   constexpr int panel_channels = Gated ? panel_rows / 2 : panel_rows;
   constexpr int pieces = Schedule::panels * panel_channels / 8;
   constexpr int pass_tokens = tile::warpgroup_threads / pieces;
-  const int piece = place.thread % pieces;
-  const int token = place.thread / pieces;
+  const int piece = place.thread & (pieces - 1);
+  const int token = static_cast<int>(static_cast<unsigned>(place.thread) / pieces);
   const int channel = place.first_panel * panel_channels + piece * 8;
-  const int tokens =
-      channel < params.channels ? min(place.rows - first, Schedule::chunk_tokens) : 0;
+  const int tokens = channel < params.channels ? min(place.rows - first, chunk_tokens) : 0;
   uint16_t* to = static_cast<uint16_t*>(params.out.data) +
                  (place.first_row + first + token) * params.out.row_stride + channel;
-  const tile::SharedAddress from = place.storage + staging_offset<Schedule>(token, piece);
+  const tile::SharedAddress from = staging + staging_offset<Schedule>(token, piece);
 #pragma unroll
-  for (int done = 0; done < Schedule::chunk_tokens; done += pass_tokens) {
+  for (int done = 0; done < chunk_tokens; done += pass_tokens) {
     if (token + done < tokens) {
       *reinterpret_cast<tile::Quad*>(to + done * params.out.row_stride) =
           *ptx::shared_pointer<const tile::Quad>(from + staging_offset<Schedule>(done, 0));
@@ -98,7 +98,7 @@ TURNOUT_DEVICE void store_staged(const EpilogueParams& params, const TilePlace& 
 template <class T, class Schedule, int Count, class Narrow>
 TURNOUT_DEVICE void store_elements(const EpilogueParams& params, const TilePlace& place,
                                    const float (&values)[Count], int first, Narrow narrow) {
-  constexpr int panel_count = Schedule::chunk_tokens / 2;
+  constexpr int panel_count = chunk_tokens / 2;
   const int token = first + place.thread % 4 * 2;
 #pragma unroll
   for (int line = 0; line < Schedule::panels * 2; ++line) {

@@ -80,7 +80,8 @@ void mbarrier_init(SharedAddress barrier, int arrivals) {
   state.missing_arrivals = arrivals;
 }
 
-void mbarrier_arrive(SharedAddress barrier) {
+void mbarrier_arrive(SharedAddress barrier, bool arrives) {
+  if (!arrives) return;
   arrive(find_mbarrier(*current->block, barrier));
   // Whoever was waiting may now reuse memory that this warp should have finished with.
   step_aside();

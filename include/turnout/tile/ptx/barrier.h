@@ -18,9 +18,17 @@ TURNOUT_DEVICE void mbarrier_init(SharedAddress barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-/// One thread. Releases its earlier accesses to whoever waits for the phase.
-TURNOUT_DEVICE void mbarrier_arrive(SharedAddress barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+/// One thread. If it `arrives`, releases its earlier accesses to whoever waits for the phase. The
+/// condition is an operand because a branch between wgmma batches makes ptxas serialize them.
+TURNOUT_DEVICE void mbarrier_arrive(SharedAddress barrier, bool arrives = true) {
+  asm volatile(
+      "{\n"
+      ".reg .pred arrives;\n"
+      "setp.ne.b32 arrives, %1, 0;\n"
+      "@arrives mbarrier.arrive.shared::cta.b64 _, [%0];\n"
+      "}" ::"r"(barrier),
+      "r"(static_cast<int>(arrives))
+      : "memory");
 }
 
 /// One thread. Arrives, and makes the phase wait for `bytes` more of bulk or tensor copies.

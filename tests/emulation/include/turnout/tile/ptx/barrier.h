@@ -8,7 +8,7 @@ namespace turnout::tile::ptx {
 void bar_sync(int id, int threads);
 void block_sync();
 void mbarrier_init(SharedAddress barrier, int arrivals);
-void mbarrier_arrive(SharedAddress barrier);
+void mbarrier_arrive(SharedAddress barrier, bool arrives = true);
 void mbarrier_arrive_expect(SharedAddress barrier, uint32_t bytes);
 void mbarrier_wait(SharedAddress barrier, uint32_t parity);
 void fence_proxy_async();
