@@ -17,6 +17,7 @@ inline constexpr int largest_block_rows = 192;
 struct Tile {
   const Product* product = nullptr;
   const std::byte* panel = nullptr;
+  const std::byte* next_panel = nullptr;  ///< Only prefetched.
   const std::byte* const* rows = nullptr;
   int row_count = 0;
   /// [row, 64], aligned to a line. For int8 weights and operands they are int32.

@@ -4,8 +4,6 @@
 //
 // A bar is a barrier. The down projection goes band by band of its outputs, so that the routes'
 // FP32 outputs are still in cache when they are combined, and the workspace stays small.
-#include <omp.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
@@ -102,20 +100,22 @@ class Layer {
 
  private:
   void run_thread() {
-    const int threads = omp_get_num_threads();
     int64_t done = 0;
 #pragma omp for schedule(static)
     for (int64_t token = 0; token < tokens_; ++token) prepare(token);
 #pragma omp single
     sort_routes();
-    schedule_.sweep(up_.product.weight.panels, threads, done,
-                    [this](const Claim& claim) { project_up(claim); });
+    schedule_.sweep(0, up_.product.weight.panels, done,
+                    [this](Place place, Place next) { project_up(place, next); });
 #pragma omp barrier
     const int64_t panels = down_.product.weight.panels;
     for (int64_t first = 0, turn = 0; first < panels; first += buffers_.band_panels, turn ^= 1) {
       float* band = buffers_.bands[turn];
-      schedule_.sweep(std::min(buffers_.band_panels, panels - first), threads, done,
-                      [&](const Claim& claim) { project_down(claim, band, first); });
+      schedule_.sweep(first, std::min(buffers_.band_panels, panels - first), done,
+                      [&](Place place, Place next) {
+                        project_down(place, next,
+                                     band + (place.panel - first) * buffers_.panel_stride);
+                      });
 #pragma omp barrier
 #pragma omp for schedule(static) nowait
       for (int64_t token = 0; token < tokens_; ++token)
@@ -189,8 +189,8 @@ class Layer {
     }
   }
 
-  void project_up(const Claim& claim) const {
-    Block& block = *claim.block;
+  void project_up(Place place, Place next) const {
+    Block& block = *place.block;
     const std::byte* rows[largest_block_rows];
     std::byte* targets[largest_block_rows];
     float weights[largest_block_rows];
@@ -201,7 +201,7 @@ class Layer {
       weights[i] = buffers_.weights[route];
     }
     // The product is linear, so a weight on its input can wait for the epilogue.
-    up_.run(claim, rows,
+    up_.run(place, next, rows,
             {.row_factors = experts_.weights_on_input && !stages_routes_ ? weights : nullptr,
              .bias = row_of(experts_.up_bias, block.expert),
              .gate_bias = row_of(experts_.gate_bias, block.expert),
@@ -210,10 +210,7 @@ class Layer {
              .dtype = hidden_type_});
 
     // A row's scale needs the whole row, so the thread that finishes a block stages it.
-    const auto panels = static_cast<int32_t>(claim.end_panel - claim.first_panel);
-    const int32_t before =
-        std::atomic_ref(block.finished_panels).fetch_add(panels, std::memory_order_acq_rel);
-    if (before + panels < up_.product.weight.panels) return;
+    if (++std::atomic_ref(block.finished_panels) < up_.product.weight.panels) return;
     const float* scale = static_scale_of(experts_.down_static_scales, block.expert);
     for (int i = 0; i < block.rows; ++i) {
       down_.kernels.stage(down_row(block.first_row + i), down_.product,
@@ -221,16 +218,14 @@ class Layer {
     }
   }
 
-  void project_down(const Claim& claim, float* band, int64_t first_panel) const {
-    const Block& block = *claim.block;
+  /// `results` is the panel's part of a band.
+  void project_down(Place place, Place next, float* results) const {
+    const Block& block = *place.block;
     const std::byte* rows[largest_block_rows];
     for (int i = 0; i < block.rows; ++i) rows[i] = down_row(block.first_row + i);
-    Epilogue epilogue{.bias = row_of(experts_.down_bias, block.expert)};
-    for (int64_t panel = claim.first_panel; panel < claim.end_panel; ++panel) {
-      epilogue.dense =
-          band + panel * buffers_.panel_stride + int64_t{block.first_row} * panel_channels;
-      down_.run(block, first_panel + panel, rows, epilogue);
-    }
+    down_.run(place, next, rows,
+              {.bias = row_of(experts_.down_bias, block.expert),
+               .dense = results + int64_t{block.first_row} * panel_channels});
   }
 
   void combine(int64_t token, const float* band, int64_t first_output) const {

@@ -1,6 +1,4 @@
 // Dense and grouped products: stage every row, then sweep the tiles.
-#include <omp.h>
-
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -53,8 +51,8 @@ class Linear {
 #pragma omp for schedule(static)
       for (int64_t row = 0; row < rows; ++row) prepare(row);
       int64_t done = 0;
-      schedule_.sweep(projection_.product.weight.panels, omp_get_num_threads(), done,
-                      [this](const Claim& claim) { multiply(claim); });
+      schedule_.sweep(0, projection_.product.weight.panels, done,
+                      [this](Place place, Place next) { multiply(place, next); });
     }
   }
 
@@ -78,15 +76,15 @@ class Linear {
     projection_.kernels.stage(staged(row), projection_.product, source);
   }
 
-  void multiply(const Claim& claim) const {
-    const Block& block = *claim.block;
+  void multiply(Place place, Place next) const {
+    const Block& block = *place.block;
     const std::byte* rows[largest_block_rows];
     std::byte* targets[largest_block_rows];
     for (int i = 0; i < block.rows; ++i) {
       rows[i] = staged(block.first_row + i);
       targets[i] = row_of(call_.out, block.first_row + i).data;
     }
-    projection_.run(claim, rows,
+    projection_.run(place, next, rows,
                     {.bias = row_of(call_.options.bias, block.expert),
                      .alpha = call_.alpha,
                      .targets = targets,

@@ -17,23 +17,25 @@ struct Projection {
         data(static_cast<const std::byte*>(weight.data)),
         outputs(weight.spec.out_features) {}
 
-  /// Multiplies `rows`, one pointer for each row of the block, by one panel.
-  void run(const Block& block, int64_t panel, const std::byte* const* rows,
-           const Epilogue& epilogue) const {
+  /// `rows` has a pointer for each row of the block.
+  void run(Place place, Place next, const std::byte* const* rows, const Epilogue& epilogue) const {
     alignas(cache_line) float sums[largest_block_rows * panel_channels];
-    const Layout& layout = product.weight;
-    const std::byte* weights = data + (block.expert * layout.panels + panel) * layout.panel_bytes;
-    const Tile tile{&product, weights, rows, block.rows, sums, prefetches_into_l1};
-    const int64_t width = layout.panel_outputs();
+    const Tile tile{.product = &product,
+                    .panel = panel_at(place),
+                    .next_panel = panel_at(next.block != nullptr ? next : place),
+                    .rows = rows,
+                    .row_count = place.block->rows,
+                    .sums = sums,
+                    .prefetches_into_l1 = prefetches_into_l1};
+    const int64_t width = product.weight.panel_outputs();
+    const int64_t first = place.panel * width;
     kernels.multiply(tile);
-    kernels.finish(tile, epilogue, panel * width,
-                   static_cast<int>(std::min(width, outputs - panel * width)));
+    kernels.finish(tile, epilogue, first, static_cast<int>(std::min(width, outputs - first)));
   }
 
-  void run(const Claim& claim, const std::byte* const* rows, const Epilogue& epilogue) const {
-    for (int64_t panel = claim.first_panel; panel < claim.end_panel; ++panel) {
-      run(*claim.block, panel, rows, epilogue);
-    }
+  const std::byte* panel_at(Place place) const {
+    const Layout& layout = product.weight;
+    return data + (place.block->expert * layout.panels + place.panel) * layout.panel_bytes;
   }
 
   /// For `thread_count`. A core takes a few nanoseconds for each input of a panel, and then some

@@ -2,6 +2,8 @@
 // times one panel, over all inputs, so no sum is ever split between threads.
 #pragma once
 
+#include <omp.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
@@ -33,11 +35,9 @@ inline int64_t most_blocks(int64_t rows, int64_t experts) {
   return std::min(rows, experts) + rows / (largest_block_rows / 2);
 }
 
-/// Neighbouring panels of one block.
-struct Claim {
-  Block* block = nullptr;
-  int64_t first_panel = 0;
-  int64_t end_panel = 0;
+struct Place {
+  Block* block = nullptr;  ///< Null for no tile.
+  int64_t panel = 0;
 };
 
 class Schedule {
@@ -56,29 +56,45 @@ class Schedule {
     }
   }
 
-  /// Calls `work(claim)` until every block's `panels` panels are taken. All of the team's `threads`
-  /// call it, with a barrier between sweeps. `done` is the calling thread's own count of the tiles
-  /// in earlier sweeps, which saves a second barrier around a reset.
+  /// Calls `work(place, next)` on tiles until each block's `panels` panels from `first_panel` on
+  /// are taken. `next` is the tile that the thread will do next, for it to prefetch.
+  ///
+  /// Every thread of the team calls this, with a barrier between sweeps. `done` is the thread's own
+  /// count of the tiles in earlier sweeps, which saves a second barrier around a reset.
   template <class Work>
-  void sweep(int64_t panels, int threads, int64_t& done, const Work& work) {
-    const int64_t end = done + count_ * panels;
-    int64_t tile = next_tile_.load(std::memory_order_relaxed);
-    while (tile < end) {
-      Block& block = blocks_[(tile - done) / panels];
-      const int64_t panel = (tile - done) % panels;
-      // Long claims keep the weights streaming; they shrink so that threads finish together.
-      const int64_t cost_left = (cost_ - block.cost_before) * panels - panel * block.cost();
-      const int64_t share = cost_left / (2 * threads * block.cost());
-      const int64_t taken = std::clamp<int64_t>(share, 1, panels - panel);
-      if (next_tile_.compare_exchange_weak(tile, tile + taken, std::memory_order_relaxed)) {
-        work(Claim{&block, panel, panel + taken});
-        tile = next_tile_.load(std::memory_order_relaxed);
-      }
+  void sweep(int64_t first_panel, int64_t panels, int64_t& done, const Work& work) {
+    Claim claimed = claim(first_panel, panels, done);
+    while (claimed.next.block != nullptr) {
+      const Place place = claimed.next;
+      if (++claimed.next.panel == claimed.end_panel) claimed = claim(first_panel, panels, done);
+      work(place, claimed.next);
     }
-    done = end;
+    done += count_ * panels;
   }
 
  private:
+  /// Neighbouring panels of one block.
+  struct Claim {
+    Place next = {};
+    int64_t end_panel = 0;
+  };
+
+  /// Long claims keep a block's rows in one cache; they shrink so that threads finish together.
+  Claim claim(int64_t first_panel, int64_t panels, int64_t done) {
+    int64_t tile = next_tile_.load(std::memory_order_relaxed);
+    while (tile < done + count_ * panels) {
+      Block& block = blocks_[(tile - done) / panels];
+      const int64_t panel = (tile - done) % panels;
+      const int64_t cost_left = (cost_ - block.cost_before) * panels - panel * block.cost();
+      const int64_t share = cost_left / (2 * omp_get_num_threads() * block.cost());
+      const int64_t taken = std::clamp<int64_t>(share, 1, panels - panel);
+      if (next_tile_.compare_exchange_weak(tile, tile + taken, std::memory_order_relaxed)) {
+        return {{&block, first_panel + panel}, first_panel + panel + taken};
+      }
+    }
+    return {};
+  }
+
   Block* blocks_;
   int block_rows_;
   int64_t count_ = 0;

@@ -73,8 +73,8 @@ class Pass {
     order_memory();
   }
 
-  void prefetch_from(const std::byte* ahead, int share) {
-    prefetcher_ = Prefetcher(ahead, share, 2 * chunk_.inputs * operand_size / depth_bytes_, false);
+  void prefetch_from(const Tile& tile, int64_t ahead, int share) {
+    prefetcher_ = Prefetcher(tile, ahead, share, 2 * chunk_.inputs * operand_size / depth_bytes_);
   }
 
   /// Without group scales, the totals themselves go through the tile registers.
@@ -224,10 +224,10 @@ void multiply_as(const Tile& tile) {
       expand<Codes, Products::parts>(operands, chunk);
     }
     const int share = ceil_div(chunk.stored_bytes, ceil_div(tiles, 2));
-    const std::byte* ahead = chunk.prefetch + chunk.stored_bytes;
+    int64_t ahead = chunk.prefetch + chunk.stored_bytes;
     for (int row = 0; row < tile.row_count; row += 2 * height, ahead += share) {
       Pass<Products> pass(tile, chunk, row, height, depth_bytes);
-      pass.prefetch_from(ahead, share);
+      pass.prefetch_from(tile, ahead, share);
       is_scaled ? pass.run_scaled() : pass.run_unscaled();
     }
   }

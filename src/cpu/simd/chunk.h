@@ -12,33 +12,38 @@ namespace {
 constexpr int prefetch_bytes = 8192;
 
 /// Prefetches a range at an even pace through the work on a chunk, so that memory and arithmetic
-/// overlap however many rows there are.
+/// overlap however many rows there are. Past the panel's end, it goes on in the next panel.
 class Prefetcher {
  public:
   Prefetcher() = default;
-  TURNOUT_INLINE Prefetcher(const std::byte* start, int bytes, int advances, bool into_l1)
-      : next_(start),
-        into_l1_(into_l1),
+  /// `start` counts from the panel's first byte.
+  TURNOUT_INLINE Prefetcher(const Tile& tile, int64_t start, int bytes, int advances)
+      : tile_(&tile),
+        offset_(start),
         lines_(ceil_div(bytes, advances * cache_line)),
         stride_(ceil_div(bytes, advances * lines_)) {}
 
-  TURNOUT_INLINE void advance() { into_l1_ ? issue<3>() : issue<2>(); }
+  TURNOUT_INLINE void advance() {
+    const int64_t beyond = offset_ - tile_->product->weight.panel_bytes;
+    const std::byte* next = beyond < 0 ? tile_->panel + offset_ : tile_->next_panel + beyond;
+    offset_ += lines_ * stride_;
+    tile_->prefetches_into_l1 ? issue<3>(next) : issue<2>(next);
+  }
 
  private:
   template <int Locality>
-  TURNOUT_INLINE void issue() {
+  TURNOUT_INLINE void issue(const std::byte* next) const {
     int left = lines_;
-    TURNOUT_KEEP_LOOP
     do {
-      __builtin_prefetch(next_, 0, Locality);
-      next_ += stride_;
+      __builtin_prefetch(next, 0, Locality);
+      next += stride_;
     } while (--left != 0);
   }
 
-  const std::byte* next_;
-  bool into_l1_;
+  const Tile* tile_;
+  int64_t offset_;
   int lines_;
-  int64_t stride_;  ///< At most a line.
+  int stride_;  ///< At most a line.
 };
 
 struct Chunk {
@@ -53,7 +58,7 @@ struct Chunk {
   const float* scales;  ///< [group, 64]
   int stored_bytes;     ///< What the chunk takes in the panel.
 
-  const std::byte* prefetch;
+  int64_t prefetch;  ///< Where in the panel its prefetches start.
 
   TURNOUT_INLINE int inputs_of(int group) const {
     return std::min(group_inputs, inputs - group * group_inputs);
@@ -91,7 +96,7 @@ TURNOUT_INLINE Chunk chunk_at(const Tile& tile, int64_t first_input, int most_in
                   weight.group_scales, unit);
     chunk.stored_bytes += weight.group_header_bytes;
   }
-  chunk.prefetch = start + prefetch_bytes;
+  chunk.prefetch = (start - tile.panel) + prefetch_bytes;
   return chunk;
 }
 

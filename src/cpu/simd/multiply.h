@@ -118,12 +118,11 @@ struct RegisterTile {
 
   /// Adds the chunk's products to the totals of `Rows` rows, and prefetches `share` bytes.
   __attribute__((noinline)) static void run(const Tile& tile, const Chunk& chunk, int first_row,
-                                            const std::byte* ahead, int share) {
+                                            int64_t ahead, int share) {
     RegisterTile self;
     TURNOUT_UNROLL
     for (int r = 0; r < Rows; ++r) self.rows[r] = tile.rows[first_row + r];
-    self.prefetcher =
-        Prefetcher(ahead, share, chunk.inputs / smallest_group * strips, tile.prefetches_into_l1);
+    self.prefetcher = Prefetcher(tile, ahead, share, chunk.inputs / smallest_group * strips);
     const int64_t terms = tile.product->terms_offset + chunk.first_group * 4;
     const bool term_is_scale = tile.product->has_block_scales;
     float* totals = tile.sums + first_row * panel_channels;
@@ -139,7 +138,7 @@ struct RegisterTile {
 /// Runs the tile of exactly `rows` rows, which is at most `Most`.
 template <class Products, class Codes, int Most>
 TURNOUT_INLINE void run_tile(int rows, const Tile& tile, const Chunk& chunk, int first_row,
-                             const std::byte* ahead, int share) {
+                             int64_t ahead, int share) {
   if constexpr (Most > 1) {
     if (rows < Most) {
       return run_tile<Products, Codes, Most - 1>(rows, tile, chunk, first_row, ahead, share);
@@ -156,7 +155,7 @@ void run_tiles(const Tile& tile, const Chunk& chunk) {
   const int taller = tile.row_count % passes;
   const int share = ceil_div(chunk.stored_bytes, passes);
   // Only the first pass reads the chunk from beyond L1, so the others must run ahead of its end.
-  const std::byte* ahead = chunk.prefetch + (chunk.stored_bytes - share);
+  int64_t ahead = chunk.prefetch + (chunk.stored_bytes - share);
   for (int pass = 0, row = 0; pass < passes; ++pass, ahead += share) {
     const int height = rows + (pass < taller ? 1 : 0);
     run_tile<Products, Codes, Most>(height, tile, chunk, row, ahead, share);
