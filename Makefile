@@ -6,8 +6,8 @@
 #   make sanitize       the CPU and emulated code under AddressSanitizer and UBSan
 #   make lint           clang-format, clang-tidy, ruff and mypy
 #
-# ARGS goes to the example or to pytest. STRICT=ON makes warnings fail a fresh build, and
-# TURNOUT_CUDA=OFF leaves out the GPU kernels where nvcc is found.
+# ARGS goes to the example or to pytest. STRICT=ON makes warnings fail the build, and
+# TURNOUT_CUDA=OFF leaves out the GPU kernels; run `make clean` after changing either.
 
 PYTHON ?= python3
 STRICT ?= OFF
@@ -33,6 +33,8 @@ OPTIONS_emulated := -DTURNOUT_EMULATE=ON
 OPTIONS_sanitized-cpu := -DTURNOUT_SANITIZE=ON -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1"
 OPTIONS_sanitized-emulated := $(OPTIONS_sanitized-cpu) $(OPTIONS_emulated)
 
+# Commands are not echoed, so that what a first run prints is its result.
+.SILENT:
 .PHONY: install run test test-emulated sanitize lint clean
 
 install: $(INSTALLED)
@@ -75,7 +77,7 @@ $(TOOLS): pyproject.toml
 	touch $@
 
 $(INSTALLED): $(TOOLS) $(SOURCES)
-	@echo "Building and installing Turnout in .venv. The first time, this takes several minutes."
+	echo "Building and installing Turnout in .venv. The first time, this takes several minutes."
 	$(PIP) install --quiet --no-build-isolation --editable '.[dev]' \
 		--config-settings=build-dir=build/python --config-settings=cmake.define.TURNOUT_STRICT=$(STRICT)
 	touch $@
