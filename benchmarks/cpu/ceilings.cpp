@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <ctime>
 
 namespace {
 
@@ -18,7 +19,7 @@ template <int Streams>
 double read_streams(const Line* lines, size_t count, int threads) {
   constexpr size_t lines_ahead = 64;
   const size_t length = count / threads / Streams;
-  const double start = omp_get_wtime();
+  const double start = clock_seconds(threads);
 #pragma omp parallel num_threads(threads)
   {
     const Line* own = lines + omp_get_thread_num() * Streams * length;
@@ -33,7 +34,8 @@ double read_streams(const Line* lines, size_t count, int threads) {
     for (int i = 0; i < 8; ++i) total ^= sum[i];
     sink = total;
   }
-  return static_cast<double>(length * Streams * threads * sizeof(Line)) / (omp_get_wtime() - start);
+  return static_cast<double>(length * Streams * threads * sizeof(Line)) /
+         (clock_seconds(threads) - start);
 }
 
 /// `dot(sum, operand)` does `operations` operations. Enough sums are in flight to hide its latency.
@@ -42,7 +44,7 @@ double rate_of(const Dot& dot, int operations, int threads) {
   using Vector = int32_t __attribute__((vector_size(64)));
   constexpr int chains = 24;
   constexpr int rounds = 1 << 20;
-  const double start = omp_get_wtime();
+  const double start = clock_seconds(threads);
 #pragma omp parallel num_threads(threads)
   {
     const Vector operand = Vector{} + static_cast<int32_t>(0x3F813F83 + (sink & 15));
@@ -57,10 +59,16 @@ double rate_of(const Dot& dot, int operations, int threads) {
     for (int i = 1; i < chains; ++i) sums[0] ^= sums[i];
     sink = sums[0][0];
   }
-  return 1.0 * operations * chains * rounds * threads / (omp_get_wtime() - start);
+  return 1.0 * operations * chains * rounds * threads / (clock_seconds(threads) - start);
 }
 
 }  // namespace
+
+double clock_seconds(int threads) {
+  timespec time;
+  clock_gettime(threads == 1 ? CLOCK_THREAD_CPUTIME_ID : CLOCK_MONOTONIC, &time);
+  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
+}
 
 double read_bandwidth(const void* data, size_t bytes, int threads) {
   const auto* lines = static_cast<const Line*>(data);

@@ -5,6 +5,10 @@
 
 extern "C" {
 
+/// Seconds, for timing work on `threads` threads. One thread is timed by its own CPU time, which
+/// leaves out the turns of other programs; more are timed by the wall clock.
+double clock_seconds(int threads);
+
 /// Bytes a second, reading `data` once. It should be far larger than the caches.
 double read_bandwidth(const void* data, size_t bytes, int threads);
 

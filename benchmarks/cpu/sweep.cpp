@@ -113,9 +113,9 @@ void time_cells(std::vector<Cell>& cells, Layers& layers, const Model& model, co
     for (int i = 0; i < calls; ++i) {
       const Tensor logits = Tensor::random(DType::float32, {tokens, model.experts});
       const LayerCall call{out.view, x.view, {}, {}, logits.view, {model.top_k}, layers.next()};
-      const double start = omp_get_wtime();
+      const double start = clock_seconds(cell.threads);
       cpu_backend().layer(call, {.workspace = workspace.view.data, .threads = cell.threads});
-      seconds += omp_get_wtime() - start;
+      seconds += clock_seconds(cell.threads) - start;
     }
     cell.seconds = std::min(cell.seconds, seconds / calls);
   }

@@ -18,32 +18,33 @@ class Prefetcher {
   Prefetcher() = default;
   /// `start` counts from the panel's first byte.
   TURNOUT_INLINE Prefetcher(const Tile& tile, int64_t start, int bytes, int advances)
-      : tile_(&tile),
-        offset_(start),
+      : next_(tile.panel + start),
+        end_(reinterpret_cast<uintptr_t>(tile.panel + tile.product->weight.panel_bytes)),
+        next_panel_(tile.next_panel),
         lines_(ceil_div(bytes, advances * cache_line)),
-        stride_(ceil_div(bytes, advances * lines_)) {}
+        stride_(ceil_div(bytes, advances * lines_)),
+        into_l1_(tile.prefetches_into_l1) {}
 
   TURNOUT_INLINE void advance() {
-    const int64_t beyond = offset_ - tile_->product->weight.panel_bytes;
-    const std::byte* next = beyond < 0 ? tile_->panel + offset_ : tile_->next_panel + beyond;
-    offset_ += lines_ * stride_;
-    tile_->prefetches_into_l1 ? issue<3>(next) : issue<2>(next);
+    if (const auto address = reinterpret_cast<uintptr_t>(next_); address >= end_) [[unlikely]] {
+      next_ = next_panel_ + (address - end_);
+      end_ = UINTPTR_MAX;
+    }
+    int left = lines_;
+    if (into_l1_) {
+      for (; left != 0; --left, next_ += stride_) __builtin_prefetch(next_, 0, 3);
+    } else {
+      for (; left != 0; --left, next_ += stride_) __builtin_prefetch(next_, 0, 2);
+    }
   }
 
  private:
-  template <int Locality>
-  TURNOUT_INLINE void issue(const std::byte* next) const {
-    int left = lines_;
-    do {
-      __builtin_prefetch(next, 0, Locality);
-      next += stride_;
-    } while (--left != 0);
-  }
-
-  const Tile* tile_;
-  int64_t offset_;
+  const std::byte* next_;
+  uintptr_t end_;
+  const std::byte* next_panel_;
   int lines_;
-  int stride_;  ///< At most a line.
+  int64_t stride_;  ///< At most a line.
+  bool into_l1_;
 };
 
 struct Chunk {
