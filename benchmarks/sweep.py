@@ -41,7 +41,7 @@ def kernel_times(calls: Sequence[timing.Call]) -> str:
         graph, _outputs = timing.capture(calls)
         graph.replay()
         torch.cuda.synchronize()
-        with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
             for _ in range(3):
                 graph.replay()
             torch.cuda.synchronize()
