@@ -25,8 +25,12 @@ if [ $# -gt 0 ]; then
 fi
 
 lscpu | grep -E 'Model name|Thread|^CPU\(s\)|^L[23]'
-sets=$("$build/check" | sed -n 's/.*available: \(.*\))/\1/p' | tr -d ,)
-"$build/check" $sets
-best=$(echo $sets | tr ' ' '\n' | tail -2 | paste -sd,)
+passed= status=0
+for set in $("$build/check" | sed -n 's/.*available: \(.*\))/\1/p' | tr -d ,); do
+  if "$build/check" "$set"; then passed="$passed $set"; else status=1; fi
+done
+best=$(echo $passed | tr ' ' '\n' | tail -2 | paste -sd,)
+[ -n "$best" ] || exit 1
 "$build/sweep" set="$best" rounds=3 threads="1,$(nproc)" model=qwen3,granite format=int4/int8
 "$build/sweep" set="$best" rounds=3 tokens=1,64,512 format=bf16,int8/int8,int4,mxfp4
+exit $status

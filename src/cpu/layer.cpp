@@ -110,16 +110,22 @@ class Layer {
 #pragma omp barrier
     const int64_t panels = down_.product.weight.panels;
     for (int64_t first = 0, turn = 0; first < panels; first += buffers_.band_panels, turn ^= 1) {
-      float* band = buffers_.bands[turn];
-      schedule_.sweep(first, std::min(buffers_.band_panels, panels - first), done,
-                      [&](Place place, Place next) {
-                        project_down(place, next,
-                                     band + (place.panel - first) * buffers_.panel_stride);
-                      });
+      run_band(buffers_.bands[turn], first, std::min(buffers_.band_panels, panels - first), done);
+    }
+  }
+
+  void run_band(float* band, int64_t first, int64_t panels, int64_t& done) {
+    schedule_.sweep(first, panels, done, [&](Place place, Place next) {
+      project_down(place, next, band + (place.panel - first) * buffers_.panel_stride);
+    });
 #pragma omp barrier
-#pragma omp for schedule(static) nowait
-      for (int64_t token = 0; token < tokens_; ++token)
-        combine(token, band, first * panel_channels);
+    constexpr int64_t piece_panels = 4;  // Even one token is shared among threads.
+#pragma omp for collapse(2) schedule(static) nowait
+    for (int64_t panel = 0; panel < panels; panel += piece_panels) {
+      for (int64_t token = 0; token < tokens_; ++token) {
+        combine(token, band + panel * buffers_.panel_stride, first + panel,
+                std::min(piece_panels, panels - panel));
+      }
     }
   }
 
@@ -228,21 +234,22 @@ class Layer {
                .dense = results + int64_t{block.first_row} * panel_channels});
   }
 
-  void combine(int64_t token, const float* band, int64_t first_output) const {
+  /// `results` is where `first_panel` starts in its band.
+  void combine(int64_t token, const float* results, int64_t first_panel, int64_t panels) const {
+    const int64_t first_output = first_panel * panel_channels;
     const float* values[limits::top_k];
     float weights[limits::top_k];
     int routes = 0;
     for (int64_t route = token * top_k_; route < (token + 1) * top_k_; ++route) {
       if (buffers_.ids[route] < 0) continue;
-      values[routes] = band + int64_t{buffers_.route_rows[route]} * panel_channels;
+      values[routes] = results + int64_t{buffers_.route_rows[route]} * panel_channels;
       weights[routes++] = experts_.weights_on_input ? 1.0F : buffers_.weights[route];
     }
     Span addend = row_of(call_.options.addend, token);
     if (addend.data != nullptr) addend = addend.from(first_output);
-    down_.kernels.combine(
-        {row_of(call_.out, token).from(first_output), addend,
-         std::min(buffers_.band_panels * panel_channels, down_.outputs - first_output), routes,
-         values, weights, buffers_.panel_stride});
+    down_.kernels.combine({row_of(call_.out, token).from(first_output), addend,
+                           std::min(panels * panel_channels, down_.outputs - first_output), routes,
+                           values, weights, buffers_.panel_stride});
   }
 
   const LayerCall& call_;

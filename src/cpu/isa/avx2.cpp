@@ -56,6 +56,11 @@ TURNOUT_INLINE void store_fp16(void* target, Floats values) {
   store(target, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+TURNOUT_INLINE Bytes double_e2m1(Bytes codes) {
+  const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(doubled_e2m1));
+  return Bytes(_mm256_shuffle_epi8(table, __m256i(codes)));
+}
+
 constexpr int byte_bias = int8_bias;
 
 /// Through 16-bit factors, because the byte instruction would saturate at 255 * 127 * 2.

@@ -45,6 +45,11 @@ TURNOUT_INLINE void store_fp16(void* target, Floats values) {
   store(target, _mm512_maskz_cvtps_ph(0xFFFF, values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+TURNOUT_INLINE Bytes double_e2m1(Bytes codes) {
+  const __m512i table = _mm512_broadcast_i32x4(load<__m128i>(doubled_e2m1));
+  return Bytes(_mm512_shuffle_epi8(table, __m512i(codes)));
+}
+
 constexpr int byte_bias = int8_bias;
 
 TURNOUT_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {

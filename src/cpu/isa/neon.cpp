@@ -49,6 +49,10 @@ TURNOUT_INLINE void store_bytes(void* target, Ints values) {
 TURNOUT_INLINE void store_halves(void* target, Words values) { store(target, vmovn_u32(values)); }
 TURNOUT_INLINE void store_fp16(void* target, Floats values) { store(target, vcvt_f16_f32(values)); }
 
+TURNOUT_INLINE Bytes double_e2m1(Bytes codes) {
+  return vqtbl1q_s8(vld1q_s8(doubled_e2m1), uint8x16_t(codes));
+}
+
 using NibbleSums = Ints;
 TURNOUT_INLINE Ints dot_nibbles(Ints sums, Ints weights, Ints x) {
   return vdotq_s32(sums, int8x16_t(weights), int8x16_t(x));

@@ -60,6 +60,14 @@ TURNOUT_INLINE void store_fp16(void* target, Floats values) {
   store_halves(target, codes);
 }
 
+/// `doubled_e2m1` by arithmetic, as SSE2 cannot look bytes up.
+TURNOUT_INLINE Bytes double_e2m1(Bytes codes) {
+  const Bytes index = codes & 7;
+  const Bytes magnitude = index + ((index > 4) & (index - 4)) + ((index == 7) & 2);
+  const Bytes is_negative = codes > 7;
+  return (magnitude ^ is_negative) - is_negative;
+}
+
 TURNOUT_INLINE Shorts even_products(Ints weights, Ints x) {
   return (Shorts(weights) & 0xFF) * (Shorts(Halves(x) << 8) >> 8);
 }

@@ -103,11 +103,7 @@ struct E2m1ToFloat : Decoder<128> {
 
   TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int part, Ints) {
     const Bytes codes = Bytes(Nibbles::get(step, half, first, 0, Ints{}));
-    // Doubled, the magnitudes are the integers 0, 1, 2, 3, 4, 6, 8, 12.
-    const Bytes index = codes & 7;
-    const Bytes doubled = index + ((index > 4) & (index - 4)) + ((index == 7) & 2);
-    const Bytes is_negative = codes > 7;
-    return byte_to_float((doubled ^ is_negative) - is_negative, part);
+    return byte_to_float(double_e2m1(codes), part);
   }
 };
 

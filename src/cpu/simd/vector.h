@@ -6,6 +6,7 @@
 //     load_fp16, load_e4m3                        widen floats; E4M3 comes over 256, without NaN
 //     converts_fp16                               whether `load_fp16` is one instruction
 //     store_bytes, store_halves, store_fp16       the reverse
+//     double_e2m1                                 E2M1 codes, one to a byte, to twice their values
 //     dot_bytes, byte_bias                        add (unsigned - 128 + byte_bias) * signed, by
 //     fours dot_nibbles, NibbleSums, widen              the same for codes below 16, over up to 32
 //     inputs float_rows, integer_rows, tile_pairs        the shape of a register tile
@@ -38,6 +39,8 @@ template <class T>
 TURNOUT_INLINE void store(void* target, T value) {
   std::memcpy(target, &value, sizeof(T));
 }
+
+constexpr int8_t doubled_e2m1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 TURNOUT_INLINE Floats splat(float value) { return value - Floats{}; }
 TURNOUT_INLINE Ints splat(int32_t value) { return value - Ints{}; }
