@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 from support.backend import EMULATED_DIR, Backend, both_products
-from support.checks import assert_equal, assert_same_bits
+from support.checks import TIGHT, assert_equal, assert_rows_close, assert_same_bits
 from support.weights import (
     HALF_TYPES,
     INT4,
@@ -21,7 +21,7 @@ from support.weights import (
 )
 
 import turnout
-from turnout import _native
+from turnout import _native, _reference
 
 SCHEDULES = {"streaming": 1, "wide": 2}
 FORMATS = (*PAIRS, *(replace(INT4, compute=c, group_size=32) for c in (None, "int8", "fp8")))
@@ -51,7 +51,9 @@ def layer(backend, format, dtype):
     """Only FP8 rounds a sum here, in the second product. The emulation rounds as the GPU does."""
     up, gate = (integer_weight(format, (3, 96, 160), dtype, largest=1) for _ in range(2))
     down = integer_weight(format, (3, 160, 96), dtype, largest=1)
-    x = torch.randint(-1, 2, (37, 160)).to(dtype)
+    # Integers often lie on a rounding tie, so x must be quantized with a scale that is exact.
+    unit = {None: 1, "int8": 127 / 128, "fp8": 448 / 512}[format.compute]
+    x = (torch.randint(-1, 2, (37, 160)) * unit).to(dtype)
     ids = torch.randint(-1, 3, (37, 2))
     weights = torch.randint(1, 4, (37, 2)) / 64
 
@@ -59,7 +61,10 @@ def layer(backend, format, dtype):
         return turnout.Experts(up, down, gate, "relu", format.compute)(x, ids, weights)
 
     y = backend.once(call, x, ids, weights, up, down, gate)
-    assert y.any() and y.isfinite().all()
+    reference = _reference.Experts(
+        up, down, gate, lambda g, u: g.relu() * u, compute=format.compute, block=format.block
+    )
+    assert_rows_close(y, reference(x, ids, weights), TIGHT)
     return y
 
 

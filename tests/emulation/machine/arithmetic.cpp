@@ -28,6 +28,16 @@ uint32_t narrow_e4m3(float value) { return std::isnan(value) ? 0x7F : float_to_e
 
 float canonical(float value) { return std::isnan(value) ? float_nan() : value; }
 
+// An inexact sum gets an odd last bit, so that narrowing it later rounds as if only once.
+float sum_rounded_to_odd(double a, double b) {
+  const double sum = a + b;
+  const auto near = static_cast<float>(sum);
+  const double lost = std::abs(a) > std::abs(b) ? (a - sum) + b : (b - sum) + a;
+  const double rest = (sum - near) + lost;
+  if (!std::isfinite(near) || rest == 0 || float_to_bits(near) % 2 == 1) return near;
+  return std::nextafter(near, rest > 0 ? HUGE_VALF : -HUGE_VALF);
+}
+
 float flush(float value) {
   return std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(0.0F, value) : canonical(value);
 }
@@ -56,6 +66,15 @@ uint32_t multiply_pair(uint32_t a, uint32_t b) {
 }
 
 template <class T>
+uint32_t multiply_add_pair(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    const double product = double{widen<T>(a >> shift)} * widen<T>(b >> shift);
+    return narrow<T>(sum_rounded_to_odd(product, widen<T>(c >> shift)));
+  };
+  return half(0) | half(16) << 16;
+}
+
+template <class T>
 uint32_t narrow_pair(float low, float high) {
   return narrow<T>(low) | narrow<T>(high) << 16;
 }
@@ -71,6 +90,8 @@ template uint32_t subtract_pair<bf16>(uint32_t, uint32_t);
 template uint32_t subtract_pair<f16>(uint32_t, uint32_t);
 template uint32_t multiply_pair<bf16>(uint32_t, uint32_t);
 template uint32_t multiply_pair<f16>(uint32_t, uint32_t);
+template uint32_t multiply_add_pair<bf16>(uint32_t, uint32_t, uint32_t);
+template uint32_t multiply_add_pair<f16>(uint32_t, uint32_t, uint32_t);
 template uint32_t narrow_pair<bf16>(float, float);
 template uint32_t narrow_pair<f16>(float, float);
 template FloatPair widen_pair<bf16>(uint32_t);

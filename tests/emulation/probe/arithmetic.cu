@@ -24,6 +24,7 @@ enum class Operation {
   repeat_high,
   subtract_pair,
   multiply_pair,
+  multiply_add_pair,
   narrow_pair,
   widen_pair,
   narrow_e4m3_pair,
@@ -53,6 +54,7 @@ TURNOUT_DEVICE uint64_t apply(Operation operation, Operands in) {
     case Operation::repeat_high: return ptx::repeat_half<1>(in.a);
     case Operation::subtract_pair: return ptx::subtract_pair<T>(in.a, in.b);
     case Operation::multiply_pair: return ptx::multiply_pair<T>(in.a, in.b);
+    case Operation::multiply_add_pair: return ptx::multiply_add_pair<T>(in.a, in.b, in.c);
     case Operation::narrow_pair: return ptx::narrow_pair<T>(x, y);
     case Operation::narrow_e4m3_pair: return ptx::narrow_e4m3_pair(x, y);
     case Operation::widen_e4m3_pair: return ptx::widen_e4m3_pair(static_cast<uint16_t>(in.a >> 16));
@@ -139,6 +141,16 @@ void probe_pairs(const std::string& type, NumberFormat format) {
   };
   expect<T>("subtract_pair " + type, Operation::subtract_pair, pairwise(std::minus<double>()));
   expect<T>("multiply_pair " + type, Operation::multiply_pair, pairwise(std::multiplies<double>()));
+  expect<T>("multiply_add_pair " + type, Operation::multiply_add_pair, [=](Operands in) {
+    const auto half = [&](int shift) {
+      const double product = format.decode(in.a >> shift) * format.decode(in.b >> shift);
+      const double addend = format.decode(in.c >> shift);
+      // A product may be a tie, which an addend too small for a double still breaks.
+      const bool lost = std::isfinite(product) && addend != 0 && product + addend == product;
+      return format.encode(lost ? std::nextafter(product, addend * HUGE_VAL) : product + addend);
+    };
+    return half(16) << 16 | half(0);
+  });
   expect<T>("narrow_pair " + type, Operation::narrow_pair, [=](Operands in) {
     return format.encode(real(in.b)) << 16 | format.encode(real(in.a));
   });

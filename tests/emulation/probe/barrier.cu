@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(threads, 1) hand_over(const Params params) {
   const tile::SharedAddress empty = ptx::shared_address(&mailbox.empty);
   if (thread == 0) {
     ptx::mbarrier_init(full, 128);
-    ptx::mbarrier_init(empty, 256);
+    ptx::mbarrier_init(empty, 256 / 32);
   }
   ptx::block_sync();
   if (thread >= 256) {
@@ -83,7 +83,8 @@ __global__ void __launch_bounds__(threads, 1) hand_over(const Params params) {
     for (int round = 0; round < rounds; ++round) {
       ptx::mbarrier_wait(full, round % 2);
       params.out[round * 256 + thread] = mailbox.values[thread * 5 % 128];
-      ptx::mbarrier_arrive(empty);
+      ptx::warp_sync();
+      ptx::mbarrier_arrive(empty, thread % 32 == round);
     }
   }
 }

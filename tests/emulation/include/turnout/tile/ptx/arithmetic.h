@@ -22,6 +22,8 @@ uint32_t subtract_pair(uint32_t a, uint32_t b);
 template <class T>
 uint32_t multiply_pair(uint32_t a, uint32_t b);
 template <class T>
+uint32_t multiply_add_pair(uint32_t a, uint32_t b, uint32_t c);
+template <class T>
 uint32_t narrow_pair(float low, float high);
 template <class T>
 FloatPair widen_pair(uint32_t pair);
