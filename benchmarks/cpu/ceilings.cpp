@@ -11,6 +11,8 @@
 namespace {
 
 using Line = int64_t __attribute__((vector_size(64), aligned(1)));
+using Ints = int32_t __attribute__((vector_size(64)));
+using Floats = float __attribute__((vector_size(64)));
 
 volatile int64_t sink;
 
@@ -39,25 +41,24 @@ double read_streams(const Line* lines, size_t count, int threads) {
 }
 
 /// `dot(sum, operand)` does `operations` operations. Enough sums are in flight to hide its latency.
-template <class Dot>
+template <class Vector, class Dot>
 double rate_of(const Dot& dot, int operations, int threads) {
-  using Vector = int32_t __attribute__((vector_size(64)));
   constexpr int chains = 24;
   constexpr int rounds = 1 << 20;
   const double start = clock_seconds(threads);
 #pragma omp parallel num_threads(threads)
   {
-    const Vector operand = Vector{} + static_cast<int32_t>(0x3F813F83 + (sink & 15));
+    const Ints operand = Ints{} + static_cast<int32_t>(0x3F813F83 + (sink & 15));
     Vector sums[chains];
 #pragma GCC unroll 24
-    for (int i = 0; i < chains; ++i) sums[i] = operand + i;
+    for (int i = 0; i < chains; ++i) sums[i] = Vector(operand + i);
     for (int round = 0; round < rounds; ++round) {
 #pragma GCC unroll 24
       for (int i = 0; i < chains; ++i) sums[i] = Vector(dot(sums[i], operand));
     }
 #pragma GCC unroll 24
-    for (int i = 1; i < chains; ++i) sums[0] ^= sums[i];
-    sink = sums[0][0];
+    for (int i = 1; i < chains; ++i) sums[0] -= sums[i];
+    sink = Ints(sums[0])[0];
   }
   return 1.0 * operations * chains * rounds * threads / (clock_seconds(threads) - start);
 }
@@ -82,7 +83,7 @@ double int8_rate([[maybe_unused]] int threads) {
   const auto dot = [](auto sum, auto x) {
     return _mm512_dpbusd_epi32(__m512i(sum), __m512i(x), __m512i(x));
   };
-  return rate_of(dot, 128, threads);
+  return rate_of<Ints>(dot, 128, threads);
 #else
   return 0;
 #endif
@@ -93,7 +94,7 @@ double bfloat16_rate([[maybe_unused]] int threads) {
   const auto dot = [](auto sum, auto x) {
     return _mm512_dpbf16_ps(__m512(sum), __m512bh(x), __m512bh(x));
   };
-  return rate_of(dot, 64, threads);
+  return rate_of<Floats>(dot, 64, threads);
 #else
   return 0;
 #endif

@@ -143,6 +143,7 @@ def compare(
     shape, generator = weights.shape, torch.Generator().manual_seed(tokens)
     x = torch.randn(tokens, shape.hidden, generator=generator).bfloat16()
     routings = random_logits(shape, 8 if tokens <= 8 else 1, tokens, "uniform", generator)
+    warm_up = random_logits(shape, 1, tokens, "uniform", generator)[0]
     parts = weights.projections()
     expected = _reference.Experts(parts["up"], parts["down"], parts["gate"])(
         x[:CHECKED_TOKENS], *_reference.route(routings[0, :CHECKED_TOKENS], shape.top_k)
@@ -154,10 +155,12 @@ def compare(
 
     clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
     seconds, bandwidth, rate = [math.inf] * len(sides), 0.0, 0.0
-    for _ in range(rounds):
+    for _ in range(rounds * (4 if tokens <= 8 else 2 if tokens <= 64 else 1)):
         bandwidth, rate = map(max, (bandwidth, rate), peers.ceilings(ggml_type))
         for index, side in enumerate(sides):
             given, each = x.to(side.x_type), list(routings)
+            if tokens <= 8:  # The ceilings have pushed every side's code out of the caches.
+                side.run(given, warm_up)
             start = clock()
             for logits in each:
                 side.run(given, logits)
@@ -181,7 +184,7 @@ def main() -> None:
     parser.add_argument("--type", nargs="+", default=list(BITS), choices=list(BITS))
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 64, 512])
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5, help="more are run for few tokens")
     parser.add_argument("--peers", type=Path, default=Path(__file__).parents[2] / "build/peers")
     options = parser.parse_args()
     if not all(find_shape(model).gated for model in options.model):
