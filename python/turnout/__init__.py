@@ -2,6 +2,7 @@
 
 from turnout import compat
 from turnout._activation import Activation
+from turnout._checkpoint import CheckpointError, from_pretrained
 from turnout._experts import Experts
 from turnout._linear import grouped_linear, int8_linear, linear
 from turnout._moe import MoE
@@ -9,17 +10,20 @@ from turnout._packed import PackedWeight, prepack
 from turnout._quantize import quantize
 from turnout._quantized import QuantizedWeight
 from turnout._routing import Plan, plan, route
+from turnout.integrations import _register
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Activation",
+    "CheckpointError",
     "Experts",
     "MoE",
     "PackedWeight",
     "Plan",
     "QuantizedWeight",
     "compat",
+    "from_pretrained",
     "grouped_linear",
     "int8_linear",
     "linear",
@@ -28,3 +32,5 @@ __all__ = [
     "quantize",
     "route",
 ]
+
+_register.register()

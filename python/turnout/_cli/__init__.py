@@ -7,7 +7,10 @@ import sys
 import typer
 
 from turnout._cli.bench import bench
+from turnout._cli.generate import generate
 from turnout._cli.info import info
+from turnout._cli.quantize import quantize
+from turnout._cli.verify import verify
 
 app = typer.Typer(
     help="Mixture-of-experts layers on quantized weights.",
@@ -18,6 +21,9 @@ app = typer.Typer(
 )
 app.command()(info)
 app.command()(bench)
+app.command()(generate)
+app.command()(quantize)
+app.command()(verify)
 
 
 def main() -> None:

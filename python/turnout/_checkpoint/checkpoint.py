@@ -1,0 +1,215 @@
+"""Matches a checkpoint's tensors with the model that its config describes."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+
+from turnout._arguments import FLOAT_TYPES
+from turnout._checkpoint import CheckpointError, methods, skeleton
+from turnout._checkpoint.files import HUB_OPTIONS, Tensors, find_folder, read_json
+from turnout._checkpoint.stored import Stored, ceil_div, check_scales
+from turnout._quantized import QuantizedWeight
+from turnout._spec import Weight
+from turnout.integrations._projection import Projection
+from turnout.integrations._sites import Expert, Site, find_sites
+
+ROLE_NAMES = {
+    "gate": ("gate_proj", "w1"),
+    "up": ("up_proj", "w3", "wi"),
+    "down": ("down_proj", "w2", "wo"),
+}
+# Any of these stands for the projection's `.weight`.
+_PARTS = re.compile(r"\.(qweight|qzeros|scales|weight_packed|weight_scale|weight_scale_inv)$")
+# Tables that models now compute, and the scales of an 8-bit cache, which stays in 16 bits here.
+_NOT_NEEDED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(k|v|q|kv|prob)_scale$")
+
+
+class Checkpoint:
+    """Reads any weight of the model, checked, by its name in the model."""
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        types: Sequence[torch.dtype] = FLOAT_TYPES,
+        /,
+        **options: Any,
+    ) -> None:
+        """`options` are the Hub's, `dtype`, `config` and its fields.
+
+        Without `dtype` the model has the config's type if that is among `types`, else bfloat16.
+        """
+        hub_options = {
+            key: options.pop(key) for key in (*HUB_OPTIONS, "subfolder") & options.keys()
+        }
+        self.folder = find_folder(name, **hub_options)
+        file = self.folder / "config.json"
+        fields = read_json(file)
+        quantization = skeleton.take_quantization(fields)
+        self.method_name, self.method = methods.find_method(self.folder, quantization)
+        self.tensors = Tensors(self.folder)
+
+        dtype, config = options.pop("dtype", None), options.pop("config", None)
+        if config is None:
+            config = skeleton.make_config(file, fields, len(self.tensors.names), options)
+        config.name_or_path = str(name)
+        self.dtype = dtype or (config.dtype if config.dtype in types else torch.bfloat16)
+        self.model = skeleton.make_model(file, config, self.dtype)
+        self.sites = find_sites(self.model)
+        if any(0 in (site.count, site.hidden, site.inner) for site in self.sites):
+            raise CheckpointError(f"{file} describes experts of size zero; correct it")
+        inside = tuple(f"{site.path}." for site in self.sites)
+        # Everything but the routed experts, on the meta device.
+        self.others: dict[str, Tensor] = {
+            key: value
+            for key, value in self.model.state_dict().items()
+            if not key.startswith(inside)
+        }
+        self._names = self._match_names()
+
+    def _match_names(self) -> dict[str, str]:
+        """Names in the file, by the names that transformers' rules for the family give them."""
+        rules = [
+            r for r in get_model_conversion_mapping(self.model) if isinstance(r, WeightRenaming)
+        ]
+        prefix, result = f"{self.model.base_model_prefix}.", dict[str, str]()
+        roots = {key.partition(".")[0] for key in self.others}
+        for name in dict.fromkeys(_PARTS.sub(".weight", name) for name in self.tensors.names):
+            key = name
+            for rule in rules:
+                key = rule.rename_source_key(key)[0]
+            if name in self.others and key not in self.others:
+                key = name
+            if key.partition(".")[0] not in roots:  # Saved from the model with or without a head.
+                key = key.removeprefix(prefix) if key.startswith(prefix) else prefix + key
+            result.setdefault(key, name)
+        return result
+
+    def has(self, key: str) -> bool:
+        return key in self._names
+
+    def name(self, key: str) -> str:
+        """The name in the file of the model's tensor `key`."""
+        return self._names.get(key, key)
+
+    def tied_to(self, key: str) -> str | None:
+        """A tensor in the file that the model shares with `key`."""
+        ties = self.model.all_tied_weights_keys
+        source = ties.get(key, key)
+        group = [source, *(target for target in ties if ties[target] == source)]
+        return next((other for other in group if self.has(other)), None)
+
+    def _stored(self, key: str, shape: tuple[int, ...]) -> Stored:
+        return Stored(self.tensors, self.name(key).removesuffix(".weight"), *shape)
+
+    def read_other(self, key: str) -> Tensor | Projection:
+        """A tensor that is not a routed expert's: as it is, or a projection if it is quantized."""
+        like, name = self.others[key], self.name(key)
+        if like.dim() == 2 and name.endswith(".weight") and like.is_floating_point():
+            stored = self._stored(key, like.shape)
+            projection = methods.read_projection(self.method, stored)
+            if isinstance(projection.weight, Tensor):
+                return projection.weight
+            if f"{key.removesuffix('weight')}bias" not in self.others:
+                self._skip_zero_bias(stored)
+            return projection
+        integers = (torch.int64, torch.int32, like.dtype)
+        return self.tensors.read(
+            name, [like.shape], FLOAT_TYPES if like.is_floating_point() else integers
+        )
+
+    def _skip_zero_bias(self, stored: Stored) -> None:
+        """AutoGPTQ gave every layer a bias."""
+        if stored.has("bias") and stored.read("bias", FLOAT_TYPES, (stored.outputs,)).any():
+            stored.fail("bias", "is not zero, but the config gives this layer no bias")
+
+    def _stacked_key(self, site: Site, role: str) -> str | None:
+        key = f"{site.path}.{site.parameter(role)}"
+        return key if self.has(key) or self.has(f"{key}_blocks") else None
+
+    def expert_key(self, site: Site, index: int, role: str) -> str | None:
+        """None where the file stacks the layer's experts."""
+        if self._stacked_key(site, role):
+            return None
+        forms = [
+            f"{site.path}.{start}{{}}.{leaf}.weight"
+            for start in ("", "expert_")
+            for leaf in ROLE_NAMES[role]
+        ]
+        # A missing expert is reported under the name that its neighbours have.
+        for example in (index, 0, site.count - 1):
+            for form in forms:
+                if self.has(form.format(example)):
+                    return form.format(index)
+        return forms[0].format(index)
+
+    def expert_name(self, site: Site, index: int, role: str) -> str:
+        """In the file, for messages."""
+        return self.name(self.expert_key(site, index, role) or str(self._stacked_key(site, role)))
+
+    def _stacked_roles(self, site: Site, key: str, index: int) -> Expert:
+        """One expert's share of a tensor that holds a whole layer's."""
+        roles = [role for role in site.roles if self._stacked_key(site, role) == key]
+        outputs, inputs = site.shape(roles[0])
+        outputs *= len(roles)
+        rows, read = [site.rows(role) for role in roles], self.tensors.read
+        weights: list[Weight]
+        if self.has(key):
+            shape = (inputs, outputs) if site.transposed else (outputs, inputs)
+            matrix = read(self.name(key), [(site.count, *shape)], FLOAT_TYPES, index)
+            weights = [(matrix.T if site.transposed else matrix)[each] for each in rows]
+        else:
+            grid, name = (site.count, outputs, ceil_div(inputs, 32)), self.name(f"{key}_scales")
+            codes = read(self.name(f"{key}_blocks"), [(*grid, 16)], [torch.uint8], index).flatten(1)
+            scales = check_scales(self.tensors, name, read(name, [grid], [torch.uint8], index))
+            codes = codes[:, : ceil_div(inputs, 2)]
+            weights = [QuantizedWeight("mxfp4", codes[each], scales[each]) for each in rows]
+        bias = None
+        if site.has_bias:
+            bias = read(self.name(f"{key}_bias"), [(site.count, outputs)], FLOAT_TYPES, index)
+        return {
+            role: Projection(weight, None if bias is None else bias[each])
+            for role, weight, each in zip(roles, weights, rows, strict=True)
+        }
+
+    def read_expert(self, site: Site, index: int) -> Expert:
+        expert: Expert = {}
+        for role in site.roles:
+            if stacked := self._stacked_key(site, role):
+                if role not in expert:
+                    expert |= self._stacked_roles(site, stacked, index)
+                continue
+            stored = self._stored(str(self.expert_key(site, index, role)), site.shape(role))
+            expert[role] = methods.read_projection(self.method, stored)
+            if site.has_bias:
+                expert[role].bias = stored.read("bias", FLOAT_TYPES, (stored.outputs,))
+            else:
+                self._skip_zero_bias(stored)
+        return expert
+
+    def unused(self) -> list[str]:
+        """Call after reading all of the model."""
+        patterns = [*_NOT_NEEDED, *(self.model._keys_to_ignore_on_load_unexpected or ())]
+        config = self.model.config.get_text_config()
+        extra_layers = getattr(config, "num_nextn_predict_layers", None)
+        if isinstance(extra_layers, int):  # For speculative decoding, after the model's own.
+            first = config.num_hidden_layers
+            patterns += [rf"\.layers\.{first + i}\." for i in range(min(extra_layers, first))]
+        expected = re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
+        return sorted(name for name in self.tensors.unread if not expected.search(name))
+
+    def check_all_used(self) -> None:
+        if unused := self.unused():
+            more = f" (nor have {len(unused) - 1} more)" if len(unused) > 1 else ""
+            self.tensors.fail(
+                unused[0],
+                f"has no place in the model that config.json describes{more}; ignoring it could "
+                "give wrong results, so correct the config or remove the tensor",
+            )

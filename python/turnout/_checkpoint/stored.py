@@ -1,0 +1,146 @@
+"""The tensors of one projection, and the pieces of decoding that formats share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from turnout._arguments import FLOAT_TYPES
+from turnout._checkpoint.files import Tensors
+from turnout._formats import GROUP_SIZES
+from turnout._quantized import QuantizedWeight
+from turnout.integrations._projection import Projection
+
+E4M3 = torch.float8_e4m3fn
+BLOCK = 128
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def check_scales(tensors: Tensors, name: str, scales: Tensor) -> Tensor:
+    """Bytes are E8M0, whose NaN is 255."""
+    bad = scales == 255 if scales.dtype == torch.uint8 else ~scales.float().isfinite()
+    if bad.any():
+        place = bad.nonzero()[0].tolist()
+        tensors.fail(name, f"holds a scale that is not finite, at {place}; quantize it again")
+    return scales
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The tensors named `stem`.SOMETHING, which should make a matrix [outputs, inputs]."""
+
+    tensors: Tensors
+    stem: str
+    outputs: int
+    inputs: int
+
+    def has(self, suffix: str) -> bool:
+        return f"{self.stem}.{suffix}" in self.tensors
+
+    def fail(self, suffix: str, problem: str) -> NoReturn:
+        self.tensors.fail(f"{self.stem}.{suffix}", problem)
+
+    def read(self, suffix: str, types: Sequence[torch.dtype], *shapes: Sequence[int]) -> Tensor:
+        return self.tensors.read(f"{self.stem}.{suffix}", shapes, types)
+
+    def scales(self, suffix: str, types: Sequence[torch.dtype], *shapes: Sequence[int]) -> Tensor:
+        scales = self.read(suffix, types, *shapes)
+        return check_scales(self.tensors, f"{self.stem}.{suffix}", scales)
+
+    def positive(self, suffix: str) -> Tensor:
+        """One scale for a whole matrix or its input, as a float32 scalar."""
+        scale = self.scales(suffix, FLOAT_TYPES, (), (1,), (1, 1)).float().reshape(())
+        if not (scale > 0 and (1 / scale).isfinite()):
+            self.fail(suffix, f"is {float(scale)}, but must be positive; quantize it again")
+        return scale
+
+    def row_scales(self, suffix: str) -> Tensor:
+        """[outputs, 1], or [1, 1] where the matrix has one."""
+        shapes = (self.outputs, 1), (self.outputs,), (), (1,), (1, 1)
+        return self.scales(suffix, FLOAT_TYPES, *shapes).reshape(-1, 1)
+
+    def block_fp8(self, codes: Tensor, suffix: str) -> QuantizedWeight:
+        grid = ceil_div(self.outputs, BLOCK), ceil_div(self.inputs, BLOCK)
+        scales = self.scales(suffix, (*FLOAT_TYPES, torch.float8_e8m0fnu, torch.uint8), grid)
+        if scales.dtype not in FLOAT_TYPES:
+            scales = scales.view(torch.float8_e8m0fnu).float()
+        return QuantizedWeight("fp8_block", codes, scales)
+
+    def fp4(self, codes: str, scales: str, global_scale: Tensor | None = None) -> QuantizedWeight:
+        """NVFP4 with a global scale, and MXFP4 without."""
+        shape = self.outputs, ceil_div(self.inputs, 2)
+        data = self.read(codes, (torch.uint8, torch.int8), shape).view(torch.uint8)
+        if global_scale is None:
+            grid = self.outputs, ceil_div(self.inputs, 32)
+            exponents = self.scales(scales, (torch.uint8, torch.float8_e8m0fnu), grid)
+            return QuantizedWeight("mxfp4", data, exponents.view(torch.uint8))
+        steps = self.scales(scales, (E4M3,), (self.outputs, ceil_div(self.inputs, 16)))
+        return QuantizedWeight("nvfp4", data, steps, global_scales=global_scale)
+
+    def groups(self, group_size: int) -> int:
+        """A group size of -1 or 0 means a whole row."""
+        return ceil_div(self.inputs, group_size) if group_size > 0 else 1
+
+    def input_order(self, suffix: str, group_size: int) -> Tensor | None:
+        """The permutation that makes groups contiguous, or None if they are."""
+        index = self.read(suffix, (torch.int32, torch.int64), (self.inputs,))
+        natural = torch.arange(self.inputs) // (group_size if group_size > 0 else self.inputs)
+        if (index == natural).all() or (index == -1).all():
+            return None
+        groups, order = index.sort(stable=True)
+        if (groups != natural).any():
+            self.fail(suffix, f"does not put {group_size} inputs in each group; quantize it again")
+        return order.int()
+
+    def integers(
+        self,
+        bits: int,
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None,
+        group_size: int,
+        order: Tensor | None = None,
+    ) -> Projection:
+        """From unsigned bytes: `codes` [out, in] and `zeros` [out, group], one value in each."""
+        if scales.shape[1] == 1:
+            group_size = 0
+        elif group_size not in GROUP_SIZES:
+            size = next((size for size in GROUP_SIZES[::-1] if group_size % size == 0), None)
+            if size is None:
+                suffix = "scales" if self.has("scales") else "weight_scale"
+                self.fail(suffix, f"has groups of {group_size}; Turnout reads multiples of 32")
+            columns = torch.arange(ceil_div(self.inputs, size)) * size // group_size
+            scales, zeros = scales[:, columns], None if zeros is None else zeros[:, columns]
+            group_size = size
+        if order is not None:
+            codes = codes.index_select(1, order)
+        if bits == 4:
+            codes = torch.nn.functional.pad(codes, (0, self.inputs % 2))
+            codes = codes[:, ::2] | codes[:, 1::2] << 4
+        else:
+            codes, zeros = flip_sign(codes), None if zeros is None else flip_sign(zeros)
+        weight = QuantizedWeight(
+            f"int{bits}", codes, scales, zeros=zeros, group_size=group_size, in_features=self.inputs
+        )
+        return Projection(weight, order=order)
+
+
+def flip_sign(values: Tensor) -> Tensor:
+    """Turns bytes that are offset by 128 into two's complement, or back."""
+    other = torch.int8 if values.dtype == torch.uint8 else torch.uint8
+    return (values.view(torch.uint8) ^ 128).view(other)
+
+
+def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` fields of each row of int32 words, lowest first, as bytes."""
+    fields = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
+    if bits == 4:
+        fields = torch.stack((fields & 15, fields >> 4), dim=-1).flatten(1)
+    return fields[:, :count]

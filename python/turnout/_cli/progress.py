@@ -1,0 +1,54 @@
+"""What the commands on models share: progress on standard error, and results as plain text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from turnout._arguments import check_device
+
+Model = Annotated[str, typer.Argument(help="A folder, or a model's name on the Hugging Face Hub.")]
+Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, or auto for a GPU if there is one.")]
+Compute = Annotated[str, typer.Option(help="The activations' type: auto, none, int8 or fp8.")]
+
+
+def pick_device(name: str) -> str:
+    if name.lower() == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    return str(check_device(name.lower()))
+
+
+def pick_compute(name: str) -> str | None:
+    return None if name.lower() == "none" else name.lower()
+
+
+class Report:
+    def __init__(self, bars: Progress) -> None:
+        self._bars = bars
+
+    def stage(self, title: str, steps: int) -> Callable[[], None]:
+        for task in self._bars.task_ids:
+            self._bars.remove_task(task)
+        if self._bars.disable:
+            self._bars.console.out(f"{title}...", highlight=False)
+        task = self._bars.add_task(title, total=steps)
+        return lambda: self._bars.advance(task)
+
+    def line(self, text: str) -> None:
+        self._bars.stop()
+        print(text, flush=True)
+        self._bars.start()
+
+
+@contextmanager
+def reporting() -> Iterator[Report]:
+    console = Console(stderr=True)
+    hidden = not console.is_terminal
+    with Progress(console=console, transient=True, redirect_stdout=False, disable=hidden) as bars:
+        yield Report(bars)

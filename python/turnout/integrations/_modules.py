@@ -1,0 +1,82 @@
+"""The modules that take the place of a model's experts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from turnout._routing import plan
+from turnout.integrations._projection import PackedProjection
+
+
+class StagedExperts(nn.Module):
+    """Experts as separate grouped products, with the model's own activation between them.
+
+    This runs what the fused layer cannot: act-order, a gate whose format or input scale is not that
+    of its up projection, and any activation.
+    """
+
+    def __init__(
+        self,
+        projections: dict[str, PackedProjection],
+        activate: Callable[[Tensor | None, Tensor], Tensor],
+        weights_on_input: bool,
+    ) -> None:
+        super().__init__()
+        self.gate, self.up = projections.get("gate"), projections["up"]
+        self.down = projections["down"]
+        self.activate = activate
+        self.weights_on_input = weights_on_input
+        self.num_experts = self.up.packed().shape[0]
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        routes = plan(ids, self.num_experts)
+        # Rows past the last expert's are never multiplied, so any valid index serves for them.
+        groups = routes.offsets, routes.packed_expert.clamp(0, self.num_experts - 1)
+        rows = x[routes.packed_token.clamp(min=0)]
+        if self.weights_on_input:
+            rows = (rows * weights.flatten()[routes.packed_slot.clamp(min=0), None]).to(x.dtype)
+        gate = None if self.gate is None else self.gate.grouped(rows, *groups)
+        rows = self.down.grouped(self.activate(gate, self.up.grouped(rows, *groups)), *groups)
+
+        inverse = routes.inverse.view(ids.shape)
+        results = rows[inverse.clamp(min=0)].float()  # [token, slot, hidden]
+        if not self.weights_on_input:
+            results = results * weights[..., None]
+        return results.masked_fill(inverse[..., None] < 0, 0).sum(1).to(x.dtype)
+
+
+class RoutedExperts(nn.Module):
+    """A layer's experts, with transformers' signature. Experts of one format share a part."""
+
+    local_ids: Tensor | None
+
+    def __init__(self, parts: Sequence[nn.Module], local_ids: Tensor | None) -> None:
+        """`local_ids` [part, expert] is each expert's index in a part, or -1, with a last -1."""
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
+        self.register_buffer("local_ids", local_ids, persistent=False)
+
+    def expert_ids(self, top_k_index: Tensor) -> Tensor:
+        return top_k_index
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        ids = self.expert_ids(top_k_index)
+        if self.local_ids is None:
+            result: Tensor = self.parts[0](hidden_states, ids, top_k_weights)
+            return result
+        ids = ids.clamp(-1, self.local_ids.shape[1] - 1)
+        outputs = [
+            part(hidden_states, self.local_ids[index][ids], top_k_weights)
+            for index, part in enumerate(self.parts)
+        ]
+        return torch.stack(outputs).sum(0)
+
+
+class SwitchExperts(RoutedExperts):
+    def expert_ids(self, top_k_index: Tensor) -> Tensor:
+        """Switch's router gives one-hot rows, which are all zero for a token over capacity."""
+        chosen, ids = top_k_index.max(-1)
+        return ids.masked_fill(chosen == 0, -1)
