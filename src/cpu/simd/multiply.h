@@ -17,6 +17,9 @@ struct RegisterTile {
   static constexpr int vectors = 2 * pairs;
   static constexpr int strips = half_channels / (pairs * lanes);
   static constexpr int x_step_bytes = Products::parts * 4;
+  /// Few rows are bound by memory, which streams best when prefetches come 8 lines at a time.
+  static constexpr int steps_per_prefetch = std::clamp(
+      Rows <= 4 ? 8 * cache_line * strips / Codes::step_bytes : 4, 1, smallest_group / step_inputs);
 
   const std::byte* rows[Rows];
   int64_t first;  ///< The tile's first channel within each half.
@@ -54,7 +57,7 @@ struct RegisterTile {
     TURNOUT_KEEP_LOOP
     do {
       prefetcher.advance();
-      const int64_t pause = x_offset + smallest_group / step_inputs * x_step_bytes;
+      const int64_t pause = x_offset + steps_per_prefetch * x_step_bytes;
       TURNOUT_KEEP_LOOP
       do {
         multiply_step(sums);
@@ -122,7 +125,8 @@ struct RegisterTile {
     RegisterTile self;
     TURNOUT_UNROLL
     for (int r = 0; r < Rows; ++r) self.rows[r] = tile.rows[first_row + r];
-    self.prefetcher = Prefetcher(tile, ahead, share, chunk.inputs / smallest_group * strips);
+    self.prefetcher =
+        Prefetcher(tile, ahead, share, chunk.inputs / (step_inputs * steps_per_prefetch) * strips);
     const int64_t terms = tile.product->terms_offset + chunk.first_group * 4;
     const bool term_is_scale = tile.product->has_block_scales;
     float* totals = tile.sums + first_row * panel_channels;
