@@ -33,6 +33,8 @@ struct Activation {
   float up_offset = 0.0F;
   float gate_softcap = 4.0F;
   float up_softcap = 25.0F;
+
+  friend bool operator==(const Activation&, const Activation&) = default;
 };
 
 }  // namespace turnout

@@ -68,7 +68,8 @@ class CudaBackend final : public Backend {
                         .packed_token = array(out.packed_token),
                         .packed_expert = array(out.packed_expert),
                         .packed_slot = array(out.packed_slot),
-                        .inverse = array(out.inverse)}},
+                        .inverse = array(out.inverse),
+                        .packed_rows = array(out.offsets) + num_experts}},
                stream_of(resources));
   }
 

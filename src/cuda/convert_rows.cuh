@@ -13,15 +13,34 @@ namespace turnout::cuda {
 
 inline constexpr int batch_pieces = 4;  ///< What a thread has in flight, and keeps in registers.
 
+/// Aligned 16-bit values, kept as they came.
+template <class T>
+struct NarrowBatch {
+  static constexpr int count = batch_pieces;
+  tile::Quad pairs[count];
+
+  TURNOUT_DEVICE Piece piece(int index) const { return widen_piece<T>(pairs[index]); }
+};
+
+/// Anything else, in as many registers.
+struct WideBatch {
+  static constexpr int count = batch_pieces / 2;
+  Piece pieces[count];
+
+  TURNOUT_DEVICE Piece piece(int index) const { return pieces[index]; }
+};
+
 /// The warps that share one row.
 class RowTeam {
  public:
   TURNOUT_DEVICE RowTeam(const ConvertParams& params, int block)
       : params_(params), threads_(params.row_warps * tile::warp_threads) {
     const int thread = static_cast<int>(threadIdx.x);
-    thread_ = thread % threads_;
-    row_ = block * (convert_warps / params.row_warps) + thread / threads_;
-    if (row_ < params.rows) expert_ = params.row_expert != nullptr ? params.row_expert[row_] : 0;
+    const int shift = __ffs(threads_) - 1;
+    thread_ = thread & (threads_ - 1);
+    row_ = block * (convert_warps * tile::warp_threads >> shift) + (thread >> shift);
+    if (row_ >= params.rows || (params.row_limit != nullptr && row_ >= *params.row_limit)) return;
+    expert_ = params.row_expert != nullptr ? params.row_expert[row_] : 0;
     if (expert_ < 0) return;
     columns_ = params.columns;
     source_row_ = params.gather != nullptr ? params.gather[row_] : row_;
@@ -39,18 +58,20 @@ class RowTeam {
   }
 
   /// The whole block calls this.
+  template <class Batch>
   TURNOUT_DEVICE void quantize() const {
     const bool by_block = params_.conversion == Conversion::block_scale;
     const bool measures = !by_block && !params_.static_scales.present();
-    const int batch_columns = batch_pieces * threads_ * piece_columns;
-    Piece batch[batch_pieces] = {};
+    const int batch_columns = Batch::count * threads_ * piece_columns;
+    Batch batch = {};
     float scale = 1.0F;
     if (measures) {
       uint32_t magnitude = 0;
       for (int first = 0; first < columns_; first += batch_columns) {
         load(batch, first);
 #pragma unroll
-        for (const Piece& piece : batch) magnitude = max(magnitude, magnitude_of(piece));
+        for (int i = 0; i < Batch::count; ++i)
+          magnitude = max(magnitude, magnitude_of(batch.piece(i)));
       }
       scale = scale_for(team_max(magnitude));
     } else if (!by_block && columns_ > 0) {
@@ -61,11 +82,11 @@ class RowTeam {
     for (int first = 0; first < columns_; first += batch_columns) {
       if (!measures || columns_ > batch_columns) load(batch, first);
 #pragma unroll
-      for (int i = 0; i < batch_pieces; ++i) {
+      for (int i = 0; i < Batch::count; ++i) {
         const int column = column_of(first, i);
-        if (column_of(first, i) - thread_ % 32 * piece_columns >= columns_) break;
-        const float factor = by_block ? 1.0F / scale_block(batch[i], column) : inverse;
-        if (column < columns_) store(batch[i], factor, column);
+        if (column - thread_ % 32 * piece_columns >= columns_) break;
+        const float factor = by_block ? 1.0F / scale_block(batch.piece(i), column) : inverse;
+        if (column < columns_) store(batch.piece(i), factor, column);
       }
     }
   }
@@ -76,31 +97,27 @@ class RowTeam {
   }
 
   /// Columns past the end read as zero.
-  TURNOUT_DEVICE void load(Piece (&batch)[batch_pieces], int first) const {
-    const Matrix& source = params_.source;
-    if (params_.vector_loads && source.dtype != DType::float32) {
-      tile::Quad pairs[batch_pieces] = {};
+  template <class T>
+  TURNOUT_DEVICE void load(NarrowBatch<T>& batch, int first) const {
 #pragma unroll
-      for (int i = 0; i < batch_pieces; ++i) {
-        if (column_of(first, i) < columns_) pairs[i] = quad_at<uint16_t>(column_of(first, i));
+    for (int i = 0; i < batch_pieces; ++i) {
+      const int column = column_of(first, i);
+      batch.pairs[i] = column < columns_ ? quad_at<uint16_t>(column) : tile::Quad{};
+    }
+  }
+
+  TURNOUT_DEVICE void load(WideBatch& batch, int first) const {
+#pragma unroll
+    for (int i = 0; i < WideBatch::count; ++i) {
+      const int column = column_of(first, i);
+      if (!params_.vector_loads || column >= columns_) {
+        batch.pieces[i] = gather_piece(column);
+        continue;
       }
+      const tile::Quad halves[2] = {quad_at<float>(column), quad_at<float>(column + 4)};
 #pragma unroll
-      for (int i = 0; i < batch_pieces; ++i) {
-        batch[i] = source.dtype == DType::bfloat16 ? widen_piece<tile::bf16>(pairs[i])
-                                                   : widen_piece<tile::f16>(pairs[i]);
-      }
-    } else if (params_.vector_loads) {
-#pragma unroll
-      for (int i = 0; i < batch_pieces * 2; ++i) {
-        const int column = column_of(first, i / 2) + i % 2 * 4;
-        const tile::Quad words = column < columns_ ? quad_at<float>(column) : tile::Quad{};
-#pragma unroll
-        for (int j = 0; j < 4; ++j)
-          batch[i / 2].value[i % 2 * 4 + j] = __uint_as_float(words.word[j]);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < batch_pieces; ++i) batch[i] = gather_piece(column_of(first, i));
+      for (int j = 0; j < piece_columns; ++j)
+        batch.pieces[i].value[j] = __uint_as_float(halves[j / 4].word[j % 4]);
     }
   }
 
@@ -138,7 +155,7 @@ class RowTeam {
     if (thread_ % tile::warp_threads == 0) by_warp[warp] = value;
     ptx::block_sync();
     return ptx::warp_max(
-        by_warp[warp - thread_ / tile::warp_threads + thread_ % params_.row_warps]);
+        by_warp[warp - thread_ / tile::warp_threads + (thread_ & (params_.row_warps - 1))]);
   }
 
   TURNOUT_DEVICE float scale_for(uint32_t magnitude) const {
@@ -202,8 +219,12 @@ TURNOUT_DEVICE void convert_block(const ConvertParams& params, int block) {
   const RowTeam team(params, block);
   if (params.conversion == Conversion::copy) {
     team.copy();
+  } else if (!params.vector_loads || params.source.dtype == DType::float32) {
+    team.quantize<WideBatch>();
+  } else if (params.source.dtype == DType::bfloat16) {
+    team.quantize<NarrowBatch<tile::bf16>>();
   } else {
-    team.quantize();
+    team.quantize<NarrowBatch<tile::f16>>();
   }
 }
 

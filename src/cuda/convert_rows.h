@@ -27,6 +27,7 @@ struct ConvertParams {
   Matrix scales = {};
   int32_t rows = 0;
   int32_t columns = 0;
+  const int32_t* row_limit = nullptr;   ///< If given, the device's own count of rows.
   const int32_t* gather = nullptr;      ///< row -> row of `source`
   const int32_t* row_expert = nullptr;  ///< Rows of expert -1 are skipped. Null means expert 0.
   Matrix static_scales = {};            ///< [expert]

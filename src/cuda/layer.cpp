@@ -44,6 +44,7 @@ struct Buffers {
     plan.packed_expert = workspace.take<int32_t>(rows);
     plan.inverse = workspace.take<int32_t>(rows);
     plan.packed_weight = workspace.take<float>(rows);
+    plan.packed_rows = workspace.take<int32_t>(1);
     plan.table = {workspace.take<RowTile>(most_row_tiles(rows, down.experts, 8)),
                   workspace.take<int32_t>(1)};
     inner = take_rows(workspace, inner_type(experts, dtype), rows, down.in_features);
@@ -91,6 +92,12 @@ class Layer {
     return gemm_shape(weight, product_type(weight, call_.out.dtype), rows_, tokens_, sm_count);
   }
 
+  void convert_packed_rows(ConvertParams params, bool release_early) const {
+    params.row_limit = buffers_.plan.packed_rows;
+    if (params.static_scales.present()) params.row_expert = buffers_.plan.packed_expert;
+    convert_rows(params, release_early, stream_);
+  }
+
   Tokens plan_and_prepare() const {
     const Matrix x = matrix_of(call_.x);
     const bool by_route = quantizes_by_route(experts_) && !call_.options.x_scales.present();
@@ -98,22 +105,21 @@ class Layer {
         prepare_input(x, by_route ? rows_ : tokens_, matrix_of(call_.options.x_scales),
                       matrix_of(experts_.up_static_scales), experts_.up, buffers_.input_room);
     const bool routes = call_.logits.present();
-    plan({.ids = routes ? buffers_.ids : matrix_of(call_.ids),
-          .weights = routes ? buffers_.weights : matrix_of(call_.weights),
-          .route = routes ? route_params(call_.logits, call_.routing) : RouteParams{},
-          .expert_map = matrix_of(call_.options.expert_map),
-          .expert_map_size = call_.options.expert_map.shape[0],
-          .tokens = static_cast<int32_t>(tokens_),
-          .top_k = call_.routing.top_k,
-          .experts = static_cast<int32_t>(experts_.up.spec.experts),
-          .chunk_counts = buffers_.chunk_counts,
-          .out = buffers_.plan,
-          .convert = by_route ? ConvertParams{} : input.convert},
-         stream_);
+    plan_layer({.ids = routes ? buffers_.ids : matrix_of(call_.ids),
+                .weights = routes ? buffers_.weights : matrix_of(call_.weights),
+                .route = routes ? route_params(call_.logits, call_.routing) : RouteParams{},
+                .expert_map = matrix_of(call_.options.expert_map),
+                .expert_map_size = call_.options.expert_map.shape[0],
+                .tokens = static_cast<int32_t>(tokens_),
+                .top_k = call_.routing.top_k,
+                .experts = static_cast<int32_t>(experts_.up.spec.experts),
+                .chunk_counts = buffers_.chunk_counts,
+                .out = buffers_.plan,
+                .convert = by_route ? ConvertParams{} : input.convert},
+               stream_);
     if (by_route) {
       input.convert.gather = buffers_.plan.packed_token;
-      input.convert.row_expert = buffers_.plan.packed_expert;
-      convert_rows(input.convert, false, stream_);
+      convert_packed_rows(input.convert, false);
     } else {
       input.tokens.gather = buffers_.plan.packed_token;
     }
@@ -138,11 +144,12 @@ class Layer {
   }
 
   void run_down() const {
-    Input input = prepare_input(buffers_.inner, rows_, {}, matrix_of(experts_.down_static_scales),
-                                experts_.down, buffers_.inner_room);
-    input.convert.row_expert = buffers_.plan.packed_expert;
+    const Input input =
+        prepare_input(buffers_.inner, rows_, {}, matrix_of(experts_.down_static_scales),
+                      experts_.down, buffers_.inner_room);
+
     // Before its own wait, the down product reads only its weights and the plan.
-    convert_rows(input.convert, true, stream_);
+    convert_packed_rows(input.convert, true);
     const bool weighs = !experts_.weights_on_input;
     run_gemm({.weight = experts_.down,
               .shape = down_,

@@ -74,7 +74,7 @@ struct RowOrigin {
 
 /// Eight gate rows alternate with eight up rows, so that one thread holds both halves of a channel.
 TURNOUT_HOST_DEVICE constexpr RowOrigin row_origin(int row, bool gated) {
-  return gated ? RowOrigin{row / 16 * 8 + row % 8, row % 16 < 8} : RowOrigin{row, false};
+  return gated ? RowOrigin{(row >> 4) * 8 + (row & 7), (row & 8) == 0} : RowOrigin{row, false};
 }
 
 TURNOUT_HOST_DEVICE constexpr int pair_row(int pair, int half) {

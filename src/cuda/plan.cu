@@ -9,6 +9,7 @@
 #include "core/tuning.h"
 #include "cuda/chain.cuh"
 #include "cuda/convert_rows.cuh"
+#include "cuda/plan.cuh"
 #include "cuda/route.cuh"
 #include "cuda/runtime.h"
 #include "cuda/scan.cuh"
@@ -128,9 +129,7 @@ class Chunk {
   TURNOUT_DEVICE void place() const {
     const int packed_rows = start_counters();
     const PlanArrays& out = job_.out;
-    if (thread_ == 0 && chunk_ == 0 && out.offsets != nullptr) {
-      out.offsets[job_.experts] = packed_rows;
-    }
+    if (thread_ == 0 && chunk_ == 0) *out.packed_rows = packed_rows;
     for (int first = first_route_; first < end_route_; first += 32) place_routes(first + lane());
     for (int row = max(packed_rows, first_token_ * job_.top_k) + thread_;
          row < end_token_ * job_.top_k; row += scan_threads) {
@@ -154,11 +153,7 @@ class Chunk {
 
   /// -1 for a route that is skipped.
   TURNOUT_DEVICE int expert_of(int route) const {
-    int64_t id = ids_.integer(route / job_.top_k, route % job_.top_k);
-    if (job_.expert_map.present()) {
-      id = id >= 0 && id < job_.expert_map_size ? job_.expert_map.integer(id, 0) : -1;
-    }
-    return id >= 0 && id < job_.experts ? static_cast<int>(id) : -1;
+    return local_expert(job_, ids_.integer(route / job_.top_k, route % job_.top_k));
   }
 
   /// Turns each counter into the row of its run's first route to that expert.

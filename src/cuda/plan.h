@@ -12,7 +12,7 @@
 
 namespace turnout::cuda {
 
-/// As in turnout::Plan. All but `inverse` and `packed_token` may be null.
+/// As in turnout::Plan. All but `packed_token`, `inverse` and `packed_rows` may be null.
 struct PlanArrays {
   int32_t* counts = nullptr;
   int32_t* offsets = nullptr;
@@ -21,6 +21,7 @@ struct PlanArrays {
   int32_t* packed_slot = nullptr;
   int32_t* inverse = nullptr;
   float* packed_weight = nullptr;
+  int32_t* packed_rows = nullptr;  ///< One number: the routes that were not skipped.
   TileTable table = {};
 };
 
@@ -42,5 +43,9 @@ struct PlanJob {
 int64_t chunk_count_entries(int64_t routes, int64_t experts);
 
 void plan(const PlanJob& job, cudaStream_t stream);
+
+/// As `plan`, for a job that wants every array but `counts`, `offsets` and `packed_slot`, and reads
+/// no row past `packed_rows`.
+void plan_layer(PlanJob job, cudaStream_t stream);
 
 }  // namespace turnout::cuda

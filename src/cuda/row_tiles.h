@@ -37,7 +37,8 @@ TURNOUT_HOST_DEVICE constexpr RowTile cut_row_tile(int expert, int first_row, in
 
 /// The most tiles that any routing can need.
 constexpr int64_t most_row_tiles(int64_t rows, int64_t experts, int64_t width) {
-  return rows / width + (experts < rows ? experts : rows);
+  const int64_t hit = experts < rows ? experts : rows;
+  return hit + (rows - hit) / width;
 }
 
 }  // namespace turnout::cuda

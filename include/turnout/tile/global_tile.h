@@ -9,12 +9,17 @@ namespace turnout::tile {
 
 namespace thread {
 
-/// Starts a copy of one 16-byte piece of any row. It completes as `ptx::cp_async_arrive` says.
-TURNOUT_DEVICE void load_piece(SharedAddress to, const GlobalRows& from, int row, int byte) {
-  const int left = from.row_bytes - byte;
-  const int present = left < 0 ? 0 : (left > 16 ? 16 : left);
-  ptx::cp_async_16(to, from.data + (present > 0 ? byte : 0) + int64_t{row} * from.stride_bytes,
-                   present);
+/// Starts a copy of the 16 bytes at `byte + further` of any row, which complete as
+/// `ptx::cp_async_arrive` says. `Whole` promises that all lie within the row; copies that differ
+/// only in a constant `further` then share their address arithmetic.
+template <bool Whole>
+TURNOUT_DEVICE void load_piece(SharedAddress to, const GlobalRows& from, int row, int byte,
+                               int further = 0) {
+  const int present = Whole ? 16 : min(max(from.row_bytes - byte - further, 0), 16);
+  const uint8_t* start = from.data + (present > 0 ? byte : -further);
+  const uint64_t distance =
+      uint64_t{static_cast<uint32_t>(row)} * static_cast<uint32_t>(from.stride_bytes);
+  ptx::cp_async_16(to, start + distance + further, present);
 }
 
 /// Starts a tensor copy of one box of consecutive rows to row `tile_row`, a multiple of 8. `from`

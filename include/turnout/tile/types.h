@@ -4,6 +4,9 @@
 #include <cstdint>
 
 #define TURNOUT_DEVICE __device__ __forceinline__
+/// For lambdas in kernels. One that stays a call puts its captures in local memory, and nvcc 13.0
+/// may never finish working out where they point.
+#define TURNOUT_INLINED __attribute__((always_inline))
 
 namespace turnout::tile {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/gemm/params.h"
+#include "cuda/gemm/policy.h"
 #include "turnout/tile/ptx/arithmetic.h"
 #include "turnout/tile/ptx/shared.h"
 #include "turnout/tile/register_tile.h"
@@ -12,12 +13,10 @@ namespace ptx = tile::ptx;
 
 /// What the policies that unpack into 16-bit fragments share.
 template <class T>
-struct UnpackedTo16 {
+struct UnpackedTo16 : PolicyDefaults {
   using Element = T;
   static constexpr int slabs = 2;
   static constexpr bool in_registers = true;
-  static constexpr int promote_steps = 0;
-  static constexpr bool has_block_scales = false;
 };
 
 class BlockReader {

@@ -5,12 +5,13 @@ namespace turnout::cuda {
 namespace {
 
 template <class T, bool BlockScales = false>
-struct InPlace {
+struct InPlace : PolicyDefaults {
   using Element = T;
   static constexpr int slabs = 1;
   static constexpr bool in_registers = false;
   static constexpr int promote_steps = tile::same_type<T, tile::e4m3> ? tile::slab_steps : 0;
   static constexpr bool has_block_scales = BlockScales;
+  static constexpr bool has_factors = T::bytes == 1 && !BlockScales;
   static constexpr int wide_width = promote_steps == 0 ? 160 : 128;
 
   class Block {

@@ -9,10 +9,11 @@ namespace {
 /// Subtracting the zero point is then exact, and only the product with the scale rounds; one fused
 /// multiply-add would shift a whole group by up to half a step.
 ///
-/// `Plain` is the commonest case: groups of 128, with scales of the activations' type.
+/// `Plain` means groups of 128, with scales of the activations' type.
 template <class T, bool Plain>
 struct Int4 : UnpackedTo16<T> {
   static constexpr int wide_width = Plain ? 160 : 128;
+  static constexpr bool has_factors = !Plain;
 
   class Block {
    public:
@@ -66,6 +67,7 @@ GemmKernels by_groups(bool plain) {
 
 GemmKernels int4_kernels(DType tokens, const BlockLayout& block) {
   const bool plain = block.groups == 1 && block.scale_type == tokens;
+  if (plain && tokens == DType::bfloat16 && block.zero_offset == 0) return symmetric_int4_kernels();
   return tokens == DType::bfloat16 ? by_groups<tile::bf16>(plain) : by_groups<tile::f16>(plain);
 }
 

@@ -7,12 +7,12 @@ namespace turnout::cuda {
 namespace {
 
 template <class T, int GroupSteps>
-struct Int4To8 {
+struct Int4To8 : PolicyDefaults {
   using Element = T;
   static constexpr int slabs = 1;
   static constexpr bool in_registers = true;
   static constexpr int promote_steps = GroupSteps;
-  static constexpr bool has_block_scales = false;
+
   static constexpr int wide_width = 128;
 
   class Block {

@@ -35,29 +35,35 @@ TURNOUT_DEVICE void map_pairs(float (&values)[Count], Function function) {
 /// Choices are made once for all values, and the limits cost nothing where there are none.
 template <int Stride, int Count>
 TURNOUT_DEVICE void apply_function(float (&values)[Count], const Activation& a) {
-  const auto map = [&](auto function) { map_pairs<0, Stride>(values, function); };
+  const auto map = [&](auto function) TURNOUT_INLINED { map_pairs<0, Stride>(values, function); };
   if (a.gate_limit != Activation::no_limit) {
-    map([&](float g) { return ptx::min_nan(g, a.gate_limit); });
+    map([&](float g) TURNOUT_INLINED { return ptx::min_nan(g, a.gate_limit); });
   }
   switch (a.kind) {
     case ActivationKind::identity: break;
-    case ActivationKind::relu: map([](float g) { return ptx::max_nan(g, 0.0F); }); break;
-    case ActivationKind::relu2:
-      map([](float g) { return ptx::max_nan(g, 0.0F) * ptx::max_nan(g, 0.0F); });
+    case ActivationKind::relu:
+      map([](float g) TURNOUT_INLINED { return ptx::max_nan(g, 0.0F); });
       break;
-    case ActivationKind::silu: map([&](float g) { return g * sigmoid(g, a.alpha); }); break;
+    case ActivationKind::relu2:
+      map([](float g) TURNOUT_INLINED { return ptx::max_nan(g, 0.0F) * ptx::max_nan(g, 0.0F); });
+      break;
+    case ActivationKind::silu:
+      map([&](float g) TURNOUT_INLINED { return g * sigmoid(g, a.alpha); });
+      break;
     case ActivationKind::gelu:
-      map([](float g) { return 0.5F * g * (1.0F + erff(g * 0.70710678F)); });
+      map([](float g) TURNOUT_INLINED { return 0.5F * g * (1.0F + erff(g * 0.70710678F)); });
       break;
     case ActivationKind::gelu_tanh:
-      map([](float g) { return g * sigmoid(g * fmaf(g * g, 0.044715F, 1.0F), 1.5957691F); });
+      map([](float g) TURNOUT_INLINED {
+        return g * sigmoid(g * fmaf(g * g, 0.044715F, 1.0F), 1.5957691F);
+      });
       break;
     case ActivationKind::situ:
-      map([&](float g) { return softcap(g, a.gate_softcap) * sigmoid(g, 1.0F); });
+      map([&](float g) TURNOUT_INLINED { return softcap(g, a.gate_softcap) * sigmoid(g, 1.0F); });
       break;
   }
   if (a.output_limit != Activation::no_limit) {
-    map([&](float g) { return ptx::min_nan(g, a.output_limit); });
+    map([&](float g) TURNOUT_INLINED { return ptx::min_nan(g, a.output_limit); });
   }
 }
 
@@ -66,10 +72,10 @@ template <int Count>
 TURNOUT_DEVICE void activate_gated(float (&values)[Count], const Activation& a) {
   apply_function<2>(values, a);
   if (a.kind == ActivationKind::situ) {
-    map_pairs<1, 2>(values, [&](float u) { return softcap(u, a.up_softcap); });
+    map_pairs<1, 2>(values, [&](float u) TURNOUT_INLINED { return softcap(u, a.up_softcap); });
   }
   if (a.up_limit != Activation::no_limit || a.up_offset != 0.0F) {
-    map_pairs<1, 2>(values, [&](float u) {
+    map_pairs<1, 2>(values, [&](float u) TURNOUT_INLINED {
       return ptx::max_nan(ptx::min_nan(u, a.up_limit), -a.up_limit) + a.up_offset;
     });
   }

@@ -14,8 +14,10 @@ namespace {
 constexpr int streaming_schedule = 1;
 constexpr int wide_schedule = 2;
 constexpr int max_stages = 32;
-/// What an SM's registers hold of the streaming kernel.
-constexpr int streaming_warps_per_sm = 20;
+/// Two small blocks share an SM if they come from consecutive kernels, so that the second loads
+/// weights early. It takes just over half, or two of its own would land where there is room first.
+constexpr int later_block_bytes = sm_shared_bytes / 2 + 1024 - reserved_shared_bytes;
+constexpr int earlier_block_bytes = sm_shared_bytes / 2 - 1024 - reserved_shared_bytes;
 
 int pick(int forced, int chosen) { return forced > 0 ? forced : chosen; }
 
@@ -62,8 +64,7 @@ SharedLayout lay_out_shared(const GemmShape& shape, const GemmKernel& kernel, in
 }
 
 int stages_that_fit(const GemmShape& shape, const GemmKernel& kernel, int warpgroups, int width,
-                    int blocks_per_sm) {
-  const int budget = sm_shared_bytes / blocks_per_sm - reserved_shared_bytes;
+                    int budget) {
   const int fixed = lay_out_shared(shape, kernel, warpgroups, width, 0).bytes;
   const int each = lay_out_shared(shape, kernel, warpgroups, width, 1).bytes - fixed;
   return std::min((budget - fixed) / each, max_stages);
@@ -75,11 +76,20 @@ bool wide_fills_gpu(const GemmShape& shape, int width) {
          0.7 * shape.sm_count;
 }
 
-/// More warpgroups to a block share each load of tokens, but leave fewer tiles to spread.
+/// The number that gives the busiest SM the least to do. A lone warpgroup cannot keep its SM busy,
+/// and more to a block share each load of tokens.
 int streaming_warpgroups(const GemmShape& shape, int width) {
-  const double panels = expected_row_tiles(shape, width) * shape.layout.panels;
-  if (panels >= 16.0 * shape.sm_count && shape.layout.panels % 4 == 0) return 4;
-  return panels >= 4.0 * shape.sm_count ? 2 : 1;
+  const GemmKernel& kernel = shape.kernels.streaming;
+  const auto cost = [&](int warpgroups) {
+    const double tiles =
+        expected_row_tiles(shape, width) * channel_tiles(shape, kernel, warpgroups);
+    return std::ceil(tiles / shape.sm_count - 1e-6) * (warpgroups + 0.75);
+  };
+  int best = kernel.max_warpgroups;
+  for (int warpgroups = best - 1; warpgroups > 0; --warpgroups) {
+    if (cost(warpgroups) < cost(best)) best = warpgroups;
+  }
+  return best;
 }
 
 int round_width(double rows) {
@@ -92,14 +102,16 @@ int choose_width(const GemmShape& shape, const GemmTuning& forced) {
   const GemmKernel& wide = shape.kernels.wide;
   int width =
       std::min(round_width(forced.width > 0 ? forced.width : busy_rows(shape)), wide.max_width);
-  while (stages_that_fit(shape, wide, wide.max_warpgroups, width, 1) < 3) width -= 16;
+  while (stages_that_fit(shape, wide, wide.max_warpgroups, width, block_shared_bytes) < 3)
+    width -= 16;
   const bool stays_narrow = forced.schedule == 0
                                 ? forced.width == 0 && !wide_fills_gpu(shape, width)
                                 : forced.schedule == streaming_schedule;
   return stays_narrow ? std::min(width, shape.kernels.streaming.max_width) : width;
 }
 
-GemmConfig choose_config(const GemmShape& shape, int width, const GemmTuning& forced) {
+GemmConfig choose_config(const GemmShape& shape, int width, bool starts_early,
+                         const GemmTuning& forced) {
   const int preferred =
       width >= 32 && wide_fills_gpu(shape, width) ? wide_schedule : streaming_schedule;
   const bool is_wide = width > shape.kernels.streaming.max_width ||
@@ -108,9 +120,11 @@ GemmConfig choose_config(const GemmShape& shape, int width, const GemmTuning& fo
   // The wide kernel's registers are shared out for exactly its own number of warpgroups.
   const int warpgroups =
       is_wide ? kernel.max_warpgroups : pick(forced.warpgroups, streaming_warpgroups(shape, width));
-  const int resident = streaming_warps_per_sm / (warpgroups * 4 + kernel.loader_warps);
-  const int blocks_per_sm = is_wide ? 1 : pick(forced.blocks_per_sm, std::max(resident, 1));
-  const int most_stages = stages_that_fit(shape, kernel, warpgroups, width, blocks_per_sm);
+  const int blocks_per_sm = is_wide ? 1 : pick(forced.blocks_per_sm, 1);
+  const bool shares_sm = !is_wide && blocks_per_sm == 1 && warpgroups <= 2;
+  const int budget = shares_sm ? (starts_early ? later_block_bytes : earlier_block_bytes)
+                               : sm_shared_bytes / blocks_per_sm - reserved_shared_bytes;
+  const int most_stages = stages_that_fit(shape, kernel, warpgroups, width, budget);
   const int stages = pick(forced.stages, most_stages);
   if (warpgroups > kernel.max_warpgroups || stages < 2 || stages > most_stages) {
     throw ValueError("a GEMM of " + std::to_string(warpgroups) + " warpgroups and " +
@@ -119,16 +133,20 @@ GemmConfig choose_config(const GemmShape& shape, int width, const GemmTuning& fo
                      std::to_string(most_stages) + " stages");
   }
   const int across = channel_tiles(shape, kernel, warpgroups);
-  const int64_t most_tiles = most_row_tiles(shape.rows, shape.experts, width) * across;
+  const int64_t row_tiles = most_row_tiles(shape.rows, shape.experts, width);
+  SharedLayout shared = lay_out_shared(shape, kernel, warpgroups, width, stages);
+  if (shares_sm) shared.bytes = budget;
   const bool one_tile_each = busy_rows(shape) <= width;
   return {.kernel = kernel,
           .warpgroups = warpgroups,
+          .most_row_tiles = static_cast<int>(row_tiles),
           .channel_tiles = across,
           .band = pick(forced.band, one_tile_each ? 1 : 16),
-          .blocks = static_cast<int>(std::min(most_tiles, int64_t{shape.sm_count} * blocks_per_sm)),
+          .blocks = static_cast<int>(
+              std::min(row_tiles * across, int64_t{shape.sm_count} * blocks_per_sm)),
           .box_rows = is_wide && width % 32 == 0 ? 32 : (width <= 16 ? 8 : 16),
           .weights_read_once = one_tile_each,
-          .shared = lay_out_shared(shape, kernel, warpgroups, width, stages)};
+          .shared = shared};
 }
 
 }  // namespace turnout::cuda

@@ -21,6 +21,7 @@ struct GemmShape {
 struct GemmConfig {
   GemmKernel kernel;
   int warpgroups;
+  int most_row_tiles;
   int channel_tiles;
   int band;
   int blocks;
@@ -32,6 +33,8 @@ struct GemmConfig {
 /// The most rows in a tile. Both products of a layer share one table, and so the smaller width.
 int choose_width(const GemmShape& shape, const GemmTuning& forced);
 
-GemmConfig choose_config(const GemmShape& shape, int width, const GemmTuning& forced);
+/// A product that `starts_early` takes its places on the SMs while the one before it still runs.
+GemmConfig choose_config(const GemmShape& shape, int width, bool starts_early,
+                         const GemmTuning& forced);
 
 }  // namespace turnout::cuda

@@ -20,12 +20,12 @@ TURNOUT_DEVICE void multiply_tiles(const GemmParams& params, tile::SharedAddress
   Mainloop<Policy, Schedule> mainloop(params, base, ring, warpgroup, thread);
   // Left undefined, the columns that a narrow tile skips make the compiler serialize wgmma.
   typename Mainloop<Policy, Schedule>::Totals totals = {};
-  TileWalker walker(params.tiles);
-  for (Tile tile; walker.next(tile);) {
-    const Epilogue<Policy, Schedule> epilogue(params, base, tile, warpgroup, thread);
+  for_each_tile(params.tiles, [&](const Tile& tile) TURNOUT_INLINED {
+    Epilogue<Policy, Schedule> epilogue(params, base, tile, warpgroup,
+                                        threadIdx.x % tile::warpgroup_threads);
     mainloop.run(totals, tile.rows);
     epilogue.run(totals);
-  }
+  });
 }
 
 template <class Policy, class Schedule>

@@ -33,12 +33,29 @@ GroupReading group_reading(Format format, const BlockLayout& block) {
   return reading;
 }
 
+Finish choose_finish(const EpilogueParams& epilogue, DType tokens) {
+  const DType out = epilogue.out.dtype;
+  if (!epilogue.staged || epilogue.weight_last || (element_bytes(tokens) == 2 && out != tokens)) {
+    return Finish::general;
+  }
+  if (!epilogue.activated) return Finish::linear;
+  const bool swiglu =
+      epilogue.gated && epilogue.activation == Activation{} && out == DType::bfloat16;
+  return swiglu ? Finish::swiglu : Finish::general;
+}
+
 EpilogueParams complete_epilogue(const GemmJob& job) {
   EpilogueParams epilogue = job.epilogue;
+  const Matrix& out = epilogue.out;
   epilogue.channels = static_cast<int32_t>(job.weight.spec.out_features);
   epilogue.gated = job.weight.gated;
-  epilogue.staged = element_bytes(epilogue.out.dtype) == 2 && has_aligned_rows(epilogue.out) &&
-                    (job.out_is_padded || epilogue.channels % 8 == 0);
+  epilogue.staged = element_bytes(out.dtype) == 2 && has_aligned_rows(out) &&
+                    out.row_stride < (1 << 30) && (job.out_is_padded || epilogue.channels % 8 == 0);
+  const bool is_integer = out.dtype == DType::int32 || out.dtype == DType::int8;
+  epilogue.reads_channels =
+      !is_integer && (job.shape.layout.factor_offset != 0 || epilogue.bias.present() ||
+                      epilogue.gate_bias.present());
+  epilogue.finish = choose_finish(epilogue, job.tokens.rows.dtype);
   return epilogue;
 }
 
@@ -56,13 +73,14 @@ GemmShape gemm_shape(const PackedWeight& weight, DType tokens, int64_t rows, int
 }
 
 void run_gemm(const GemmJob& job, cudaStream_t stream) {
-  const GemmConfig config = choose_config(job.shape, job.table.width, job.forced);
+  const GemmConfig config =
+      choose_config(job.shape, job.table.width, job.load_weights_early, job.forced);
   const Matrix& rows = job.tokens.rows;
   const int bytes = element_bytes(rows.dtype);
   const tile::GlobalRows global = {static_cast<const uint8_t*>(rows.data),
                                    static_cast<int32_t>(rows.row_stride * bytes),
                                    static_cast<int32_t>(job.weight.spec.in_features * bytes)};
-  const int band_tiles = config.band * config.channel_tiles;
+
   GemmParams params = {
       .weights = {.data = static_cast<const uint8_t*>(job.weight.data),
                   .layout = job.shape.layout,
@@ -76,11 +94,10 @@ void run_gemm(const GemmJob& job, cudaStream_t stream) {
                  .box_rows = config.box_rows,
                  .scales = job.tokens.scales},
       .tiles = {.table = job.table,
-                .dense_rows = static_cast<int32_t>(job.shape.rows),
+                .rows = static_cast<int32_t>(job.shape.rows),
+                .most_row_tiles = config.most_row_tiles,
                 .channel_tiles = config.channel_tiles,
-                .band = config.band,
-                .bands_a_step = config.blocks / band_tiles,
-                .tiles_a_step = config.blocks % band_tiles},
+                .band = config.band},
       .epilogue = complete_epilogue(job),
       .shared = config.shared,
       .warpgroups = config.warpgroups};

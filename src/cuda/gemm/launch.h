@@ -25,7 +25,7 @@ struct GemmJob {
   Tokens tokens = {};
   TileTable table = {};  ///< Only a width, for a dense product.
   bool load_weights_early = false;
-  /// `channels`, `gated` and `staged` are filled in.
+  /// What follows from the weight and `out` is filled in.
   EpilogueParams epilogue = {};
   bool out_is_padded = false;  ///< Its rows may be written up to the next 16 bytes.
 };

@@ -7,6 +7,7 @@
 #include "turnout/tile/global_tile.h"
 #include "turnout/tile/ptx/copy.h"
 #include "turnout/tile/ptx/warp.h"
+#include "turnout/tile/ptx/wgmma.h"
 #include "turnout/tile/ring.h"
 
 namespace turnout::cuda {
@@ -31,12 +32,13 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
   const WeightLayout& layout = params.weights.layout;
   const int tile_panels = params.warpgroups * Schedule::panels;
   const int64_t panel_bytes = layout.block_at(0, 1, 0);
-  TileWalker walker(params.tiles);
-  for (Tile tile; walker.next(tile);) {
+  for_each_tile(params.tiles, [&](const Tile& tile) TURNOUT_INLINED {
     const int first_panel = tile.channel_tile * tile_panels;
     // Math warps multiply whatever lies in the place of a missing panel, and store none of it.
     const int panels = min(tile_panels, layout.panels - first_panel);
-    const uint8_t* source = params.weights.data + layout.block_at(tile.expert, first_panel, 0);
+
+    int64_t source = layout.block_at(tile.expert, first_panel, 0);
+#pragma unroll 1
     for (int block = 0; block < layout.blocks; ++block, source += layout.block.bytes) {
       ring.wait_until_empty();
       if (ptx::elect_one()) {
@@ -44,81 +46,117 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
         const tile::SharedAddress stage = base + params.shared.weights.at(ring.stage());
 #pragma unroll 1
         for (int panel = 0; panel < panels; ++panel) {
-          ptx::bulk_copy(stage + panel * params.shared.panel_stride, source + panel * panel_bytes,
-                         layout.block.bytes, ring.full(), params.weights.eviction);
+          ptx::bulk_copy(stage + panel * params.shared.panel_stride,
+                         params.weights.data + source + panel * panel_bytes, layout.block.bytes,
+                         ring.full(), params.weights.eviction);
         }
       }
       ring.advance();
     }
-  }
+  });
 }
 
-/// One warp's share of a tile's rows. Tensor copies cannot gather, so the warp copies four rows a
-/// pass, 16 bytes a lane. Each lane holds two source rows and the passes shuffle them out: a
-/// register for each pass would not fit in a loader's budget.
+/// One warp's share of a tile's rows: every `token_warps`-th group of eight. Tensor copies cannot
+/// gather, so each lane copies 16 bytes of two rows of a group. A warp issues slowly, so all that
+/// can be is worked out once a tile, which leaves about one instruction beside each copy.
 template <class Policy, class Schedule>
-class TokenRows {
+class RowGatherer {
  public:
-  TURNOUT_DEVICE TokenRows(const GemmParams& params, const Tile& tile, int warp, int lane)
-      : params_(params), warp_(warp), lane_(lane), rows_(tile.rows) {
-    const int32_t* gather = params.tokens.gather;
+  TURNOUT_DEVICE RowGatherer(const GemmParams& params, const Tile& tile, int warp, int lane)
+      : params_(params), rows_(tile.rows - warp * 8), byte_(lane % 8 * 16) {
+    const int row = warp * 8 + lane / 8;
+    offset_ = tile::SwizzledTile<void>::offset(row, byte_);
 #pragma unroll
-    for (int held = 0; held < held_rows; ++held) {
-      const int row = tile.first_row + min(held_row(held), rows_ - 1);
-      source_[held] = gather != nullptr ? gather[row] : row;
+    for (int i = 0; i < groups * 2; ++i) {
+      if (i % 2 == 0 && i / 2 * group_step >= rows_) break;
+      const int wanted = row + i / 2 * group_step + i % 2 * 4;
+      sources_[i] = params.tokens.gather[tile.first_row + min(wanted, tile.rows - 1)];
     }
   }
 
-  TURNOUT_DEVICE void gather(tile::SharedAddress stage, int block) const {
-    using Slab = tile::SwizzledTile<typename Policy::Element>;
-    const int byte = lane_ % 8 * 16;
-#pragma unroll
-    for (int held = 0; held < held_rows; ++held) {
-#pragma unroll 2
-      for (int pass = 0; pass < 8; ++pass) {
-        const int first = pass_row(held * 8 + pass);
-        if (first >= rows_) return;
-        const int source = ptx::shuffle(source_[held], pass * 4 + lane_ / 8);
-        const tile::SharedAddress to = stage + Slab::offset(first + lane_ / 8, byte);
-#pragma unroll
-        for (int slab = 0; slab < Policy::slabs; ++slab) {
-          tile::thread::load_piece(to + slab * params_.shared.slab_stride, params_.tokens.rows,
-                                   source,
-                                   (block * Policy::slabs + slab) * tile::slab_bytes + byte);
-        }
-      }
-    }
-  }
-
-  TURNOUT_DEVICE void copy_scales(tile::SharedAddress to, int block) const {
-#pragma unroll
-    for (int held = 0; held < held_rows; ++held) {
-      if (held_row(held) >= rows_) return;
-      ptx::cp_async_4(to + held_row(held) * 4,
-                      &params_.tokens.scales.template at<float>(source_[held], block));
+  TURNOUT_DEVICE void copy(tile::SharedAddress stage, int block) const {
+    const int byte = block * Policy::slabs * tile::slab_bytes;
+    if (byte + Policy::slabs * tile::slab_bytes <= params_.tokens.rows.row_bytes) {
+      copy_rows<true>(stage + offset_, byte + byte_);
+    } else {
+      copy_rows<false>(stage + offset_, byte + byte_);
     }
   }
 
  private:
-  static constexpr int held_rows = ceil_div(Schedule::max_width, Schedule::token_warps * 32);
+  static constexpr int group_step = Schedule::token_warps * 8;
+  static constexpr int groups = ceil_div(Schedule::max_width, group_step);
 
-  TURNOUT_DEVICE int pass_row(int pass) const { return (pass * Schedule::token_warps + warp_) * 4; }
-  TURNOUT_DEVICE int held_row(int held) const { return pass_row(held * 8 + lane_ / 4) + lane_ % 4; }
+  template <bool Whole>
+  TURNOUT_DEVICE void copy_rows(tile::SharedAddress first, int byte) const {
+    tile::GlobalRows from = params_.tokens.rows;
+    if constexpr (Whole) {
+      from.data += byte;
+      byte = 0;
+      ptx::pin(from.data);  // Or the compiler adds the three parts of each address anew.
+    }
+    // Four rows down, the swizzle differs in one bit.
+    const tile::SharedAddress halves[2] = {first, (first ^ 64) + 4 * tile::slab_bytes};
+#pragma unroll
+    for (int i = 0; i < groups * 2; ++i) {
+      if (i % 2 == 0 && i / 2 * group_step >= rows_) break;
+#pragma unroll
+      for (int slab = 0; slab < Policy::slabs; ++slab) {
+        tile::thread::load_piece<Whole>(halves[i % 2] + slab * params_.shared.slab_stride +
+                                            i / 2 * group_step * tile::slab_bytes,
+                                        from, sources_[i], byte, slab * tile::slab_bytes);
+      }
+    }
+  }
 
   const GemmParams& params_;
-  int warp_;
-  int lane_;
-  int rows_;
-  int source_[held_rows];
+  int rows_;  ///< From this warp's first on.
+  int byte_;
+  int offset_;
+  int sources_[groups * 2] = {};
+};
+
+/// The scales that tokens have for each block, if they do. A thread copies those of a few tokens.
+template <class Policy, class Schedule>
+class BlockScaleCopier {
+ public:
+  TURNOUT_DEVICE BlockScaleCopier(const GemmParams& params, const Tile& tile, int thread)
+      : params_(params), thread_(thread) {
+    const int32_t* gather = params.tokens.gather;
+#pragma unroll
+    for (int i = 0; i < held; ++i) {
+      const int row = thread + i * threads;
+      sources_[i] = row >= tile.rows
+                        ? -1
+                        : (gather != nullptr ? gather[tile.first_row + row] : tile.first_row + row);
+    }
+  }
+
+  TURNOUT_DEVICE void copy(tile::SharedAddress to, int block) const {
+#pragma unroll
+    for (int i = 0; i < held; ++i) {
+      if (!Policy::has_block_scales || sources_[i] < 0) return;
+      ptx::cp_async_4(to + (thread_ + i * threads) * 4,
+                      &params_.tokens.scales.template at<float>(sources_[i], block));
+    }
+  }
+
+ private:
+  static constexpr int threads = Schedule::token_warps * tile::warp_threads;
+  static constexpr int held = ceil_div(Schedule::max_width, threads);
+
+  const GemmParams& params_;
+  int thread_;
+  int sources_[held];
 };
 
 /// One thread. Rows past the tile's last belong to columns that are never stored.
 template <class Policy>
-TURNOUT_DEVICE void copy_token_boxes(const GemmParams& params, const Tile& tile, int boxes,
-                                     int block, tile::SharedAddress stage,
-                                     tile::SharedAddress full) {
+TURNOUT_DEVICE void copy_token_boxes(const GemmParams& params, const Tile& tile, int block,
+                                     tile::SharedAddress stage, tile::SharedAddress full) {
   const int box_rows = params.tokens.box_rows;
-  ptx::mbarrier_arrive_expect(full, boxes * box_rows * Policy::slabs * tile::slab_bytes);
+  const int rows = (tile.rows + box_rows - 1) & -box_rows;
+  ptx::mbarrier_arrive_expect(full, rows * Policy::slabs * tile::slab_bytes);
 #pragma unroll 1
   for (int row = 0; row < tile.rows; row += box_rows) {
 #pragma unroll
@@ -136,25 +174,30 @@ TURNOUT_DEVICE void load_tokens(const GemmParams& params, tile::SharedAddress ba
                                 int warp, int lane) {
   const bool threads_copy = threads_copy_tokens<Policy>(params);
   if (!threads_copy && warp != 0) return;
-  TileWalker walker(params.tiles);
-  for (Tile tile; walker.next(tile);) {
-    const TokenRows<Policy, Schedule> rows(params, tile, warp, lane);
-    const int boxes = ceil_div(tile.rows, params.tokens.box_rows);
-    for (int block = 0; block < params.weights.layout.blocks; ++block) {
-      ring.wait_until_empty();
-      const tile::SharedAddress stage = base + params.shared.tokens.at(ring.stage());
-      if (params.tokens.gather != nullptr) {
-        rows.gather(stage, block);
-      } else if (warp == 0 && ptx::elect_one()) {
-        copy_token_boxes<Policy>(params, tile, boxes, block, stage, ring.full());
+  for_each_tile(params.tiles, [&](const Tile& tile) TURNOUT_INLINED {
+    ptx::pin(lane);  // Or a register is set aside for each row's place in the tile.
+    const BlockScaleCopier<Policy, Schedule> scales(params, tile, warp * tile::warp_threads + lane);
+    const auto fill_stages = [&](auto copy_rows) TURNOUT_INLINED {
+#pragma unroll 1
+      for (int block = 0; block < params.weights.layout.blocks; ++block) {
+        ring.wait_until_empty();
+        copy_rows(base + params.shared.tokens.at(ring.stage()), block);
+        scales.copy(base + params.shared.block_scales.at(ring.stage()), block);
+        if (threads_copy) ptx::cp_async_arrive(ring.full());
+        ring.advance();
       }
-      if constexpr (Policy::has_block_scales) {
-        rows.copy_scales(base + params.shared.block_scales.at(ring.stage()), block);
-      }
-      if (threads_copy) ptx::cp_async_arrive(ring.full());
-      ring.advance();
+    };
+    if (params.tokens.gather != nullptr) {
+      const RowGatherer<Policy, Schedule> rows(params, tile, warp, lane);
+      fill_stages([&](tile::SharedAddress stage, int block)
+                      TURNOUT_INLINED { rows.copy(stage, block); });
+    } else {
+      fill_stages([&](tile::SharedAddress stage, int block) TURNOUT_INLINED {
+        if (warp == 0 && ptx::elect_one())
+          copy_token_boxes<Policy>(params, tile, block, stage, ring.full());
+      });
     }
-  }
+  });
   ptx::cp_async_wait_all();  // A thread must outlive its copies.
 }
 

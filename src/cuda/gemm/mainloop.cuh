@@ -1,19 +1,11 @@
 // A math warpgroup's walk along K for one tile. Whatever the width or schedule, a sum takes the
 // same steps in the same order, which is why a token's bits don't depend on its batch.
-//
-// A format's policy gives:
-//
-//     Element           the tensor cores' type
-//     slabs             128-byte slabs of tokens in a block
-//     in_registers      whether weights are unpacked into fragments, or read by descriptor
-//     promote_steps     wgmma between additions to FP32 totals; 0 to let wgmma keep the totals
-//     has_block_scales  whether tokens have a scale for each block
-//     Block             a thread's view of one panel's block
 #pragma once
 
 #include <type_traits>
 
 #include "cuda/gemm/params.h"
+#include "cuda/gemm/policy.h"
 #include "turnout/tile/ptx/shared.h"
 #include "turnout/tile/register_tile.h"
 #include "turnout/tile/ring.h"
@@ -104,7 +96,7 @@ class Mainloop {
   /// where the loop turns: ptxas would reserve such fragments for the whole kernel, for each width.
   template <int Width>
   TURNOUT_DEVICE void run_unpacked(Totals& totals) {
-    constexpr int batch_steps = panels == 1 && Width <= 32 ? 4 : 2;
+    constexpr int batch_steps = panels == 1 && Width <= 32 ? 4 : (Width <= 128 ? 2 : 1);
     constexpr int batches = steps / batch_steps;
     tile::Fragment<Element> fragments[2][batch_steps * panels];
     Block blocks[panels];

@@ -36,25 +36,33 @@ struct WeightParams {
 struct TokenParams {
   tile::GlobalRows rows = {};
   const int32_t* gather = nullptr;  ///< row -> row of `rows`. If null, rows load by tensor copy.
-  int32_t box_rows = 0;
-  Matrix scales = {};  ///< float32 [row of `rows`, 1 or block]
+  int32_t box_rows = 0;             ///< A power of two.
+  Matrix scales = {};               ///< float32 [row of `rows`, 1 or block]
 };
 
 /// Tiles are numbered band by band. Within a band the row tile moves fastest, so that the blocks
 /// running at one time share both weights and tokens in L2.
 struct TileParams {
-  TileTable table = {};  ///< Without `tiles`, one expert has all `dense_rows`.
-  int32_t dense_rows = 0;
+  TileTable table = {};  ///< Without `tiles`, one expert has all the rows.
+  int32_t rows = 0;
+  int32_t most_row_tiles = 0;
   int32_t channel_tiles = 0;
-  int32_t band = 1;          ///< Row tiles.
-  int32_t bands_a_step = 0;  ///< The grid's size, as whole bands and a rest.
-  int32_t tiles_a_step = 0;
+  int32_t band = 1;  ///< Row tiles.
+};
+
+/// Which of the epilogue's paths serves a product.
+enum class Finish : int32_t {
+  general,
+  linear,  ///< Staged, with no activation, and the route weight first.
+  swiglu,  ///< Staged as bfloat16, with the default Activation.
 };
 
 /// out = activation(sum * factor * token scale + bias), with the route weight before or after.
 struct EpilogueParams {
   Matrix out = {};
   int32_t channels = 0;
+  Finish finish = Finish::general;
+  bool reads_channels = false;  ///< There are factors or biases to apply.
   bool gated = false;
   bool staged = false;  ///< 16-bit rows that take whole 16-byte stores.
   bool activated = false;

@@ -33,7 +33,7 @@ TURNOUT_DEVICE uint32_t repeat_half(uint32_t pair) {
   return result;
 }
 
-/// Subnormal operands and results are kept, here and in `multiply_pair`.
+/// Subnormal operands and results are kept, here and in the two below.
 template <class T>
 TURNOUT_DEVICE uint32_t subtract_pair(uint32_t a, uint32_t b) {
   uint32_t result;
@@ -52,6 +52,18 @@ TURNOUT_DEVICE uint32_t multiply_pair(uint32_t a, uint32_t b) {
     asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
   } else {
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  }
+  return result;
+}
+
+/// a * b + c, rounded once.
+template <class T>
+TURNOUT_DEVICE uint32_t multiply_add_pair(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  if constexpr (same_type<T, bf16>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   }
   return result;
 }

@@ -33,6 +33,7 @@ TURNOUT_DEVICE void wgmma_wait() {
 TURNOUT_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 TURNOUT_DEVICE void pin(int32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 TURNOUT_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+TURNOUT_DEVICE void pin(const uint8_t*& value) { asm volatile("" : "+l"(value)::"memory"); }
 
 /// `run<T>(d, a, b, accumulate)` uses the first Width / 2 elements of `d`. `b` is a matrix
 /// descriptor, and `a` is one or a Quad. Widths are 8 and the multiples of 16 up to 192.

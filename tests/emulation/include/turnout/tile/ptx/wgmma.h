@@ -34,6 +34,7 @@ void wgmma_wait() {
 inline void pin(float&) {}
 inline void pin(int32_t&) {}
 inline void pin(uint32_t&) {}
+inline void pin(const uint8_t*&) {}
 
 template <int Width>
 struct Wgmma {
