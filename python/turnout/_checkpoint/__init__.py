@@ -27,6 +27,9 @@ def from_pretrained(
     `quantize` is a format for the experts that the checkpoint has in floating point. `compute` is
     "auto", None, "int8" or "fp8". `options` are `device` and those of transformers' own
     `from_pretrained`, such as `dtype`, `revision`, `attn_implementation` and config fields.
+
+    Under torchrun each rank loads its share of the experts. `expert_parallel` overrides that: False
+    for a whole model, True for the default process group, or another group.
     """
     require_transformers()
     from turnout._checkpoint.load import load

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout._checkpoint.stored import pack_halves
 from turnout._quantized import QuantizedWeight
 
 FILE_FORMATS = {
@@ -36,8 +37,7 @@ def encode(weight: QuantizedWeight) -> dict[str, Tensor]:
         "weight_shape": torch.tensor(weight.shape),
     }
     if weight.zeros is not None:
-        zeros = torch.nn.functional.pad(weight.zeros.T, (0, len(weight.zeros) % 2))
-        tensors["weight_zero_point"] = _words(zeros[:, ::2] | zeros[:, 1::2] << 4).T
+        tensors["weight_zero_point"] = _words(pack_halves(weight.zeros.T)).T
     return tensors
 
 

@@ -20,9 +20,11 @@ from turnout._checkpoint.checkpoint import Checkpoint
 from turnout._checkpoint.files import NOT_FINITE, is_finite, read_json
 from turnout._formats import FORMATS
 from turnout._module import PackedModule
+from turnout._parallel.loading import load_shares, take_group
 from turnout._quantize import quantize
 from turnout._quantized import QuantizedWeight
 from turnout._spec import FLOAT_FORMATS
+from turnout.integrations._modules import RoutedExperts
 from turnout.integrations._packing import pack_experts, pack_linear
 from turnout.integrations._projection import Projection
 from turnout.integrations._sites import Expert, Site
@@ -40,6 +42,27 @@ def _compute_types(weight: QuantizedWeight) -> tuple[str, ...]:
     return {"int4": ("int8", "fp8"), "fp8": ("fp8",), "fp8_block": ("fp8",)}.get(weight.format, ())
 
 
+def with_compute(
+    name: str, projection: Projection, compute: str | None, device: torch.device, dtype: torch.dtype
+) -> Projection:
+    """Settles "auto", and gives a float weight the model's type."""
+    weight, declared = projection.weight, projection.compute
+    if isinstance(weight, Tensor):
+        return Projection(weight.to(dtype), projection.bias)
+    possible = _compute_types(weight)
+    if compute == "auto":
+        compute = "int8" if device.type == "cpu" else declared
+        compute = compute if compute in possible else None
+    elif compute is not None and compute not in possible:
+        raise ValueError(
+            f"compute is {compute!r}, but {name} is {weight!r}; use one of "
+            f"{', '.join(map(repr, ('auto', None, *possible)))}"
+        )
+    keeps_scale = compute == declared and weight.format != "fp8_block"
+    scale = projection.input_scale if keeps_scale else None
+    return Projection(weight, projection.bias, projection.order, compute, scale)
+
+
 @dataclass
 class _Loader:
     checkpoint: Checkpoint
@@ -48,21 +71,7 @@ class _Loader:
     compute: str | None
 
     def _with_compute(self, name: str, projection: Projection) -> Projection:
-        weight, declared = projection.weight, projection.compute
-        if isinstance(weight, Tensor):
-            return Projection(weight.to(self.checkpoint.dtype), projection.bias)
-        possible, compute = _compute_types(weight), self.compute
-        if compute == "auto":
-            compute = "int8" if self.device.type == "cpu" else declared
-            compute = compute if compute in possible else None
-        elif compute is not None and compute not in possible:
-            raise ValueError(
-                f"compute is {compute!r}, but {name} is {weight!r}; use one of "
-                f"{', '.join(map(repr, ('auto', None, *possible)))}"
-            )
-        keeps_scale = compute == declared and weight.format != "fp8_block"
-        scale = projection.input_scale if keeps_scale else None
-        return Projection(weight, projection.bias, projection.order, compute, scale)
+        return with_compute(name, projection, self.compute, self.device, self.checkpoint.dtype)
 
     def _expert(self, site: Site, index: int) -> Expert:
         expert = self.checkpoint.read_expert(site, index)
@@ -76,9 +85,8 @@ class _Loader:
             expert[role] = self._with_compute(site.path, projection)
         return expert
 
-    def load_experts(self, site: Site, ids: range) -> None:
-        experts = pack_experts(site, lambda index: self._expert(site, index), ids, self.device)
-        site.install(self.checkpoint.model, experts)
+    def pack_experts(self, site: Site, ids: range) -> RoutedExperts:
+        return pack_experts(site, lambda index: self._expert(site, index), ids, self.device)
 
     def _set(self, key: str, value: Tensor) -> None:
         path, _, leaf = key.rpartition(".")
@@ -171,6 +179,7 @@ def load(
     choose(
         "experts_implementation", options.pop("experts_implementation", "turnout"), {"turnout": 0}
     )
+    group = take_group(options)
     device, dtype = _take_device(options), _take_dtype(options)
     generation_config = options.pop("generation_config", None)
     options["config"] = copy.deepcopy(options.get("config"))
@@ -183,9 +192,12 @@ def load(
         )
 
     loader = _Loader(checkpoint, device, format, compute)
-    loader.load_others()
-    for site in checkpoint.sites:
-        loader.load_experts(site, range(site.count))
+    if group is None:
+        loader.load_others()
+        for site in checkpoint.sites:
+            site.install(model, loader.pack_experts(site, range(site.count)))
+    else:
+        load_shares(checkpoint, group, loader.load_others, loader.pack_experts)
     checkpoint.check_all_used()
 
     if model.can_generate():

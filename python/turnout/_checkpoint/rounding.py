@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
+from turnout._checkpoint.stored import pack_halves
 from turnout._quantize import quantize
 from turnout._quantized import QuantizedWeight
 
@@ -34,12 +37,18 @@ def _clip(groups: Tensor, format: str, symmetric: bool) -> Tensor:
 
 def round_weight(weight: Tensor, format: str, group_size: int, symmetric: bool) -> QuantizedWeight:
     """`weight` is [out, in]. `group_size` divides its inputs, or is 0."""
-    if format in SHARES:
-        groups = weight.reshape(-1, group_size or weight.shape[1])
-        chunks = groups.split(max(1, CHUNK // groups.shape[1]))
-        clipped = [_clip(chunk.float(), format, symmetric).to(weight.dtype) for chunk in chunks]
-        weight = torch.cat(clipped).view(weight.shape)
-    return quantize(weight, format, group_size, symmetric)
+    if format not in SHARES:
+        return quantize(weight, format)
+    groups = weight.reshape(-1, group_size or weight.shape[1])
+    chunks = groups.split(max(1, CHUNK // groups.shape[1]))
+    clipped = [_clip(chunk.float(), format, symmetric).to(weight.dtype) for chunk in chunks]
+    result = quantize(torch.cat(clipped).view(weight.shape), format, group_size, symmetric)
+    if format == "int8" or not symmetric:
+        return result
+    # The lowest code lies half a step outside a symmetric range, so clipped weights could miss it.
+    steps = groups / result.scales.float().view(-1, 1)
+    codes = steps.round_().add_(8).clamp_(0, 15).byte().view(weight.shape)
+    return replace(result, codes=pack_halves(codes))
 
 
 class RelativeError:

@@ -122,14 +122,19 @@ class Stored:
         if order is not None:
             codes = codes.index_select(1, order)
         if bits == 4:
-            codes = torch.nn.functional.pad(codes, (0, self.inputs % 2))
-            codes = codes[:, ::2] | codes[:, 1::2] << 4
+            codes = pack_halves(codes)
         else:
             codes, zeros = flip_sign(codes), None if zeros is None else flip_sign(zeros)
         weight = QuantizedWeight(
             f"int{bits}", codes, scales, zeros=zeros, group_size=group_size, in_features=self.inputs
         )
         return Projection(weight, order=order)
+
+
+def pack_halves(values: Tensor) -> Tensor:
+    """Rows of 4-bit values, two to a byte, the even one in the low half."""
+    values = torch.nn.functional.pad(values, (0, values.shape[1] % 2))
+    return values[:, ::2] | values[:, 1::2] << 4
 
 
 def flip_sign(values: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Tiny models and checkpoints for the tests."""
