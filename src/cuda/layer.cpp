@@ -46,7 +46,7 @@ struct Buffers {
     plan.packed_weight = workspace.take<float>(rows);
     plan.packed_rows = workspace.take<int32_t>(1);
     plan.table = {workspace.take<RowTile>(most_row_tiles(rows, down.experts, 8)),
-                  workspace.take<int32_t>(1)};
+                  workspace.take<int32_t>(tile_counters)};
     inner = take_rows(workspace, inner_type(experts, dtype), rows, down.in_features);
     const DType down_type = product_type(experts.down, dtype);
     inner_room =
@@ -156,6 +156,7 @@ class Layer {
               .forced = tuning().down,
               .tokens = input.tokens,
               .table = buffers_.plan.table,
+              .product = 1,
               .load_weights_early = true,
               .epilogue = {.out = buffers_.outputs,
                            // Without a bias, the weight can join the token's scale.

@@ -13,11 +13,20 @@ struct alignas(16) RowTile {
   int32_t rows;
 };
 
+inline constexpr int tile_counters = 3;
+
 /// What the plan leaves for the GEMMs.
 struct TileTable {
   RowTile* tiles = nullptr;
-  int32_t* count = nullptr;
-  int32_t width = 0;  ///< The most rows that a tile has: 8 or a multiple of 16.
+  int32_t* count = nullptr;  ///< `tile_counters` numbers: the tiles, then a zero for each product.
+  int32_t width = 0;         ///< The most rows that a tile has: 8 or a multiple of 16.
+
+  TURNOUT_HOST_DEVICE void publish_count(int row_tiles) const {
+    for (int i = 0; i < tile_counters; ++i) count[i] = i == 0 ? row_tiles : 0;
+  }
+
+  /// The counter from which a product's blocks claim their tiles.
+  int32_t* claims(int product) const { return count != nullptr ? count + 1 + product : nullptr; }
 };
 
 /// Tile `index` of ceil(rows / width). Tiles are as even as wgmma's widths allow: 170 rows become

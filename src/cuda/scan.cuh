@@ -61,7 +61,7 @@ TURNOUT_DEVICE int lay_out_experts(int experts, int first_row, const TileTable& 
     }
     ptx::block_sync();
   }
-  if (table.tiles != nullptr && thread == 0) *table.count = first_tile;
+  if (table.tiles != nullptr && thread == 0) table.publish_count(first_tile);
   return first_row;
 }
 

@@ -99,7 +99,7 @@ __global__ void __launch_bounds__(convert_warps * 32, 1)
   }
   ptx::bar_sync(1, max_routes);
   if (route == 0) {
-    *out.table.count = storage.tiles;
+    out.table.publish_count(storage.tiles);
     *out.packed_rows = storage.rows;
   }
 }

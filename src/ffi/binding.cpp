@@ -102,7 +102,7 @@ void linear(Reader& read) {
   const TensorView offsets = read.tensor("offsets");
   const LinearOptions options = {read.tensor("bias"), read.tensor("x_scales"),
                                  read.tensor("static_scales")};
-  const Resources resources = read.resources_with_workspace(weight.device);
+  const Resources resources = read.resources_with_workspace(x.device);
   offsets.present() ? grouped_linear(out, x, weight, offsets, options, resources)
                     : turnout::linear(out, x, weight, options, resources);
 }
@@ -112,7 +112,7 @@ void int8_linear(Reader& read) {
   const TensorView x = read.tensor("a");
   const PackedWeight weight = read.packed();
   const float alpha = read.number("alpha");
-  turnout::int8_linear(out, x, weight, alpha, read.resources_with_workspace(weight.device));
+  turnout::int8_linear(out, x, weight, alpha, read.resources_with_workspace(x.device));
 }
 
 void check_experts(Reader& read) {
@@ -136,7 +136,7 @@ void run_experts(Reader& read) {
   const Experts experts = read.experts();
   const ExpertsOptions options = read.experts_options();
   turnout::run_experts(out, x, ids, weights, experts, options,
-                       read.resources_with_workspace(experts.up.device));
+                       read.resources_with_workspace(x.device));
 }
 
 void run_moe(Reader& read) {
@@ -147,7 +147,7 @@ void run_moe(Reader& read) {
   const Experts experts = read.experts();
   const ExpertsOptions options = read.experts_options();
   turnout::run_moe(out, x, logits, routing, experts, options,
-                   read.resources_with_workspace(experts.up.device));
+                   read.resources_with_workspace(x.device));
 }
 
 int raise(const char* python_type, const std::exception& error) {

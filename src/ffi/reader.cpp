@@ -196,7 +196,7 @@ Resources Reader::resources_with_workspace(Device device) {
   const TensorView workspace = tensor("workspace");
   Resources lent = resources(device);
   if (!workspace.present()) return lent;
-  CallCheck("the weight", device).check_device("workspace", workspace.device);
+  CallCheck("the input", device).check_device("workspace", workspace.device);
   if (!has_no_gaps(workspace)) {
     fail("workspace has strides ", strides_of(workspace), "; pass a contiguous tensor");
   }

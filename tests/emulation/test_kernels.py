@@ -24,7 +24,11 @@ import turnout
 from turnout import _native, _reference
 
 SCHEDULES = {"streaming": 1, "wide": 2}
-FORMATS = (*PAIRS, *(replace(INT4, compute=c, group_size=32) for c in (None, "int8", "fp8")))
+FORMATS = (
+    *PAIRS,
+    *(replace(INT4, compute=c, group_size=32) for c in (None, "int8", "fp8")),
+    replace(INT4, zeros=True),
+)
 # Each takes another of the kernel's widths, and few fill it.
 ROW_COUNTS = (3, 0, 16, 29, 41, 64, 70, 95, 100, 127, 131, 160, 171, 190)
 

@@ -4,8 +4,7 @@
 #include <cstdint>
 
 #define TURNOUT_DEVICE __device__ __forceinline__
-/// For lambdas in kernels. One that stays a call puts its captures in local memory, and nvcc 13.0
-/// may never finish working out where they point.
+/// For lambdas in kernels: one that stays a call puts its captures in local memory.
 #define TURNOUT_INLINED __attribute__((always_inline))
 
 namespace turnout::tile {

@@ -8,6 +8,7 @@ namespace {
 template <class T, class Code>
 struct Bytes : UnpackedTo16<T> {
   static constexpr int wide_width = 128;
+  static constexpr bool unpacks_lightly = false;
 
   class Block {
    public:

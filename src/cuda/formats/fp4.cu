@@ -9,6 +9,7 @@ namespace {
 template <class T, Format Kind>
 struct Fp4 : UnpackedTo16<T> {
   static constexpr int wide_width = 160;
+  static constexpr bool unpacks_lightly = tile::same_type<T, tile::bf16>;
 
   class Block {
    public:

@@ -59,6 +59,8 @@ SharedLayout lay_out_shared(const GemmShape& shape, const GemmKernel& kernel, in
   shared.weights = append(stages, warpgroups * kernel.panels * shared.panel_stride);
   shared.epilogue = append(warpgroups, kernel.epilogue_bytes);
   shared.block_scales = append(stages, shape.kernels.has_block_scales ? columns * 4 : 0);
+  shared.products = append(warpgroups * 4, shape.kernels.has_block_scales ? columns * 8 : 0);
+  shared.queue = append(queued_tiles, queued_tile_bytes + tile::ring_bytes_per_stage).offset;
   shared.barriers = append(stages, tile::ring_bytes_per_stage).offset;
   return shared;
 }
@@ -76,9 +78,15 @@ bool wide_fills_gpu(const GemmShape& shape, int width) {
          0.7 * shape.sm_count;
 }
 
-/// The number that gives the busiest SM the least to do. A lone warpgroup cannot keep its SM busy,
-/// and more to a block share each load of tokens.
+/// With work for many rounds, two blocks to an SM hide each other's epilogues and tile changes.
+bool has_many_rounds(const GemmShape& shape, int width) {
+  return expected_row_tiles(shape, width) * shape.layout.panels > 8.0 * shape.sm_count;
+}
+
+/// Otherwise, the number that gives the busiest SM the least to do. A lone warpgroup cannot keep
+/// its SM busy, and more to a block share each load of tokens.
 int streaming_warpgroups(const GemmShape& shape, int width) {
+  if (has_many_rounds(shape, width)) return 2;
   const GemmKernel& kernel = shape.kernels.streaming;
   const auto cost = [&](int warpgroups) {
     const double tiles =
@@ -120,7 +128,10 @@ GemmConfig choose_config(const GemmShape& shape, int width, bool starts_early,
   // The wide kernel's registers are shared out for exactly its own number of warpgroups.
   const int warpgroups =
       is_wide ? kernel.max_warpgroups : pick(forced.warpgroups, streaming_warpgroups(shape, width));
-  const int blocks_per_sm = is_wide ? 1 : pick(forced.blocks_per_sm, 1);
+  const int blocks_per_sm =
+      is_wide
+          ? 1
+          : pick(forced.blocks_per_sm, warpgroups <= 2 && has_many_rounds(shape, width) ? 2 : 1);
   const bool shares_sm = !is_wide && blocks_per_sm == 1 && warpgroups <= 2;
   const int budget = shares_sm ? (starts_early ? later_block_bytes : earlier_block_bytes)
                                : sm_shared_bytes / blocks_per_sm - reserved_shared_bytes;
@@ -136,15 +147,16 @@ GemmConfig choose_config(const GemmShape& shape, int width, bool starts_early,
   const int64_t row_tiles = most_row_tiles(shape.rows, shape.experts, width);
   SharedLayout shared = lay_out_shared(shape, kernel, warpgroups, width, stages);
   if (shares_sm) shared.bytes = budget;
+  const int64_t most_blocks = int64_t{shape.sm_count} * blocks_per_sm;
   const bool one_tile_each = busy_rows(shape) <= width;
   return {.kernel = kernel,
           .warpgroups = warpgroups,
           .most_row_tiles = static_cast<int>(row_tiles),
           .channel_tiles = across,
           .band = pick(forced.band, one_tile_each ? 1 : 16),
-          .blocks = static_cast<int>(
-              std::min(row_tiles * across, int64_t{shape.sm_count} * blocks_per_sm)),
+          .blocks = static_cast<int>(std::min(row_tiles * across, most_blocks)),
           .box_rows = is_wide && width % 32 == 0 ? 32 : (width <= 16 ? 8 : 16),
+          .claims_tiles = row_tiles * across > most_blocks,
           .weights_read_once = one_tile_each,
           .shared = shared};
 }

@@ -26,6 +26,7 @@ struct GemmConfig {
   int band;
   int blocks;
   int box_rows;
+  bool claims_tiles;
   bool weights_read_once;
   SharedLayout shared;
 };

@@ -9,7 +9,7 @@
 #include "cuda/gemm/params.h"
 #include "cuda/gemm/schedule.h"
 #include "cuda/gemm/store.cuh"
-#include "cuda/gemm/tile_walker.cuh"
+#include "cuda/gemm/tile_queue.cuh"
 #include "turnout/tile/ptx/copy.h"
 #include "turnout/tile/ptx/warp.h"
 #include "turnout/tile/ptx/wgmma.h"

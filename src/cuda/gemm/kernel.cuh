@@ -20,12 +20,12 @@ TURNOUT_DEVICE void multiply_tiles(const GemmParams& params, tile::SharedAddress
   Mainloop<Policy, Schedule> mainloop(params, base, ring, warpgroup, thread);
   // Left undefined, the columns that a narrow tile skips make the compiler serialize wgmma.
   typename Mainloop<Policy, Schedule>::Totals totals = {};
-  for_each_tile(params.tiles, [&](const Tile& tile) TURNOUT_INLINED {
-    Epilogue<Policy, Schedule> epilogue(params, base, tile, warpgroup,
-                                        threadIdx.x % tile::warpgroup_threads);
+  TileQueue queue(params, base);
+  for (Tile tile; queue.take(tile);) {
+    Epilogue<Policy, Schedule> epilogue(params, base, tile, warpgroup, thread);
     mainloop.run(totals, tile.rows);
     epilogue.run(totals);
-  });
+  }
 }
 
 template <class Policy, class Schedule>
@@ -39,6 +39,10 @@ __global__ void __launch_bounds__(max_threads<Schedule>, 1)
   const int loader_warp = warp - params.warpgroups * 4;
   if (thread < params.shared.stages) {
     ring.initialize(thread, loader_arrivals<Policy, Schedule>(params), params.warpgroups * 4);
+  }
+  if (warp == 1 && thread % 32 < queued_tiles) {
+    const int token_warps = threads_copy_tokens<Policy>(params) ? Schedule::token_warps : 1;
+    TileQueue(params, base).initialize(thread % 32, params.warpgroups * 4 + token_warps);
   }
   if (loader_warp == 1 && params.tokens.gather == nullptr) {
     ptx::prefetch_tensor_map(&params.token_map);

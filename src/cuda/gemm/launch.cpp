@@ -95,6 +95,7 @@ void run_gemm(const GemmJob& job, cudaStream_t stream) {
                  .scales = job.tokens.scales},
       .tiles = {.table = job.table,
                 .rows = static_cast<int32_t>(job.shape.rows),
+                .claims = config.claims_tiles ? job.table.claims(job.product) : nullptr,
                 .most_row_tiles = config.most_row_tiles,
                 .channel_tiles = config.channel_tiles,
                 .band = config.band},

@@ -24,6 +24,7 @@ struct GemmJob {
   const GemmTuning& forced;
   Tokens tokens = {};
   TileTable table = {};  ///< Only a width, for a dense product.
+  int product = 0;       ///< Which of the products that share the table.
   bool load_weights_early = false;
   /// What follows from the weight and `out` is filled in.
   EpilogueParams epilogue = {};

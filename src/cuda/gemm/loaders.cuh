@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/gemm/params.h"
-#include "cuda/gemm/tile_walker.cuh"
+#include "cuda/gemm/tile_queue.cuh"
 #include "turnout/tile/global_tile.h"
 #include "turnout/tile/ptx/copy.h"
 #include "turnout/tile/ptx/warp.h"
@@ -32,7 +32,10 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
   const WeightLayout& layout = params.weights.layout;
   const int tile_panels = params.warpgroups * Schedule::panels;
   const int64_t panel_bytes = layout.block_at(0, 1, 0);
-  for_each_tile(params.tiles, [&](const Tile& tile) TURNOUT_INLINED {
+  // Late, so that work goes to whoever is free, but with the ring full to hide the claim's latency.
+  const int claim_block = min(max(layout.blocks - 3, params.shared.stages - 1), layout.blocks - 1);
+  TileQueue queue(params, base);
+  for (Tile tile = queue.claim_first(); tile.rows != 0;) {
     const int first_panel = tile.channel_tile * tile_panels;
     // Math warps multiply whatever lies in the place of a missing panel, and store none of it.
     const int panels = min(tile_panels, layout.panels - first_panel);
@@ -52,8 +55,9 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
         }
       }
       ring.advance();
+      if (block == claim_block) tile = queue.claim_next();
     }
-  });
+  }
 }
 
 /// One warp's share of a tile's rows: every `token_warps`-th group of eight. Tensor copies cannot
@@ -174,7 +178,8 @@ TURNOUT_DEVICE void load_tokens(const GemmParams& params, tile::SharedAddress ba
                                 int warp, int lane) {
   const bool threads_copy = threads_copy_tokens<Policy>(params);
   if (!threads_copy && warp != 0) return;
-  for_each_tile(params.tiles, [&](const Tile& tile) TURNOUT_INLINED {
+  TileQueue queue(params, base);
+  for (Tile tile; queue.take(tile);) {
     ptx::pin(lane);  // Or a register is set aside for each row's place in the tile.
     const BlockScaleCopier<Policy, Schedule> scales(params, tile, warp * tile::warp_threads + lane);
     const auto fill_stages = [&](auto copy_rows) TURNOUT_INLINED {
@@ -197,7 +202,7 @@ TURNOUT_DEVICE void load_tokens(const GemmParams& params, tile::SharedAddress ba
           copy_token_boxes<Policy>(params, tile, block, stage, ring.full());
       });
     }
-  });
+  }
   ptx::cp_async_wait_all();  // A thread must outlive its copies.
 }
 

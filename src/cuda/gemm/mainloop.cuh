@@ -96,7 +96,8 @@ class Mainloop {
   /// where the loop turns: ptxas would reserve such fragments for the whole kernel, for each width.
   template <int Width>
   TURNOUT_DEVICE void run_unpacked(Totals& totals) {
-    constexpr int batch_steps = panels == 1 && Width <= 32 ? 4 : (Width <= 128 ? 2 : 1);
+    constexpr bool has_room = Policy::unpacks_lightly && Width <= (panels == 1 ? 32 : 128);
+    constexpr int batch_steps = (has_room ? 4 : 2) / panels;
     constexpr int batches = steps / batch_steps;
     tile::Fragment<Element> fragments[2][batch_steps * panels];
     Block blocks[panels];
@@ -119,11 +120,6 @@ class Mainloop {
       finish<Width>(totals);
     }
     finish<Width>(totals);
-    if constexpr (panels == 1) {
-      // Columns that the loop skipped are defined anew, so that fragments may have their registers.
-#pragma unroll
-      for (int i = Width / 2; i < totals[0].count; ++i) totals[0].value[i] = 0;
-    }
   }
 
   TURNOUT_DEVICE void open_stage(Block (&blocks)[panels]) const {
@@ -168,9 +164,14 @@ class Mainloop {
 #pragma unroll
       for (int panel = 0; panel < panels; ++panel) {
         const Block block = block_of(panel);
-#pragma unroll
+#pragma unroll 1
         for (int step = 0; step < steps; step += Policy::promote_steps) {
           multiply_group(partial, block, step);
+          // A warpgroup's panels share their block scales.
+          if (Policy::has_block_scales && panel == 0)
+            multiply_block_scales<Width>(block.scale(step));
+          ptx::wgmma_wait<0>();
+          tile::pin<Width>(partial);
           promote(totals[panel], partial, block.scale(step));
         }
       }
@@ -195,24 +196,43 @@ class Mainloop {
       tile::warpgroup::multiply<Width>(partial, operands[i], tokens(first_step + i), i > 0);
     }
     ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
-    tile::pin<Width>(partial);
+  }
+
+  TURNOUT_DEVICE tile::Quad* products() const {
+    return ptx::shared_pointer<tile::Quad>(
+        base_ + params_.shared.products.at(warpgroup_ * 4 + (thread_ >> 5)));
+  }
+
+  /// While the tensor cores work, the warp multiplies each token's scale by the two of the weights.
+  /// Every thread doing so for its own sums would double the instructions between two wgmma.
+  template <int Width>
+  TURNOUT_DEVICE void multiply_block_scales(tile::FloatPair rows) const {
+    const auto* tokens = ptx::shared_pointer<const tile::FloatPair>(
+        base_ + params_.shared.block_scales.at(ring_.stage()));
+#pragma unroll
+    for (int first = 0; first < Width / 2; first += tile::warp_threads) {
+      const int pair = first + (thread_ & 31);
+      const tile::FloatPair columns = tokens[min(pair, Width / 2 - 1)];
+      if (pair < Width / 2)
+        products()[pair] = {
+            {__float_as_uint(rows.low * columns.low), __float_as_uint(rows.low * columns.high),
+             __float_as_uint(rows.high * columns.low), __float_as_uint(rows.high * columns.high)}};
+    }
+    ptx::warp_sync();
   }
 
   template <class Sum, int Width>
   TURNOUT_DEVICE void promote(tile::SumTile<float, Schedule::max_width>& total,
                               const tile::SumTile<Sum, Width>& partial,
                               tile::FloatPair row_scales) const {
-    const auto* token_scales = ptx::shared_pointer<const tile::FloatPair>(
-        base_ + params_.shared.block_scales.at(ring_.stage()) + thread_ % 4 * 8);
 #pragma unroll
     for (int eighth = 0; eighth < Width / 8; ++eighth) {
-      tile::FloatPair columns = {1.0F, 1.0F};
-      if constexpr (Policy::has_block_scales) columns = token_scales[eighth * 4];
+      tile::Quad scales = {};
+      if constexpr (Policy::has_block_scales) scales = products()[eighth * 4 + (thread_ & 3)];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float scale =
-            (i < 2 ? row_scales.low : row_scales.high) * (i % 2 == 0 ? columns.low : columns.high);
+        const float scale = Policy::has_block_scales ? __uint_as_float(scales.word[i])
+                                                     : (i < 2 ? row_scales.low : row_scales.high);
         float& sum = total.value[eighth * 4 + i];
         sum = fmaf(static_cast<float>(partial.value[eighth * 4 + i]), scale, sum);
       }

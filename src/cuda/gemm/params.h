@@ -45,6 +45,7 @@ struct TokenParams {
 struct TileParams {
   TileTable table = {};  ///< Without `tiles`, one expert has all the rows.
   int32_t rows = 0;
+  int32_t* claims = nullptr;  ///< Starts at zero. If null, blocks take tiles in turn.
   int32_t most_row_tiles = 0;
   int32_t channel_tiles = 0;
   int32_t band = 1;  ///< Row tiles.
@@ -82,6 +83,9 @@ struct SharedArray {
   TURNOUT_HOST_DEVICE int at(int index) const { return offset + index * item_bytes; }
 };
 
+inline constexpr int queued_tiles = 8;
+inline constexpr int queued_tile_bytes = 16;
+
 struct SharedLayout {
   int32_t stages = 0;
   int32_t slab_stride = 0;
@@ -90,6 +94,8 @@ struct SharedLayout {
   SharedArray weights = {};       ///< [stage][panel], each a block
   SharedArray block_scales = {};  ///< [stage][token]
   SharedArray epilogue = {};      ///< [math warpgroup]
+  SharedArray products = {};      ///< [math warp][2 tokens][row half][token], of block scales
+  int32_t queue = 0;              ///< Tiles, then their barriers.
   int32_t barriers = 0;
   int32_t bytes = 0;
 };

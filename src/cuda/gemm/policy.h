@@ -13,6 +13,8 @@ namespace turnout::cuda {
 struct PolicyDefaults {
   /// wgmma between additions to FP32 totals; 0 lets wgmma keep the totals.
   static constexpr int promote_steps = 0;
+  /// Whether unpacking leaves registers for four fragments a batch, not two.
+  static constexpr bool unpacks_lightly = true;
   /// Whether tokens have a scale for each block.
   static constexpr bool has_block_scales = false;
   /// Whether the layout may have a factor for each channel. If not, all have `fixed_factor`.
