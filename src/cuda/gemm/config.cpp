@@ -14,6 +14,8 @@ namespace {
 constexpr int streaming_schedule = 1;
 constexpr int wide_schedule = 2;
 constexpr int max_stages = 32;
+/// An expert this small stays in L2 while its row tiles take their turns.
+constexpr int64_t cached_expert_bytes = int64_t{12} << 20;
 /// Two small blocks share an SM if they come from consecutive kernels, so that the second loads
 /// weights early. It takes just over half, or two of its own would land where there is room first.
 constexpr int later_block_bytes = sm_shared_bytes / 2 + 1024 - reserved_shared_bytes;
@@ -59,7 +61,6 @@ SharedLayout lay_out_shared(const GemmShape& shape, const GemmKernel& kernel, in
   shared.weights = append(stages, warpgroups * kernel.panels * shared.panel_stride);
   shared.epilogue = append(warpgroups, kernel.epilogue_bytes);
   shared.block_scales = append(stages, shape.kernels.has_block_scales ? columns * 4 : 0);
-  shared.products = append(warpgroups * 4, shape.kernels.has_block_scales ? columns * 8 : 0);
   shared.queue = append(queued_tiles, queued_tile_bytes + tile::ring_bytes_per_stage).offset;
   shared.barriers = append(stages, tile::ring_bytes_per_stage).offset;
   return shared;
@@ -78,15 +79,15 @@ bool wide_fills_gpu(const GemmShape& shape, int width) {
          0.7 * shape.sm_count;
 }
 
-/// With work for many rounds, two blocks to an SM hide each other's epilogues and tile changes.
 bool has_many_rounds(const GemmShape& shape, int width) {
   return expected_row_tiles(shape, width) * shape.layout.panels > 8.0 * shape.sm_count;
 }
 
-/// Otherwise, the number that gives the busiest SM the least to do. A lone warpgroup cannot keep
-/// its SM busy, and more to a block share each load of tokens.
+/// Over many rounds, two blocks of two hide each other's epilogues, until tokens are so many that
+/// sharing their loads among four is worth more. Over few, it is the number that gives the busiest
+/// SM the least to do, given that a lone warpgroup cannot keep its SM busy.
 int streaming_warpgroups(const GemmShape& shape, int width) {
-  if (has_many_rounds(shape, width)) return 2;
+  if (has_many_rounds(shape, width)) return busy_rows(shape) <= 24 ? 2 : 4;
   const GemmKernel& kernel = shape.kernels.streaming;
   const auto cost = [&](int warpgroups) {
     const double tiles =
@@ -108,22 +109,22 @@ int round_width(double rows) {
 
 int choose_width(const GemmShape& shape, const GemmTuning& forced) {
   const GemmKernel& wide = shape.kernels.wide;
-  int width =
-      std::min(round_width(forced.width > 0 ? forced.width : busy_rows(shape)), wide.max_width);
+  const int narrow = shape.kernels.streaming.max_width;
+  // Spare width costs only stages, and saves a favoured expert from loading its weights again.
+  const double roomy = std::min(2 * busy_rows(shape), static_cast<double>(shape.tokens));
+  int width = std::min(round_width(forced.width > 0 ? forced.width : roomy), wide.max_width);
   while (stages_that_fit(shape, wide, wide.max_warpgroups, width, block_shared_bytes) < 3)
     width -= 16;
-  const bool stays_narrow = forced.schedule == 0
-                                ? forced.width == 0 && !wide_fills_gpu(shape, width)
-                                : forced.schedule == streaming_schedule;
-  return stays_narrow ? std::min(width, shape.kernels.streaming.max_width) : width;
+  const bool streams = busy_rows(shape) <= narrow || !wide_fills_gpu(shape, width);
+  const bool stays_narrow =
+      forced.schedule == 0 ? forced.width == 0 && streams : forced.schedule == streaming_schedule;
+  return stays_narrow ? std::min(width, narrow) : width;
 }
 
 GemmConfig choose_config(const GemmShape& shape, int width, bool starts_early,
                          const GemmTuning& forced) {
-  const int preferred =
-      width >= 32 && wide_fills_gpu(shape, width) ? wide_schedule : streaming_schedule;
-  const bool is_wide = width > shape.kernels.streaming.max_width ||
-                       pick(forced.schedule, preferred) == wide_schedule;
+  const bool is_wide =
+      width > shape.kernels.streaming.max_width || forced.schedule == wide_schedule;
   const GemmKernel& kernel = is_wide ? shape.kernels.wide : shape.kernels.streaming;
   // The wide kernel's registers are shared out for exactly its own number of warpgroups.
   const int warpgroups =
@@ -149,16 +150,18 @@ GemmConfig choose_config(const GemmShape& shape, int width, bool starts_early,
   if (shares_sm) shared.bytes = budget;
   const int64_t most_blocks = int64_t{shape.sm_count} * blocks_per_sm;
   const bool one_tile_each = busy_rows(shape) <= width;
-  return {.kernel = kernel,
-          .warpgroups = warpgroups,
-          .most_row_tiles = static_cast<int>(row_tiles),
-          .channel_tiles = across,
-          .band = pick(forced.band, one_tile_each ? 1 : 16),
-          .blocks = static_cast<int>(std::min(row_tiles * across, most_blocks)),
-          .box_rows = is_wide && width % 32 == 0 ? 32 : (width <= 16 ? 8 : 16),
-          .claims_tiles = row_tiles * across > most_blocks,
-          .weights_read_once = one_tile_each,
-          .shared = shared};
+  return {
+      .kernel = kernel,
+      .warpgroups = warpgroups,
+      .most_row_tiles = static_cast<int>(row_tiles),
+      .channel_tiles = across,
+      .band = pick(forced.band,
+                   one_tile_each || shape.layout.expert_bytes <= cached_expert_bytes ? 1 : 8),
+      .blocks = static_cast<int>(std::min(row_tiles * across, most_blocks)),
+      .box_rows = is_wide && width % 32 == 0 ? 32 : (width == 8 || busy_rows(shape) <= 16 ? 8 : 16),
+      .claims_tiles = row_tiles * across > 2 * most_blocks,
+      .weights_read_once = one_tile_each,
+      .shared = shared};
 }
 
 }  // namespace turnout::cuda

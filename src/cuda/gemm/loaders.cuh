@@ -34,6 +34,7 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
   const int64_t panel_bytes = layout.block_at(0, 1, 0);
   // Late, so that work goes to whoever is free, but with the ring full to hide the claim's latency.
   const int claim_block = min(max(layout.blocks - 3, params.shared.stages - 1), layout.blocks - 1);
+  const int ask_block = max(claim_block - 2, 0);
   TileQueue queue(params, base);
   for (Tile tile = queue.claim_first(); tile.rows != 0;) {
     const int first_panel = tile.channel_tile * tile_panels;
@@ -43,6 +44,7 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
     int64_t source = layout.block_at(tile.expert, first_panel, 0);
 #pragma unroll 1
     for (int block = 0; block < layout.blocks; ++block, source += layout.block.bytes) {
+      if (block == ask_block) queue.ask();
       ring.wait_until_empty();
       if (ptx::elect_one()) {
         ptx::mbarrier_arrive_expect(ring.full(), panels * layout.block.bytes);

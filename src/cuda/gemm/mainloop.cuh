@@ -161,18 +161,17 @@ class Mainloop {
     for (auto& panel : totals) tile::zero(panel);
     for (int index = 0; index < params_.weights.layout.blocks; ++index) {
       wait_for_stage();
+      tile::FloatPair early_scales[Width / 8 < 8 ? Width / 8 : 8];
 #pragma unroll
       for (int panel = 0; panel < panels; ++panel) {
         const Block block = block_of(panel);
 #pragma unroll 1
         for (int step = 0; step < steps; step += Policy::promote_steps) {
           multiply_group(partial, block, step);
-          // A warpgroup's panels share their block scales.
-          if (Policy::has_block_scales && panel == 0)
-            multiply_block_scales<Width>(block.scale(step));
+          if (Policy::has_block_scales && panel == 0) read_early(early_scales);
           ptx::wgmma_wait<0>();
           tile::pin<Width>(partial);
-          promote(totals[panel], partial, block.scale(step));
+          promote(totals[panel], partial, block.scale(step), early_scales);
         }
       }
       ring_.advance();
@@ -198,41 +197,33 @@ class Mainloop {
     ptx::wgmma_commit();
   }
 
-  TURNOUT_DEVICE tile::Quad* products() const {
-    return ptx::shared_pointer<tile::Quad>(
-        base_ + params_.shared.products.at(warpgroup_ * 4 + (thread_ >> 5)));
+  /// The scales of this thread's two tokens in one group of eight.
+  TURNOUT_DEVICE tile::FloatPair token_scales(int eighth) const {
+    return *ptx::shared_pointer<const tile::FloatPair>(
+        base_ + params_.shared.block_scales.at(ring_.stage()) + eighth * 32 + (thread_ & 3) * 8);
   }
 
-  /// While the tensor cores work, the warp multiplies each token's scale by the two of the weights.
-  /// Every thread doing so for its own sums would double the instructions between two wgmma.
-  template <int Width>
-  TURNOUT_DEVICE void multiply_block_scales(tile::FloatPair rows) const {
-    const auto* tokens = ptx::shared_pointer<const tile::FloatPair>(
-        base_ + params_.shared.block_scales.at(ring_.stage()));
+  /// Shared memory is slow while wgmma reads it, so as many scales as there are registers for are
+  /// loaded once for both panels, and before the wait.
+  template <int Count>
+  TURNOUT_DEVICE void read_early(tile::FloatPair (&scales)[Count]) const {
 #pragma unroll
-    for (int first = 0; first < Width / 2; first += tile::warp_threads) {
-      const int pair = first + (thread_ & 31);
-      const tile::FloatPair columns = tokens[min(pair, Width / 2 - 1)];
-      if (pair < Width / 2)
-        products()[pair] = {
-            {__float_as_uint(rows.low * columns.low), __float_as_uint(rows.low * columns.high),
-             __float_as_uint(rows.high * columns.low), __float_as_uint(rows.high * columns.high)}};
-    }
-    ptx::warp_sync();
+    for (int eighth = 0; eighth < Count; ++eighth) scales[eighth] = token_scales(eighth);
   }
 
-  template <class Sum, int Width>
+  template <class Sum, int Width, int Early>
   TURNOUT_DEVICE void promote(tile::SumTile<float, Schedule::max_width>& total,
-                              const tile::SumTile<Sum, Width>& partial,
-                              tile::FloatPair row_scales) const {
+                              const tile::SumTile<Sum, Width>& partial, tile::FloatPair row_scales,
+                              const tile::FloatPair (&early_scales)[Early]) const {
 #pragma unroll
     for (int eighth = 0; eighth < Width / 8; ++eighth) {
-      tile::Quad scales = {};
-      if constexpr (Policy::has_block_scales) scales = products()[eighth * 4 + (thread_ & 3)];
+      tile::FloatPair columns = {1.0F, 1.0F};
+      if constexpr (Policy::has_block_scales)
+        columns = eighth < Early ? early_scales[eighth % Early] : token_scales(eighth);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float scale = Policy::has_block_scales ? __uint_as_float(scales.word[i])
-                                                     : (i < 2 ? row_scales.low : row_scales.high);
+        const float scale =
+            (i < 2 ? row_scales.low : row_scales.high) * (i % 2 == 0 ? columns.low : columns.high);
         float& sum = total.value[eighth * 4 + i];
         sum = fmaf(static_cast<float>(partial.value[eighth * 4 + i]), scale, sum);
       }

@@ -94,7 +94,6 @@ struct SharedLayout {
   SharedArray weights = {};       ///< [stage][panel], each a block
   SharedArray block_scales = {};  ///< [stage][token]
   SharedArray epilogue = {};      ///< [math warpgroup]
-  SharedArray products = {};      ///< [math warp][2 tokens][row half][token], of block scales
   int32_t queue = 0;              ///< Tiles, then their barriers.
   int32_t barriers = 0;
   int32_t bytes = 0;

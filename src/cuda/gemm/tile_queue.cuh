@@ -60,11 +60,15 @@ class TileQueue {
   /// The weight warp. A block's first tile is its own number, and needs no claim.
   TURNOUT_DEVICE Tile claim_first() { return publish(blockIdx.x); }
 
+  /// Starts the claim that `claim_next` completes.
+  TURNOUT_DEVICE void ask() {
+    if (params_.claims == nullptr || threadIdx.x % 32 != 0) return;
+    // The compiler would turn an atomicAdd into code that waits for the result at once.
+    claimed_ = atomicInc(reinterpret_cast<unsigned*>(params_.claims), 0x7FFFFFFF);
+  }
+
   TURNOUT_DEVICE Tile claim_next() {
-    if (params_.claims == nullptr) return publish(number_ + gridDim.x);
-    int claimed = 0;
-    if (threadIdx.x % 32 == 0) claimed = atomicAdd(params_.claims, 1);
-    return publish(ptx::shuffle(claimed, 0) + gridDim.x);
+    return publish(gridDim.x + (params_.claims != nullptr ? ptx::shuffle(claimed_, 0) : number_));
   }
 
   /// Any other warp. False past the block's last tile.
@@ -99,6 +103,7 @@ class TileQueue {
   tile::SharedAddress slots_;
   tile::Ring ring_;
   unsigned number_ = 0;
+  unsigned claimed_ = 0;
 };
 
 }  // namespace turnout::cuda

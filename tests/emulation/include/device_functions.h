@@ -33,6 +33,12 @@ inline float min(float a, float b) { return fminf(a, b); }
 inline float max(float a, float b) { return fmaxf(a, b); }
 
 // Threads change only inside the wrappers of tile/ptx, so plain code is atomic.
+inline unsigned atomicInc(unsigned* address, unsigned limit) {
+  const unsigned old = *address;
+  *address = old >= limit ? 0 : old + 1;
+  return old;
+}
+
 inline int atomicAdd(int* to, int value) {
   const int old = *to;
   *to = static_cast<int>(static_cast<uint32_t>(old) + static_cast<uint32_t>(value));
