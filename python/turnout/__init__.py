@@ -7,6 +7,8 @@ from turnout._experts import Experts
 from turnout._linear import grouped_linear, int8_linear, linear
 from turnout._moe import MoE
 from turnout._packed import PackedWeight, prepack
+from turnout._parallel.expert_parallel import ExpertParallel
+from turnout._parallel.split import expert_range, split_experts
 from turnout._quantize import quantize
 from turnout._quantized import QuantizedWeight
 from turnout._routing import Plan, plan, route
@@ -17,12 +19,14 @@ __version__ = "0.1.0"
 __all__ = [
     "Activation",
     "CheckpointError",
+    "ExpertParallel",
     "Experts",
     "MoE",
     "PackedWeight",
     "Plan",
     "QuantizedWeight",
     "compat",
+    "expert_range",
     "from_pretrained",
     "grouped_linear",
     "int8_linear",
@@ -31,6 +35,7 @@ __all__ = [
     "prepack",
     "quantize",
     "route",
+    "split_experts",
 ]
 
 _register.register()

@@ -108,6 +108,10 @@ class Experts(PackedModule):
         return self._layouts["_up"].compute
 
     @property
+    def weights_on_input(self) -> bool:
+        return bool(self._flags[1])
+
+    @property
     def device(self) -> torch.device:
         return self.get_buffer("_up").device
 

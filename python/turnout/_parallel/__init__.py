@@ -1,0 +1,1 @@
+"""One layer on several processes, over torch.distributed."""
