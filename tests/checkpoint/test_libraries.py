@@ -169,7 +169,9 @@ def test_autoawq(saved, tmp_path, monkeypatch):
     assert_loads_as(tmp_path, *quantized(saved(), formats.awq()[0], encode))
 
 
-def test_modelopt(saved, tmp_path):
+def test_modelopt(saved, tmp_path, monkeypatch):
+    if not hasattr(torch.jit, "script"):  # ModelOpt still uses it, on functions that run without.
+        monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)
     library = pytest.importorskip("modelopt.torch.quantization.qtensor")
 
     def encode(stem, weight):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import resource
 import sys
 from typing import Annotated
@@ -53,6 +54,8 @@ def generate(
 
     inputs = encode_prompt(tokenizer, prompt, raw).to(device)
     streamer = TimedStreamer(tokenizer)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack some of the model's letters.
+        sys.stdout.reconfigure(errors="replace")
     torch.manual_seed(seed)
     sampling = {"temperature": temperature} if temperature else {}
     loaded.generate(
