@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <span>
 #include <string>
+#include <string_view>
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -19,12 +20,8 @@ namespace {
 struct Available {
   std::array<InstructionSet, 4> sets = {};
   size_t count = 0;
-  size_t preferred = 0;
 
-  void add(const InstructionSet& set) {
-    preferred = count;
-    sets[count++] = set;
-  }
+  void add(const InstructionSet& set) { sets[count++] = set; }
   std::span<const InstructionSet> all() const { return {sets.data(), count}; }
 };
 
@@ -40,10 +37,7 @@ Available detect() {
   }
   const bool has_bfloat16 = __builtin_cpu_supports("avx512bf16") != 0;
   available.add({"avx512", &avx512_kernels, has_bfloat16});
-  if (has_bfloat16 && request_amx()) {
-    available.add({"amx", &amx_kernels, true});
-    --available.preferred;  // AMX is used only when asked for, until it has run on hardware.
-  }
+  if (has_bfloat16 && request_amx()) available.add({"amx", &amx_kernels, true});
 #elif defined(__aarch64__) && defined(__linux__)
   if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) available.add({"neon", &neon_kernels, false});
 #endif
@@ -64,16 +58,30 @@ std::string available_names() {
   return names;
 }
 
-}  // namespace
+/// AMX needs its weights in memory. Where they must be decoded first, a few rows are up to three
+/// times slower than on AVX-512, and choosing by the rows would tie a token's bits to its batch.
+bool suits_amx(const PackedWeight& weight) {
+  return weight.spec.format == Format::bfloat16 ||
+         (weight.spec.format == Format::int8 && weight.compute == Compute::int8);
+}
 
-const InstructionSet& instruction_set() {
+const InstructionSet& widest_or_forced() {
   const std::string& name = tuning().cpu_isa;
-  if (name.empty()) return available().sets[available().preferred];
+  if (name.empty()) return available().all().back();
   for (const InstructionSet& set : available().all()) {
     if (name == set.name) return set;
   }
   throw ValueError("cpu_isa is \"" + name + "\", which is not an instruction set of this CPU; " +
                    "use one of: " + available_names());
+}
+
+}  // namespace
+
+const InstructionSet& instruction_set(const PackedWeight& weight) {
+  const InstructionSet& set = widest_or_forced();
+  const bool steps_down =
+      tuning().cpu_isa.empty() && std::string_view(set.name) == "amx" && !suits_amx(weight);
+  return steps_down ? available().sets[available().count - 2] : set;
 }
 
 bool prefers_l1_prefetch() {
@@ -85,7 +93,7 @@ bool prefers_l1_prefetch() {
 }
 
 std::string describe_instruction_sets() {
-  return std::string(instruction_set().name) + " (available: " + available_names() + ")";
+  return std::string(widest_or_forced().name) + " (available: " + available_names() + ")";
 }
 
 }  // namespace turnout::cpu

@@ -73,8 +73,8 @@ struct InstructionSet {
   bool has_bfloat16 = false;
 };
 
-/// The set that `tuning()` names, or else the fastest that this CPU has.
-const InstructionSet& instruction_set();
+/// The set that `tuning()` names, or else the fastest that this CPU has for `weight`.
+const InstructionSet& instruction_set(const PackedWeight& weight);
 
 /// Zen 5 streams weights about a tenth faster when they are prefetched into L1. Intel's L1 tracks
 /// far fewer misses than its L2, so other CPUs prefetch into L2.

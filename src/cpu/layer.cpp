@@ -271,7 +271,7 @@ size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top
 }
 
 void layer(const LayerCall& call, const Resources& resources) {
-  Layer(call, instruction_set(), resources.workspace).run(resources);
+  Layer(call, instruction_set(call.experts.up), resources.workspace).run(resources);
 }
 
 }  // namespace turnout::cpu

@@ -30,7 +30,7 @@ class Linear {
  public:
   Linear(const LinearCall& call, void* workspace)
       : call_(call),
-        projection_(instruction_set(), call.weight, call.x.dtype),
+        projection_(instruction_set(call.weight), call.weight, call.x.dtype),
         buffers_(workspace, call.x, call.weight),
         schedule_(buffers_.blocks, block_rows_of(projection_.product)) {
     const int64_t rows = call.x.shape[0];

@@ -125,7 +125,11 @@ ONLY_ON_A_GPU = [
     ("experts(x, ids, weights, workspace=up.cpu())", ValueError, "workspace is on cpu"),
     ("linear(x, dense.to('cpu'))", ValueError, "x is on cuda:0, but weight is on cpu"),
     ("route(logits, 2, bias=logits[0].cpu())", ValueError, "bias is on cpu"),
-    ("experts(x.float(), ids, weights)", TypeError, "x or out has type float32, which only the CPU"),
+    (
+        "experts(x.float(), ids, weights)",
+        TypeError,
+        "x or out has type float32, which only the CPU",
+    ),
     ("Experts(up.float(), down)", TypeError, "up has type float32, which only the CPU runs"),
     ("experts.float()", TypeError, "up has type float32, which only the CPU runs"),
 ]
