@@ -110,6 +110,7 @@ def gpt2_layer(model: Any, token_ids: Tensor) -> Layer:
 
 MODELS = (
     "ibm-granite/granite-3.0-1b-a400m-instruct",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
     "google/switch-base-8",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "openai-community/gpt2",
