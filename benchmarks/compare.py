@@ -1,6 +1,6 @@
 """Prints, as Markdown, how the cells of `turnout bench --json` stand against the best peers.
 
-    python benchmarks/compare.py bench.json [newer.json ...] [--summary]
+    python benchmarks/compare.py bench.json [newer.json ...] [--summary] [--plot FILE]
 
 peers-h100.csv holds the fastest of six libraries in each cell, on an H100 SXM 80 GB.
 """
@@ -95,10 +95,35 @@ def print_losses(matches: list[Match]) -> None:
         )
 
 
+def save_plot(matches: list[Match], sizes: list[int], path: Path) -> None:
+    """Time over floor for each format, as a geometric mean over the models."""
+    from matplotlib.figure import Figure
+
+    pairs = list(dict.fromkeys(match.key.pair for match in matches))
+    figure = Figure(figsize=(1 + 1.8 * len(pairs), 3.2), layout="constrained")
+    panels = figure.subplots(1, len(pairs), sharey=True, squeeze=False)[0]
+    for axes, pair in zip(panels, pairs, strict=True):
+        cells = {n: [m for m in matches if m.key[1:] == (pair, n)] for n in sizes}
+        cells = {size: cell for size, cell in cells.items() if cell}
+        for label, field in (("best peer", "peer_us"), ("Turnout", "us")):
+            ratios = [
+                geometric_mean(getattr(m, field) / m.floor_us for m in cell)
+                for cell in cells.values()
+            ]
+            axes.plot(list(map(str, cells)), ratios, marker="o", label=label)
+        axes.axhline(1, color="grey", linestyle=":", label="floor")
+        axes.set(title=pair, xlabel="tokens")
+        axes.tick_params(axis="x", labelrotation=60)
+    panels[0].set_ylabel("time over floor")
+    panels[0].legend()
+    figure.savefig(path, dpi=90)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Compare with the best peers on an H100.")
     parser.add_argument("files", type=Path, nargs="+", help="a later file's cells replace others")
     parser.add_argument("--summary", action="store_true", help="print only the means")
+    parser.add_argument("--plot", type=Path, help="draw time over floor in this image")
     options = parser.parse_args()
     peers = read_peers()
     ours = {
@@ -124,6 +149,8 @@ def main() -> None:
     if not options.summary:
         print_cells(matches, sizes)
         print_losses(matches)
+    if options.plot:
+        save_plot(matches, sizes, options.plot)
 
 
 if __name__ == "__main__":
