@@ -41,7 +41,7 @@ def _check_expert(checkpoint: Checkpoint, site: Site, index: int) -> None:
             checkpoint.tensors.fail(name, f"holds a NaN or an infinity, in expert {index}")
 
 
-def checks(checkpoint: Checkpoint) -> list[Callable[[], None]]:
+def checks(checkpoint: Checkpoint) -> Sequence[Callable[[], None]]:
     """Each raises a CheckpointError for one weight or expert."""
     return [partial(_check_other, checkpoint, key) for key in checkpoint.others] + [
         partial(_check_expert, checkpoint, site, index)

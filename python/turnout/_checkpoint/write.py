@@ -89,7 +89,8 @@ def _smooth(
     folds = calibration.find_folds(model, windows[0][:, :16])
     routes = calibration.record_routes(model, [s.path for s in source.sites], windows, advance)
     del model
-    advance, choices, factors = report.stage("Searching alpha", len(source.sites)), {}, {}
+    advance, choices = report.stage("Searching alpha", len(source.sites)), {}
+    factors: dict[str, Tensor] = {}
     for site in source.sites:
         read, fold = partial(_read_floats, source, site), folds.get(site.path)
         choice = smoothing.search(site, read, routes.pop(site.path), fold is not None)
@@ -118,7 +119,7 @@ def _copy_others(source: Checkpoint, shards: Shards, factors: dict[str, Tensor])
 def _write_expert(
     stems: dict[str, str], expert: Expert, scheme: Scheme, error: RelativeError
 ) -> dict[str, Tensor]:
-    result = {}
+    result: dict[str, Tensor] = {}
     for role, projection in expert.items():
         weight = projection.weight
         assert isinstance(weight, Tensor)
