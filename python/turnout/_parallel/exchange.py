@@ -54,7 +54,7 @@ class Exchange:
         on_host = source.is_cuda and not self._has_nccl  # gloo moves only the host's memory.
         landing = torch.empty_like(target, device="cpu") if on_host else target
         source = source.cpu() if on_host else source
-        work = dist.all_to_all_single(
+        work: Any = dist.all_to_all_single(
             landing, source, list(receives), list(sends), self.group, async_op=True
         )
 

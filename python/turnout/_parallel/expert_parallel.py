@@ -97,7 +97,7 @@ class ExpertParallel(nn.Module):
         kinds = {each.quantization for each in offers}
         self._quantization = kinds.pop() if len(kinds) == 1 else None
         self._settled: tuple[int, torch.dtype] | None = None
-        self._add_tables([each.count for each in offers], overlap)
+        self._add_tables([each.experts for each in offers], overlap)
 
     def _add_tables(self, counts: list[int], overlap: bool) -> None:
         """By global id, with a last entry for every id out of range."""

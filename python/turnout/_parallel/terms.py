@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -14,8 +14,8 @@ class Offer(NamedTuple):
     """One rank's side. All ranks must give the same `settings`."""
 
     serial: int  # Tells this layer from the others that the rank has built.
-    count: int
-    settings: dict[str, object]
+    experts: int
+    settings: Mapping[str, object]
     is_fused: bool
     quantization: tuple[str, int] | None  # The compute type, and the inputs that share a scale.
 
@@ -51,7 +51,7 @@ def check_offers(offers: Sequence[Offer], num_experts: int) -> None:
                     f"{name} is {value!r} on rank {rank}, but {first!r} on rank 0; every rank must "
                     "give the same"
                 )
-    counts = [offer.count for offer in offers]
+    counts = [offer.experts for offer in offers]
     if sum(counts) != num_experts:
         raise ValueError(
             f"the ranks hold {counts} experts, but num_experts is {num_experts}; give each rank "
