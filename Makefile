@@ -3,6 +3,7 @@
 #   make run            a real model's layer beside transformers
 #   make test           every test; those that need a GPU skip without one
 #   make test-emulated  only the CUDA kernels, on the host
+#   make test-vllm      the plugin, in real vLLM, which gets a large environment of its own
 #   make sanitize       the CPU and emulated code under AddressSanitizer and UBSan
 #   make lint           clang-format, clang-tidy, ruff and mypy
 #
@@ -11,6 +12,8 @@
 
 PYTHON ?= python3
 STRICT ?= OFF
+VLLM ?= vllm==0.35.0
+VLLM_ENV ?= build/vllm-env
 JOBS ?= $(shell nproc)
 
 BIN := $(CURDIR)/.venv/bin
@@ -35,7 +38,7 @@ OPTIONS_sanitized-emulated := $(OPTIONS_sanitized-cpu) $(OPTIONS_emulated)
 
 # Commands are not echoed, so that what a first run prints is its result.
 .SILENT:
-.PHONY: install run test test-emulated sanitize lint clean
+.PHONY: install run test test-emulated test-vllm sanitize lint clean
 
 install: $(INSTALLED)
 
@@ -47,6 +50,13 @@ test: $(INSTALLED) build-emulated
 
 test-emulated: $(INSTALLED) build-emulated
 	$(PYTEST) -m emulated $(ARGS)
+
+# vLLM pins its own torch. The tests run on the CPU, so the GPU kernels are left out.
+test-vllm:
+	test -x $(VLLM_ENV)/bin/python || $(PYTHON) -m venv $(VLLM_ENV)
+	TURNOUT_CUDA=OFF $(VLLM_ENV)/bin/python -m pip --disable-pip-version-check install --quiet \
+		'$(VLLM)' pytest --editable . --config-settings=build-dir=build/vllm
+	$(VLLM_ENV)/bin/python -m pytest -q tests/vllm $(ARGS)
 
 # Python is not built with the sanitizer, so its runtime must be loaded first. So must libstdc++,
 # or the runtime does not find the function that throws. Python never frees all that it holds.

@@ -1,0 +1,111 @@
+"""vLLM's `fused_experts`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from turnout._arguments import check_tensor
+from turnout._experts import Experts
+from turnout._parallel.split import output_step, take_outputs
+from turnout._quantized import QuantizedWeight
+from turnout._spec import Weight, as_stack
+from turnout.integrations.vllm import _activations
+
+
+def _weight(codes: Weight, scales: Tensor | None, zeros: Tensor | None, config: Any) -> Weight:
+    """From the tensors that vLLM's own function takes."""
+    if scales is None or not isinstance(codes, Tensor):
+        return codes
+    block = config.block_shape
+    if config.use_int4_w4a16:
+        if zeros is not None:  # Two outputs to a byte.
+            zeros = torch.stack((zeros & 15, zeros >> 4), dim=2).flatten(1, 2)
+        return QuantizedWeight(
+            "int4", codes, scales, zeros=zeros, group_size=block[1] if block else 0
+        )
+    format = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}.get(codes.dtype)
+    if format == "fp8" and block == [128, 128]:
+        return QuantizedWeight("fp8_block", codes, scales)
+    if format is None or block is not None or zeros is not None:
+        raise ValueError(
+            f"quant_config has {config.weight_quant_dtype} weights in blocks of {block}, which "
+            "fused_experts does not read; pass w1 and w2 as turnout.QuantizedWeight"
+        )
+    return QuantizedWeight(format, codes, scales.reshape(len(codes), -1, 1))
+
+
+def _rows(name: str, weight: Weight, rows: slice) -> Weight:
+    chosen = range(weight.shape[-2])[rows]
+    if chosen.step == 1 and chosen.start % output_step(weight) == 0:
+        return take_outputs(weight, chosen)
+    if output_step(weight) > 1:
+        raise ValueError(
+            f"{name} has blocks of scales that span both gate and up; build turnout.Experts from "
+            "separate weights"
+        )
+    return take_outputs(weight, torch.tensor(chosen, device=weight.device))
+
+
+def split_roles(activation: str, w1: Weight, bias: Tensor | None) -> dict[str, Any]:
+    """The arguments of `Experts` that a stacked `w1` and its bias hold."""
+    parts: dict[str, Any] = {}
+    for role, rows in _activations.halves(activation, w1.shape[-2]).items():
+        parts[role] = _rows("w1", w1, rows)
+        parts[f"{role}_bias"] = None if bias is None else bias[..., rows]
+    return parts
+
+
+def _arguments(w1: Weight, w2: Weight, name: str, config: Any) -> dict[str, Any]:
+    if config is None:
+        parts = split_roles(name, as_stack("w1", w1), None)
+        return parts | {"down": w2, "activation": _activations.translate(name)}
+    computes = {None: None, torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
+    if config.quant_dtype not in computes:
+        raise ValueError(
+            f"quant_config quantizes activations to {config.quant_dtype}; use int8, FP8 or none"
+        )
+    w1 = as_stack("w1", _weight(w1, config.w1_scale, config.w1_zp, config))
+    clamps = config.gemm1_clamp_limit, config.gemm1_alpha, config.gemm1_beta
+    arguments = split_roles(name, w1, config.w1_bias) | {
+        "down": _weight(w2, config.w2_scale, config.w2_zp, config),
+        "down_bias": config.w2_bias,
+        "activation": _activations.translate(name, *clamps),
+        "compute": computes[config.quant_dtype],
+    }
+    for role, scale in (("up", config.a1_scale), ("down", config.a2_scale)):
+        if scale is not None:
+            arguments[f"{role}_static_scales"] = scale.float().flatten().expand(w1.shape[0])
+    return arguments
+
+
+def fused_experts(
+    hidden_states: Tensor,
+    w1: Weight,
+    w2: Weight,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: Any = "silu",
+    apply_router_weight_on_input: bool = False,
+    global_num_experts: int = -1,
+    expert_map: Tensor | None = None,
+    quant_config: Any = None,
+) -> Tensor:
+    """As vLLM's: `w1` is [experts, gate then up, hidden], and weights come before ids.
+
+    It packs `w1` and `w2` at every call, so build `turnout.Experts` for weights used twice.
+    """
+    if expert_map is not None and global_num_experts not in (
+        -1,
+        len(check_tensor("expert_map", expert_map)),
+    ):
+        raise ValueError(
+            f"global_num_experts is {global_num_experts}, but expert_map has {len(expert_map)} "
+            "entries; give one for each global expert"
+        )
+    arguments = _arguments(w1, w2, _activations.name_of(activation), quant_config)
+    experts = Experts(**arguments, weights_on_input=apply_router_weight_on_input)
+    result: Tensor = experts(hidden_states, topk_ids, topk_weights, expert_map)
+    return result

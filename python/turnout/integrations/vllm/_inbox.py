@@ -1,0 +1,93 @@
+"""Takes a layer's tensors from vLLM's loader, and decodes them with Turnout's own readers.
+
+vLLM would cut each tensor into equal parts as it arrives, which can fall inside a group or a word.
+So parameters here hold nothing: their loaders keep the whole tensors, which vLLM has only mapped
+from the file, and the cut is made after decoding.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from turnout._checkpoint import methods
+from turnout._checkpoint.files import Tensors
+from turnout._checkpoint.load import with_compute
+from turnout._checkpoint.stored import Stored
+from turnout._parallel.split import take_outputs
+from turnout.integrations._projection import Projection
+
+# Every suffix that a projection's tensors have in some format, but for its bias.
+SUFFIXES = (
+    *methods._SIGNS,
+    *("weight", "weight_shape", "weight_zero_point", "weight_global_scale", "weight_scale_2"),
+    *("g_idx", "weight_g_idx"),
+    *("input_scale", "input_zero_point", "input_global_scale", "activation_scale"),
+)
+
+
+@dataclass
+class _Held:
+    path: Path
+    tensors: Mapping[str, Tensor]
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+
+    def read(self, name: str, index: None) -> Tensor:
+        return self.tensors[name]
+
+
+class _HeldTensors(Tensors):
+    def __init__(self, model: Path, tensors: Mapping[str, Tensor]) -> None:
+        held: Any = _Held(model, tensors)
+        self.table, self.unread, self._files = model, set(tensors), dict.fromkeys(tensors, held)
+
+
+@dataclass
+class Source:
+    """What the plugin knows of the checkpoint before any weight arrives."""
+
+    model: Path = field(default_factory=Path)
+    method_name: str | None = None
+    method: methods.Method | None = None
+    types: dict[str, torch.dtype] = field(default_factory=dict)  # By suffix.
+
+    def add_parameter(
+        self, layer: nn.Module, name: str, suffix: str, loader: Callable[..., Any]
+    ) -> None:
+        # With another type than the file's, vLLM would warn about every tensor.
+        empty = torch.empty(0, dtype=self.types.get(suffix))
+        parameter = nn.Parameter(empty, requires_grad=False)
+        vars(parameter)["weight_loader"] = loader
+        layer.register_parameter(name, parameter)
+
+    def decode(
+        self,
+        stem: str,
+        tensors: Mapping[str, Tensor],
+        shape: tuple[int, int],
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> Projection:
+        """The whole projection [out, in], on the CPU, with the compute type for `device`."""
+        held = _HeldTensors(self.model, {f"{stem}.{key}": value for key, value in tensors.items()})
+        stored = Stored(held, stem, *shape)
+        projection = methods.read_projection(self.method, stored)
+        if stored.has("bias"):
+            projection.bias = stored.read("bias", (), shape[:1])
+        for name in sorted(held.unread):
+            held.fail(name, "has no place in the format that the config describes; correct it")
+        return with_compute(stem, projection, "auto", device, dtype)
+
+
+def keep_outputs(projection: Projection, part: range | Tensor) -> None:
+    projection.weight = take_outputs(projection.weight, part)
+    if projection.bias is not None:
+        projection.bias = projection.bias[torch.as_tensor(part)]

@@ -1,0 +1,162 @@
+"""The method for vLLM's routed experts."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+
+from turnout._checkpoint import CheckpointError
+from turnout._experts import Experts
+from turnout._parallel.split import output_step, split_down
+from turnout._quantized import QuantizedWeight
+from turnout.integrations._packing import pack_experts
+from turnout.integrations._projection import Projection
+from turnout.integrations._sites import Expert, Site
+from turnout.integrations.vllm import _activations
+from turnout.integrations.vllm._function import split_roles
+from turnout.integrations.vllm._inbox import SUFFIXES, Source, keep_outputs
+
+
+class _LayerSite(Site):
+    """What packing needs to know, from a vLLM layer."""
+
+    def __init__(self, layer: Any) -> None:
+        name, moe = _activations.name_of(layer.activation), layer.moe_config
+        clamps = layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
+        softcaps = moe.activation_situ_beta, moe.activation_situ_linear_beta
+        self.activation = activation = _activations.translate(name, *clamps, softcaps)
+        vars(self)["activate"] = functools.partial(_activations.evaluate, activation)
+        self.path, self.count = layer.layer_name, layer.local_num_experts
+        self.gated = _activations.is_gated(name)
+        self.roles = ("gate", "up", "down") if self.gated else ("up", "down")
+        self.hidden, self.inner = moe.hidden_dim, moe.intermediate_size
+        self.weights_on_input = layer.apply_router_weight_on_input
+
+
+def _keep_share(expert: Expert, rank: int, size: int) -> None:
+    down = expert["down"]
+    step = max(output_step(expert[role].weight) for role in expert if role != "down")
+    channels, down.weight = split_down(down.weight, step, rank, size)
+    rows: range | Tensor = channels
+    if down.order is not None:  # The rank makes just the channels that its groups multiply.
+        rows, down.order = down.order[channels.start : channels.stop].long(), None
+    if rank:
+        down.bias = None
+    for role in expert.keys() - {"down"}:
+        keep_outputs(expert[role], rows)
+
+
+class TurnoutMoEMethod(FusedMoEMethodBase):
+    def __init__(self, moe: Any, source: Source) -> None:
+        super().__init__(moe)
+        self._source = source
+        # By local expert and vLLM's name for the projection, then by suffix.
+        self._tensors: dict[tuple[int, str], dict[str, Tensor]] = defaultdict(dict)
+        self._global_ids: dict[int, int] = {}
+        self._stacks: dict[str, Tensor] = {}  # gpt-oss cuts its own, and hands over all at once.
+
+    def maybe_roundup_sizes(
+        self, hidden_size: int, intermediate_size_per_partition: int, *_: Any, **__: Any
+    ) -> tuple[int, int]:
+        return hidden_size, intermediate_size_per_partition
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    def create_weights(self, layer: Any, *_: Any, **__: Any) -> None:
+        self._site = _LayerSite(layer)
+        for suffix in (*SUFFIXES, "bias") if self.moe.has_bias else SUFFIXES:
+            for name in (f"w13_{suffix}", f"w2_{suffix}"):
+                loader: Any = functools.partial(self._receive, layer, name)
+                loader.supports_moe_loading = True
+                self._source.add_parameter(layer, name, suffix, loader)
+
+    def _receive(
+        self,
+        layer: Any,
+        name: str,
+        param: Tensor,
+        loaded_weight: Tensor,
+        weight_name: str = "",
+        shard_id: str | None = None,
+        expert_id: int | None = None,
+        return_success: bool = False,
+    ) -> bool:
+        if shard_id is None and expert_id is None and self._source.method_name == "mxfp4":
+            self._stacks[name] = loaded_weight.cpu()
+            return True
+        if expert_id is None or shard_id not in ("w1", "w2", "w3") or _is_interleaved(layer):
+            raise CheckpointError(
+                f"{self._source.model}: {layer.layer_name} gets {name} in a form that the plugin "
+                "does not read; serve this checkpoint without --quantization turnout"
+            )
+        suffix, is_stack = name.partition("_")[2], loaded_weight.dim() == 3
+        for id, tensor in enumerate(loaded_weight) if is_stack else [(expert_id, loaded_weight)]:
+            local = layer._map_global_expert_id_to_local_expert_id(id)
+            if local >= 0:
+                self._tensors[local, shard_id][suffix] = tensor.cpu()
+                self._global_ids[local] = id
+        return is_stack or local >= 0
+
+    def _stacked_expert(self, layer: Any, index: int) -> Expert:
+        def read(side: str) -> tuple[QuantizedWeight, Tensor]:
+            names = [f"{side}_{suffix}" for suffix in ("weight", "weight_scale", "bias")]
+            for name in set(names) - self._stacks.keys():
+                raise CheckpointError(f"{self._source.model}: {layer.layer_name} lacks {name}")
+            codes, scales, bias = (self._stacks[name][index] for name in names)
+            return QuantizedWeight("mxfp4", codes, scales), bias
+
+        parts = split_roles(_activations.name_of(layer.activation), *read("w13"))
+        expert = {role: Projection(parts[role], parts[f"{role}_bias"]) for role in ("gate", "up")}
+        return expert | {"down": Projection(*read("w2"))}
+
+    def _expert(self, layer: Any, device: torch.device, index: int) -> Expert:
+        if self._stacks:
+            return self._stacked_expert(layer, index)
+        site = self._site
+        sources = {"w1": layer.ckpt_gate_proj_name, "w3": layer.ckpt_up_proj_name}
+        sources["w2"] = layer.ckpt_down_proj_name
+        shards = ("w1", "w3", "w2") if site.gated else ("w1", "w2")
+        expert = {}
+        for role, shard in zip(site.roles, shards, strict=True):
+            stem = f"{site.path}.{self._global_ids.get(index, index)}.{sources[shard]}"
+            tensors = self._tensors.pop((index, shard), {})
+            expert[role] = self._source.decode(
+                stem, tensors, site.shape(role), device, layer.params_dtype
+            )
+        _keep_share(expert, self.moe.tp_rank, self.moe.tp_size)
+        return expert
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        device = layer.w13_weight.device
+        read = functools.partial(self._expert, layer, device)
+        layer.turnout = pack_experts(self._site, read, range(self._site.count), device)
+        self._stacks.clear()
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: Tensor | None = None,
+    ) -> Any:
+        """vLLM's runner adds the shared experts, and sums over the ranks."""
+        experts, table = layer.turnout, layer.expert_map
+        if table is None:
+            return experts(x, topk_ids, topk_weights)
+        if experts.local_ids is None and isinstance(experts.parts[0], Experts):
+            return experts.parts[0](x, topk_ids, topk_weights, table)
+        inside = topk_ids.long().clamp(0, len(table) - 1)
+        return experts(x, table[inside].masked_fill(inside != topk_ids, -1), topk_weights)
+
+
+def _is_interleaved(layer: Any) -> bool:
+    """Then vLLM's halves of w13 are not gate and up."""
+    return _activations.name_of(layer.activation) == "swigluoai"

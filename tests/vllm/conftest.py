@@ -1,0 +1,35 @@
+"""These tests need the real vLLM: `make test-vllm`. They run on its CPU platform, on loopback."""
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from support.ranks import Ranks
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "checkpoint"))
+
+ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",  # Also keeps Triton, which the CPU platform insists on.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+}
+PRELOAD = ("vllm.engine.arg_utils", "vllm.model_executor.model_loader")
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    """vLLM keeps global state, so it is imported only in these processes."""
+    # This folder's own name would count as a namespace package, which has no origin.
+    if getattr(find_spec("vllm"), "origin", None) is None:
+        pytest.skip("vLLM is not installed; run make test-vllm")
+    os.environ.update(ENVIRONMENT)
+    os.environ.setdefault("VLLM_CACHE_ROOT", str(tmp_path_factory.mktemp("cache")))
+    pool = Ranks(tmp_path_factory.mktemp("ranks"), PRELOAD)
+    yield pool
+    pool.stop()
