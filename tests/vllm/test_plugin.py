@@ -18,7 +18,7 @@ from kit import folders, formats, models
 
 from turnout._checkpoint.encoding import Scheme, encode
 
-LAYOUTS = {"one": (1, False), "tensor": (2, False), "experts": (2, True), "tensor4": (4, False)}
+LAYOUTS = {"one": (1, False), "tensor": (2, False), "experts": (2, True)}
 TRACED = ("awq", "gptq4-v2-act-order", "static-fp8")
 
 
@@ -162,6 +162,11 @@ def serves(rank, size, root, name, by_experts):
 def test_layers_match_the_dequantized_checkpoint(ranks, root, name, layout):
     size, by_experts = LAYOUTS[layout]
     ranks.run(size, serves, root, name, by_experts)
+
+
+@pytest.mark.parametrize("name", ["gptq4-partial-group", "gptq4-v2-act-order"])
+def test_more_ranks_than_groups_or_key_heads(ranks, root, name):
+    ranks.run(4, serves, root, name, False)
 
 
 def serves_deepseek(rank, size, folder, floats):
