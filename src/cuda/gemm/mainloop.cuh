@@ -43,6 +43,9 @@ class Mainloop {
   }
 
  private:
+  using Operand =
+      std::conditional_t<Policy::in_registers, tile::Fragment<Element>, tile::Descriptor<Element>>;
+  using Operands = Operand[Policy::promote_steps > 0 ? Policy::promote_steps : 1];
   static constexpr int panels = Schedule::panels;
   static constexpr int steps = Policy::slabs * tile::slab_steps;
 
@@ -167,7 +170,8 @@ class Mainloop {
         const Block block = block_of(panel);
 #pragma unroll 1
         for (int step = 0; step < steps; step += Policy::promote_steps) {
-          multiply_group(partial, block, step);
+          Operands operands;  // They must outlive the wait.
+          multiply_group(partial, operands, block, step);
           if (Policy::has_block_scales && panel == 0) read_early(early_scales);
           ptx::wgmma_wait<0>();
           tile::pin<Width>(partial);
@@ -180,9 +184,8 @@ class Mainloop {
   }
 
   template <class Sum, int Width>
-  TURNOUT_DEVICE void multiply_group(tile::SumTile<Sum, Width>& partial, const Block& block,
-                                     int first_step) const {
-    decltype(block.operand(0)) operands[Policy::promote_steps];
+  TURNOUT_DEVICE void multiply_group(tile::SumTile<Sum, Width>& partial, Operands& operands,
+                                     const Block& block, int first_step) const {
 #pragma unroll
     for (int i = 0; i < Policy::promote_steps; ++i) {
       operands[i] = block.operand(first_step + i);
