@@ -22,6 +22,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 import turnout
+from turnout._checkpoint.text import read_text
 
 BATCH_SIZES = (1, 8, 64, 512)
 SAVED_BYTES = 20_000_000
@@ -124,9 +125,7 @@ def main() -> None:
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     device = torch.device(options.device or default_device())
-    text = " ".join(options.text.read_text().split())
-    if not text:
-        raise ValueError(f"--text {options.text} is empty; give a file with a few sentences")
+    text = " ".join(read_text(options.text).split())
     layer = (
         pretrained.load(options.model, text) if options.model else pretrained.first_available(text)
     )
