@@ -81,7 +81,6 @@ GemmKernels kernels_of() {
   return {.streaming = kernel_of<Policy, Streaming>(),
           .wide = kernel_of<Policy, Wide<Policy::wide_width>>(),
           .slabs = Policy::slabs,
-          .in_registers = Policy::in_registers,
           .has_block_scales = Policy::has_block_scales};
 }
 

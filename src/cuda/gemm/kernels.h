@@ -21,7 +21,6 @@ struct GemmKernels {
   GemmKernel streaming;
   GemmKernel wide;
   int slabs;
-  bool in_registers;
   bool has_block_scales;
 };
 

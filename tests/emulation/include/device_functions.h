@@ -44,9 +44,3 @@ inline int atomicAdd(int* to, int value) {
   *to = static_cast<int>(static_cast<uint32_t>(old) + static_cast<uint32_t>(value));
   return old;
 }
-
-inline int atomicMax(int* to, int value) {
-  const int old = *to;
-  *to = max(old, value);
-  return old;
-}
