@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from array import array
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
-from turnout import _calls, _native, _ops
+from turnout import _calls, _eager, _native, _ops
 from turnout._activation import Activation, as_activation
 from turnout._arguments import (
     as_rows,
@@ -18,7 +19,7 @@ from turnout._arguments import (
     optional_rows_of,
     output_type,
 )
-from turnout._layout import layout_of
+from turnout._layout import Layout, layout_of
 from turnout._module import PackedModule
 from turnout._spec import Weight, as_stack
 
@@ -87,6 +88,12 @@ class Experts(PackedModule):
         self._add_packed("_down", second, layouts[1], device)
         _native.library.check_experts(*_calls.flat_experts(self._arguments()))
 
+    def _set_packed(self, buffer: str, data: Tensor, layout: Layout) -> None:
+        super()._set_packed(buffer, data, layout)
+        if "_down" in self._integers:
+            *_, integers, floats = self._arguments()
+            self._numbers = array("d", integers + floats).tobytes()
+
     @property
     def num_experts(self) -> int:
         return self._layouts["_up"].specs[0].experts
@@ -135,6 +142,20 @@ class Experts(PackedModule):
             self._activation_floats,
         )
 
+    def _compact_arguments(self) -> tuple[Any, ...]:
+        """As `_arguments`, with all numbers in one `bytes`, which the binding reads faster."""
+        buffers = self._buffers
+        return (
+            buffers["_up"],
+            buffers["_down"],
+            buffers["up_bias"],
+            buffers["gate_bias"],
+            buffers["down_bias"],
+            buffers["up_static_scales"],
+            buffers["down_static_scales"],
+            self._numbers,
+        )
+
     def workspace_bytes(self, tokens: int, top_k: int, dtype: torch.dtype) -> int:
         """The size of the `workspace` that a call needs, for an output of `dtype`."""
         flat = _calls.flat_experts(self._arguments())
@@ -159,6 +180,13 @@ class Experts(PackedModule):
         already quantized, as in `linear`. `workspace` is a tensor without gaps of at least
         `workspace_bytes`; without it, one is taken from torch's allocator.
         """
+        plain = x_scales is None and out_dtype is None
+        if plain and _eager.serves(x, ids, weights, expert_map, out, workspace):
+            packed = self._compact_arguments()
+            rest = workspace, get_num_threads(), ids, weights, expert_map
+            result = _eager.run(_native.library.eager_experts, x, out, packed + rest)
+            if result is not None:
+                return result
         arguments = (
             as_rows("x", x),
             output_type(x, out, out_dtype),

@@ -158,6 +158,5 @@ class PackedModule(nn.Module):
         super().__setstate__(state)
         for buffer, layout in self._layouts.items():
             stacks = state["_buffers"][buffer]
-            self._buffers[buffer] = _layout.pack(
-                layout, _layout.slices_of(stacks), stacks[0].device
-            )
+            data = _layout.pack(layout, _layout.slices_of(stacks), stacks[0].device)
+            self._set_packed(buffer, data, layout)

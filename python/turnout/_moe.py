@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, get_num_threads, nn
 
-from turnout import _calls, _native, _ops
+from turnout import _calls, _eager, _native, _ops
 from turnout._arguments import as_rows, as_rows_of, check_optional, output_type
 from turnout._experts import Experts
 from turnout._layout import layout_of
@@ -118,6 +119,33 @@ class MoE(PackedModule):
         # Unlike torch.sigmoid, `route` gives a token the same bits wherever it is in the batch.
         return output * route(gate, 1, "sigmoid", renormalize=False)[1]
 
+    def _run_eagerly(
+        self, x: Tensor, logits: Tensor | None, out: Tensor | None, workspace: Tensor | None
+    ) -> Tensor | None:
+        """None for a call that must take the general way, as in _eager.py."""
+        buffers, modules = self._buffers, self._modules
+        addend, shared = None, modules.get("shared")
+        if shared is not None and (addend := self._run_shared_eagerly(shared, x)) is None:
+            return None
+        router: tuple[Any, ...] = ()
+        if logits is None:
+            router = buffers["_router"], *self._integers["_router"], buffers["router_bias"]
+        packed = modules["experts"]._compact_arguments()  # type: ignore[union-attr, operator]
+        routing = buffers["bias"], *self._routing, self._scale
+        rest = *packed, workspace, get_num_threads(), *routing, addend, logits, *router
+        return _eager.run(_native.library.eager_moe, x, out, rest)
+
+    def _run_shared_eagerly(self, shared: nn.Module, x: Tensor) -> Tensor | None:
+        if not isinstance(shared, Experts):
+            return None
+        rest = *shared._compact_arguments(), None, get_num_threads(), None
+        if "_shared_gate" in self._layouts:
+            gate = self._buffers["_shared_gate"], *self._integers["_shared_gate"], None
+            rest += *_GATED, 1.0, None, None, *gate
+        else:
+            rest += *_UNGATED, 1.0, None, self._zero.expand(x.shape[:-1].numel(), 1)
+        return _eager.run(_native.library.eager_moe, x, None, rest)
+
     def forward(
         self,
         x: Tensor,
@@ -130,6 +158,10 @@ class MoE(PackedModule):
 
         `logits` [..., experts] stands in for the router's. `out` and `workspace` are as in Experts.
         """
+        if _eager.serves(x, logits, out, workspace):
+            result = self._run_eagerly(x, logits, out, workspace)
+            if result is not None:
+                return result
         rows, buffers = as_rows("x", x), self._buffers
         if logits is None:
             logits = self._logits(rows, "_router", buffers["router_bias"])

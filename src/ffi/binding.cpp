@@ -9,6 +9,7 @@
 
 #include "api/checks.h"
 #include "core/tuning.h"
+#include "ffi/eager.h"
 #include "ffi/reader.h"
 #include "turnout/info.h"
 #include "turnout/linear.h"
@@ -207,5 +208,7 @@ TURNOUT_BIND(check_experts)
 TURNOUT_BIND(experts_workspace_bytes)
 TURNOUT_BIND(run_experts)
 TURNOUT_BIND(run_moe)
+TURNOUT_BIND(eager_experts)
+TURNOUT_BIND(eager_moe)
 
 }  // namespace turnout::ffi

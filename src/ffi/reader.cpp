@@ -2,6 +2,8 @@
 
 #include <tvm/ffi/extra/c_env_api.h>
 
+#include <algorithm>
+#include <cstring>
 #include <limits>
 
 #include "api/call_check.h"
@@ -52,6 +54,40 @@ TensorView view_of(const char* name, const DLTensor& tensor) {
   return result;
 }
 
+std::span<const int64_t> leading_shape_of(const DLTensor& tensor) {
+  return {tensor.shape, static_cast<size_t>(std::max(tensor.ndim - 1, 0))};
+}
+
+TensorView flattened(const char* name, const DLTensor& tensor) {
+  if (tensor.ndim == 0) fail(name, " has shape []; it needs at least one dimension");
+  const int last = tensor.ndim - 1;
+  int64_t shape[] = {1, tensor.shape[last]};
+  int64_t strides[] = {tensor.shape[last] * tensor.strides[last], tensor.strides[last]};
+  for (int axis = last - 1; axis >= 0; --axis) {
+    if (tensor.shape[axis] == 1) continue;
+    if (shape[0] == 1) strides[0] = tensor.strides[axis];
+    const int64_t rows = shape[0] * tensor.shape[axis];
+    if (rows != 0 && tensor.strides[axis] != shape[0] * strides[0]) {
+      fail(name, " has no one stride between its rows; make it contiguous");
+    }
+    shape[0] = rows;
+  }
+  DLTensor flat = tensor;
+  flat.ndim = 2;
+  flat.shape = shape;
+  flat.strides = strides;
+  return view_of(name, flat);
+}
+
+TensorView flattened_like(const char* name, const DLTensor& tensor,
+                          std::span<const int64_t> leading_shape) {
+  if (!std::ranges::equal(leading_shape_of(tensor), leading_shape)) {
+    fail(name, " has the leading shape ", Sizes{leading_shape_of(tensor)}, "; it must be ",
+         Sizes{leading_shape}, ", as in the input");
+  }
+  return flattened(name, tensor);
+}
+
 }  // namespace
 
 const TVMFFIAny& Reader::next(const char* name) {
@@ -63,7 +99,21 @@ const TVMFFIAny& Reader::next(const char* name) {
   return argument;
 }
 
+void Reader::open_bundle() {
+  if (rest_.empty() || rest_.front().type_index != kTVMFFIBytes) return;
+  const TVMFFIByteArray* bytes = TVMFFIBytesGetByteArrayPtr(next("bytes").v_obj);
+  bundled_ = {bytes->data, bytes->size / sizeof(double) * sizeof(double)};
+}
+
+double Reader::next_bundled() {
+  double value = 0;
+  std::memcpy(&value, bundled_.data(), sizeof(value));
+  bundled_.remove_prefix(sizeof(value));
+  return value;
+}
+
 int64_t Reader::integer(const char* name) {
+  if (!bundled_.empty()) return static_cast<int64_t>(next_bundled());
   const TVMFFIAny& argument = next(name);
   if (argument.type_index == kTVMFFIFloat) {
     fail<TypeError>(name, " is the float ", argument.v_float64, "; pass an int");
@@ -82,6 +132,7 @@ int32_t Reader::small_integer(const char* name) {
 }
 
 float Reader::number(const char* name) {
+  if (!bundled_.empty()) return static_cast<float>(next_bundled());
   const TVMFFIAny& argument = next(name);
   if (argument.type_index == kTVMFFIInt) return static_cast<float>(argument.v_int64);
   if (argument.type_index != kTVMFFIFloat) fail<TypeError>(name, " is no number; pass a float");
@@ -97,14 +148,42 @@ std::string_view Reader::text(const char* name) {
   return {bytes->data, bytes->size};
 }
 
-TensorView Reader::tensor(const char* name) {
+const DLTensor* Reader::next_tensor(const char* name) {
   const TVMFFIAny& argument = next(name);
   switch (argument.type_index) {
-    case kTVMFFINone: return {};
-    case kTVMFFITensor: return view_of(name, *TVMFFITensorGetDLTensorPtr(argument.v_obj));
-    case kTVMFFIDLTensorPtr: return view_of(name, *static_cast<const DLTensor*>(argument.v_ptr));
+    case kTVMFFINone: return nullptr;
+    case kTVMFFITensor: return TVMFFITensorGetDLTensorPtr(argument.v_obj);
+    case kTVMFFIDLTensorPtr: return static_cast<const DLTensor*>(argument.v_ptr);
     default: fail<TypeError>(name, " is no tensor; pass a torch.Tensor");
   }
+}
+
+TensorView Reader::tensor(const char* name) {
+  const DLTensor* tensor = next_tensor(name);
+  return tensor == nullptr ? TensorView{} : view_of(name, *tensor);
+}
+
+TensorView Reader::row(const char* name) {
+  const DLTensor* tensor = next_tensor(name);
+  return tensor == nullptr ? TensorView{} : flattened_like(name, *tensor, {});
+}
+
+TensorView Reader::input_rows(const char* name) {
+  const DLTensor* tensor = next_tensor(name);
+  if (tensor == nullptr) return {};
+  leading_shape_ = leading_shape_of(*tensor);
+  return flattened(name, *tensor);
+}
+
+TensorView Reader::output_rows(const char* name) {
+  const DLTensor* tensor = next_tensor(name);
+  return tensor == nullptr ? TensorView{} : flattened_like(name, *tensor, leading_shape_);
+}
+
+TensorView Reader::rows(const char* name) {
+  const DLTensor* tensor = next_tensor(name);
+  if (tensor == nullptr) return {};
+  return tensor->ndim == 2 ? view_of(name, *tensor) : flattened_like(name, *tensor, leading_shape_);
 }
 
 Device Reader::device() {
@@ -167,6 +246,7 @@ Experts Reader::experts() {
                      .down_bias = tensor("down_bias"),
                      .up_static_scales = tensor("up_static_scales"),
                      .down_static_scales = tensor("down_static_scales")};
+  open_bundle();
   experts.up = layout_in("up", up);
   experts.down = layout_in("down", down);
   const auto kind = choice<ActivationKind>("activation");

@@ -19,11 +19,19 @@ class Reader {
  public:
   explicit Reader(std::span<const TVMFFIAny> arguments) : rest_(arguments) {}
 
+  bool next_is_none() const { return !rest_.empty() && rest_.front().type_index == kTVMFFINone; }
+
   int64_t integer(const char* name);
   int32_t small_integer(const char* name);
   float number(const char* name);
   std::string_view text(const char* name);
   TensorView tensor(const char* name);  ///< None gives an absent view.
+  TensorView row(const char* name);     ///< [n] as [1, n].
+
+  /// [..., n] as [rows, n], in place. Later tensors must have the same leading shape.
+  TensorView input_rows(const char* name);
+  TensorView output_rows(const char* name);
+  TensorView rows(const char* name);  ///< It may also be flat already, or None.
 
   template <class Enum>
   Enum choice(const char* name) {
@@ -36,7 +44,8 @@ class Reader {
   PackedWeight layout();                           ///< The spec, compute and gated.
   PackedWeight packed();                           ///< Its data, then its layout.
   RouteOptions routing();                          ///< The bias, the integers, the scale.
-  Experts experts();                               ///< The tensors, the integers, the floats.
+  /// The tensors, the integers, the floats. The numbers may be bundled, as the `bytes` of float64s.
+  Experts experts();
   ExpertsOptions experts_options();
 
   /// The thread count, for work on torch's current stream of `device`.
@@ -46,9 +55,14 @@ class Reader {
 
  private:
   const TVMFFIAny& next(const char* name);
+  const DLTensor* next_tensor(const char* name);
+  void open_bundle();
+  double next_bundled();
   PackedWeight layout_in(const char* name, const TensorView& data);
 
   std::span<const TVMFFIAny> rest_;
+  std::string_view bundled_;
+  std::span<const int64_t> leading_shape_;
 };
 
 }  // namespace turnout::ffi
