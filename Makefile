@@ -1,7 +1,8 @@
 # Each target sets up .venv itself, and rebuilds under build/ only what has changed.
 #
 #   make run            a real model's layer beside transformers
-#   make test           every test; those that need a GPU skip without one
+#   make test           every test; those that need a GPU skip without one, and those of Vulkan
+#                       without a driver, such as mesa-vulkan-drivers (docs/vulkan.md)
 #   make test-emulated  only the CUDA kernels, on the host
 #   make test-vllm      the plugin, in real vLLM, which gets a large environment of its own
 #   make sanitize       the CPU and emulated code under AddressSanitizer and UBSan

@@ -1,0 +1,1 @@
+../../../src/vulkan/plan.slang
