@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 import turnout
 
@@ -46,6 +47,19 @@ def test_example(prefix, tmp_path):
 def test_views_pointers_and_enums(prefix, tmp_path):
     build(Path(__file__).parent / "cpp", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
     run(tmp_path / "checks")
+
+
+@pytest.mark.skipif(
+    torch.version.cuda is not None and not shutil.which("nvcc"),
+    reason="this torch is built with CUDA, so its CMake package needs nvcc on PATH",
+)
+def test_libtorch(prefix, tmp_path):
+    packages = f"-DCMAKE_PREFIX_PATH={prefix};{torch.utils.cmake_prefix_path}"
+    build(Path(__file__).parent / "libtorch", tmp_path, packages, "-DTORCH_CUDA_ARCH_LIST=9.0")
+    run(tmp_path / "views")
+    output = run(tmp_path / "example/torch_moe", "cpu")
+    errors = {name: float(error) for name, error in re.findall(r"(\w+):.* off by (\S+),", output)}
+    assert 0 < errors["BF16"] < 0.01 and 0.03 < errors["FP8"] < 0.08
 
 
 def test_the_library_needs_no_python_and_exports_no_back_end(prefix):
