@@ -25,6 +25,9 @@ int* integer_field(Tuning& tuning, std::string_view name) {
   if (name.starts_with("up.")) return gemm_field(tuning.up, name.substr(3));
   if (name.starts_with("down.")) return gemm_field(tuning.down, name.substr(5));
   if (name == "plan_chunk_tokens") return &tuning.plan_chunk_tokens;
+  if (name == "launches") return &tuning.launches;
+  if (name == "decode_blocks") return &tuning.decode_blocks;
+  if (name == "decode_stages") return &tuning.decode_stages;
   return nullptr;
 }
 
@@ -39,8 +42,7 @@ void apply(Tuning& tuning, std::string_view setting) {
   int* field = integer_field(tuning, name);
   if (field == nullptr) {
     throw ValueError("tuning has no setting \"" + std::string(name) +
-                     "\"; use cpu_isa, plan_chunk_tokens, or \"up.\" or \"down.\" before schedule, "
-                     "warpgroups, width, stages, blocks_per_sm or band");
+                     "\"; src/core/tuning.h has the names, such as cpu_isa and up.width");
   }
   const char* end = value.data() + value.size();
   const auto [stop, error] = std::from_chars(value.data(), end, *field);

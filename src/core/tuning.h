@@ -21,6 +21,9 @@ struct Tuning {
   GemmTuning up;  ///< Also the products of `linear`.
   GemmTuning down;
   int plan_chunk_tokens = 0;
+  int launches = 0;  ///< 1 a chain, 2 the decode kernel where it is possible
+  int decode_blocks = 0;
+  int decode_stages = 0;  ///< At most. From 32 on, a block takes a whole SM.
   std::string cpu_isa;
 };
 

@@ -1,10 +1,8 @@
 // One block's share of a conversion of rows. The plan's first kernel runs it in spare blocks.
 #pragma once
 
-#include "core/activation_scale.h"
 #include "cuda/convert_rows.h"
-#include "cuda/piece.cuh"
-#include "turnout/tile/ptx/arithmetic.h"
+#include "cuda/quantize_piece.cuh"
 #include "turnout/tile/ptx/barrier.h"
 #include "turnout/tile/ptx/shared.h"
 #include "turnout/tile/ptx/warp.h"
@@ -73,7 +71,7 @@ class RowTeam {
         for (int i = 0; i < Batch::count; ++i)
           magnitude = max(magnitude, magnitude_of(batch.piece(i)));
       }
-      scale = scale_for(team_max(magnitude));
+      scale = scale_for(team_max(magnitude), params_.target.dtype);
     } else if (!by_block && columns_ > 0) {
       scale = params_.static_scales.at<float>(expert_, 0);
     }
@@ -86,7 +84,7 @@ class RowTeam {
         const int column = column_of(first, i);
         if (column - thread_ % 32 * piece_columns >= columns_) break;
         const float factor = by_block ? 1.0F / scale_block(batch.piece(i), column) : inverse;
-        if (column < columns_) store(batch.piece(i), factor, column);
+        if (column < columns_) store(scaled(batch.piece(i), factor), column);
       }
     }
   }
@@ -114,10 +112,7 @@ class RowTeam {
         batch.pieces[i] = gather_piece(column);
         continue;
       }
-      const tile::Quad halves[2] = {quad_at<float>(column), quad_at<float>(column + 4)};
-#pragma unroll
-      for (int j = 0; j < piece_columns; ++j)
-        batch.pieces[i].value[j] = __uint_as_float(halves[j / 4].word[j % 4]);
+      batch.pieces[i] = float_piece(quad_at<float>(column), quad_at<float>(column + 4));
     }
   }
 
@@ -139,14 +134,6 @@ class RowTeam {
     return *reinterpret_cast<const tile::Quad*>(&params_.source.at<T>(source_row_, 0) + column);
   }
 
-  /// As bits, in whose order a NaN is the largest.
-  static TURNOUT_DEVICE uint32_t magnitude_of(const Piece& piece) {
-    float magnitude = 0.0F;
-#pragma unroll
-    for (const float value : piece.value) magnitude = ptx::max_nan(magnitude, fabsf(value));
-    return __float_as_uint(magnitude) & 0x7FFFFFFF;
-  }
-
   TURNOUT_DEVICE uint32_t team_max(uint32_t value) const {
     value = ptx::warp_max(value);
     if (params_.row_warps == 1) return value;
@@ -158,52 +145,23 @@ class RowTeam {
         by_warp[warp - thread_ / tile::warp_threads + (thread_ & (params_.row_warps - 1))]);
   }
 
-  TURNOUT_DEVICE float scale_for(uint32_t magnitude) const {
-    const DType type = params_.target.dtype;
-    if (type == DType::float16) {  // Brings the largest value to between 2^14 and 2^15.
-      return __uint_as_float((min(max(magnitude >> 23, 32U), 254U) - 14) << 23);
-    }
-    return dynamic_scale(__uint_as_float(magnitude),
-                         type == DType::int8 ? Compute::int8 : Compute::fp8);
-  }
-
-  /// Sixteen lanes hold one block.
   TURNOUT_DEVICE float scale_block(const Piece& piece, int column) const {
-    uint32_t magnitude = magnitude_of(piece);
-#pragma unroll
-    for (int bit = 1; bit < fp8_block_size / piece_columns; bit *= 2) {
-      magnitude = max(magnitude, ptx::shuffle(magnitude, thread_ ^ bit));
-    }
-    const float scale = scale_for(magnitude);
+    const float scale = scale_for(block_magnitude(piece, thread_), params_.target.dtype);
     if (column % fp8_block_size == 0 && column < columns_) {
       params_.scales.at<float>(row_, column / fp8_block_size) = scale;
     }
     return scale;
   }
 
-  TURNOUT_DEVICE void store(Piece piece, float factor, int column) const {
-#pragma unroll
-    for (float& value : piece.value) value *= factor;
+  TURNOUT_DEVICE void store(const Piece& piece, int column) const {
     const Matrix& target = params_.target;
     if (target.dtype == DType::float16) {
       *reinterpret_cast<tile::Quad*>(&target.at<uint16_t>(row_, column)) =
           narrow_piece<tile::f16>(piece);
-      return;
-    }
-    uint64_t codes = 0;
-    if (target.dtype == DType::int8) {
-#pragma unroll
-      for (int i = 0; i < piece_columns; ++i) {
-        const int code = ptx::narrow_s8(ptx::max_nan(piece.value[i], -largest_code(Compute::int8)));
-        codes |= uint64_t{static_cast<uint8_t>(code)} << 8 * i;
-      }
     } else {
-#pragma unroll
-      for (int i = 0; i < piece_columns; i += 2) {
-        codes |= uint64_t{ptx::narrow_e4m3_pair(piece.value[i], piece.value[i + 1])} << 8 * i;
-      }
+      *reinterpret_cast<uint64_t*>(&target.at<uint8_t>(row_, column)) =
+          byte_codes(piece, target.dtype);
     }
-    *reinterpret_cast<uint64_t*>(&target.at<uint8_t>(row_, column)) = codes;
   }
 
   const ConvertParams& params_;

@@ -18,6 +18,11 @@ DType product_type(const PackedWeight& weight, DType given) {
   return weight.compute == Compute::int8 ? DType::int8 : DType::float8_e4m3;
 }
 
+DType inner_type(const PackedWeight& down, DType given) {
+  return down.compute == Compute::native && given == DType::float16 ? DType::float32
+                                                                    : DType::bfloat16;
+}
+
 Matrix take_rows(WorkspaceCutter& workspace, DType dtype, int64_t rows, int64_t columns) {
   const int64_t row_bytes = round_up<int64_t>(columns * element_bytes(dtype), 128);
   return {workspace.take<uint8_t>(rows * row_bytes), dtype, row_bytes / element_bytes(dtype), 1};

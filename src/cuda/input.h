@@ -13,6 +13,9 @@ namespace turnout::cuda {
 /// The type in which activations of type `given` enter a product with `weight`.
 DType product_type(const PackedWeight& weight, DType given);
 
+/// What the up product writes. FP16 could overflow there, so it goes through FP32 and a row scale.
+DType inner_type(const PackedWeight& down, DType given);
+
 /// Rows that start on multiples of 128 bytes, so that no load straddles two cache lines.
 Matrix take_rows(WorkspaceCutter& workspace, DType dtype, int64_t rows, int64_t columns);
 

@@ -4,6 +4,7 @@
 
 #include "core/tuning.h"
 #include "cuda/combine.h"
+#include "cuda/decode/launch.h"
 #include "cuda/input.h"
 #include "cuda/plan.h"
 
@@ -14,12 +15,6 @@ namespace {
 bool quantizes_by_route(const Experts& experts) {
   const TensorView& scales = experts.up_static_scales;
   return scales.present() && scales.shape[0] > 1 && scales.strides[0] != 0;
-}
-
-/// What the up product writes. FP16 could overflow there, so it goes through FP32 and a row scale.
-DType inner_type(const Experts& experts, DType dtype) {
-  return experts.down.compute == Compute::native && dtype == DType::float16 ? DType::float32
-                                                                            : DType::bfloat16;
 }
 
 struct Buffers {
@@ -47,7 +42,7 @@ struct Buffers {
     plan.packed_rows = workspace.take<int32_t>(1);
     plan.table = {workspace.take<RowTile>(most_row_tiles(rows, down.experts, 8)),
                   workspace.take<int32_t>(tile_counters)};
-    inner = take_rows(workspace, inner_type(experts, dtype), rows, down.in_features);
+    inner = take_rows(workspace, inner_type(experts.down, dtype), rows, down.in_features);
     const DType down_type = product_type(experts.down, dtype);
     inner_room =
         take_tokens(workspace, experts.down, down_type, down_type == inner.dtype ? 0 : rows);
@@ -180,11 +175,12 @@ class Layer {
 }  // namespace
 
 size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k, DType dtype) {
-  return Buffers(nullptr, experts, tokens, top_k, dtype).bytes;
+  return std::max(Buffers(nullptr, experts, tokens, top_k, dtype).bytes,
+                  decode_workspace_bytes(experts, tokens, top_k, dtype));
 }
 
 void layer(const LayerCall& call, const Resources& resources, int sm_count) {
-  Layer(call, resources, sm_count).run();
+  if (!try_decode(call, resources, sm_count)) Layer(call, resources, sm_count).run();
 }
 
 }  // namespace turnout::cuda

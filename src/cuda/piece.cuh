@@ -25,6 +25,15 @@ TURNOUT_DEVICE Piece widen_piece(const tile::Quad& pairs) {
   return piece;
 }
 
+TURNOUT_DEVICE Piece float_piece(const tile::Quad& first, const tile::Quad& second) {
+  Piece piece;
+#pragma unroll
+  for (int i = 0; i < piece_columns; ++i) {
+    piece.value[i] = __uint_as_float(i < 4 ? first.word[i % 4] : second.word[i % 4]);
+  }
+  return piece;
+}
+
 template <class T>
 TURNOUT_DEVICE tile::Quad narrow_piece(const Piece& piece) {
   tile::Quad pairs;

@@ -7,7 +7,8 @@
 namespace turnout::cuda {
 
 /// -1 for an id that is skipped.
-TURNOUT_DEVICE int local_expert(const PlanJob& job, int64_t id) {
+template <class Params>
+TURNOUT_DEVICE int local_expert(const Params& job, int64_t id) {
   if (job.expert_map.present()) {
     id = id >= 0 && id < job.expert_map_size ? job.expert_map.integer(id, 0) : -1;
   }

@@ -14,26 +14,43 @@ class Router {
   TURNOUT_DEVICE Router(const RouteParams& params, uint32_t* keys, int64_t token)
       : params_(params), keys_(keys), token_(token), lane_(static_cast<int>(threadIdx.x % 32)) {}
 
-  /// Writes row `row` of int32 `ids` and float32 `weights`.
-  TURNOUT_DEVICE void run(const Matrix& ids, const Matrix& weights, int64_t row) {
+  /// A lane's experts: those of slots `lane` and `lane + 32`.
+  struct Choice {
+    int experts[2];
+  };
+
+  TURNOUT_DEVICE Choice choose() {
     rank_experts();
     if (params_.groups > 1) drop_groups();
-    int chosen[2] = {};  // Slots lane and lane + 32.
+    Choice choice = {};
     take_best(keys_, params_.experts, params_.top_k, [&](int slot, int expert) {
-      if (slot == lane_) chosen[0] = expert;
-      if (slot == lane_ + 32) chosen[1] = expert;
+      if (slot == lane_) choice.experts[0] = expert;
+      if (slot == lane_ + 32) choice.experts[1] = expert;
     });
+    return choice;
+  }
+
+  TURNOUT_DEVICE tile::FloatPair weigh(const Choice& choice) const {
     float scores[2] = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (lane_ + 32 * i < params_.top_k) scores[i] = score(params_.logits.real(token_, chosen[i]));
+      if (lane_ + 32 * i < params_.top_k)
+        scores[i] = score(params_.logits.real(token_, choice.experts[i]));
     }
     const float divisor = params_.renormalize ? warp_sum(scores[0] + scores[1]) + 1e-20F : 1.0F;
+    return {scores[0] / divisor * params_.scale,
+            params_.top_k > 32 ? scores[1] / divisor * params_.scale : 0.0F};
+  }
+
+  /// Writes row `row` of int32 `ids` and float32 `weights`.
+  TURNOUT_DEVICE void run(const Matrix& ids, const Matrix& weights, int64_t row) {
+    const Choice choice = choose();
+    const tile::FloatPair shares = weigh(choice);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (lane_ + 32 * i >= params_.top_k) break;
-      ids.at<int32_t>(row, lane_ + 32 * i) = chosen[i];
-      weights.at<float>(row, lane_ + 32 * i) = scores[i] / divisor * params_.scale;
+      ids.at<int32_t>(row, lane_ + 32 * i) = choice.experts[i];
+      weights.at<float>(row, lane_ + 32 * i) = i == 0 ? shares.low : shares.high;
     }
     ptx::warp_sync();  // The next token reuses the keys.
   }

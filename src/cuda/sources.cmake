@@ -4,5 +4,6 @@ set(TURNOUT_CUDA_SOURCES
   formats/int4_symmetric.cu
   combine.cu convert_rows.cu groups.cu plan.cu prepack.cu quantize_weight.cu route.cu
   small_plan.cu
-  backend.cpp gemm/config.cpp gemm/launch.cpp input.cpp layer.cpp layout.cpp linear.cpp runtime.cpp)
+  backend.cpp decode/launch.cpp gemm/config.cpp gemm/launch.cpp
+  input.cpp layer.cpp layout.cpp linear.cpp runtime.cpp)
 list(TRANSFORM TURNOUT_CUDA_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)

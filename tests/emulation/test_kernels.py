@@ -51,15 +51,15 @@ def products(backend, format, dtype):
     return y
 
 
-def layer(backend, format, dtype):
+def layer(backend, format, dtype, tokens=37):
     """Only FP8 rounds a sum here, in the second product. The emulation rounds as the GPU does."""
     up, gate = (integer_weight(format, (3, 96, 160), dtype, largest=1) for _ in range(2))
     down = integer_weight(format, (3, 160, 96), dtype, largest=1)
     # Integers often lie on a rounding tie, so x must be quantized with a scale that is exact.
     unit = {None: 1, "int8": 127 / 128, "fp8": 448 / 512}[format.compute]
-    x = (torch.randint(-1, 2, (37, 160)) * unit).to(dtype)
-    ids = torch.randint(-1, 3, (37, 2))
-    weights = torch.randint(1, 4, (37, 2)) / 64
+    x = (torch.randint(-1, 2, (tokens, 160)) * unit).to(dtype)
+    ids = torch.randint(-1, 3, (tokens, 2))
+    weights = torch.randint(1, 4, (tokens, 2)) / 64
 
     def call(x, ids, weights, up, down, gate):
         return turnout.Experts(up, down, gate, "relu", format.compute)(x, ids, weights)
@@ -76,6 +76,14 @@ def in_schedule(function, schedule, *arguments):
     def case(backend):
         with _native.tuning(both_products(schedule=schedule, width=192)):
             return function(backend, *arguments)
+
+    return case
+
+
+def decoding(format, dtype):
+    def case(backend):
+        with _native.tuning("launches=2"):
+            return layer(backend, format, dtype, tokens=3)
 
     return case
 
@@ -112,6 +120,11 @@ CASES = {
         for format in FORMATS
         for dtype in HALF_TYPES
         for name, schedule in SCHEDULES.items()
+    },
+    **{
+        f"decode-{format}-{type_name(dtype)}": decoding(format, dtype)
+        for format in FORMATS
+        for dtype in HALF_TYPES
     },
 }
 

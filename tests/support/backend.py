@@ -24,12 +24,12 @@ def both_products(**settings):
 
 
 # Two stages make even a short K turn the ring, a small width gives an expert several tiles, and
-# small chunks spread a plan over many blocks.
+# small chunks spread a plan over many blocks. A few routes run both in a chain and in one launch.
 SCHEDULES = (
-    both_products(schedule=1, warpgroups=1, stages=2),
-    both_products(schedule=1, warpgroups=2, width=16) + " plan_chunk_tokens=7",
-    both_products(schedule=1, warpgroups=4),
-    both_products(schedule=2, stages=2) + " plan_chunk_tokens=32",
+    both_products(schedule=1, warpgroups=1, stages=2) + " launches=1",
+    both_products(schedule=1, warpgroups=2, width=16) + " plan_chunk_tokens=7 launches=1",
+    both_products(schedule=1, warpgroups=4) + " launches=2",
+    both_products(schedule=2, stages=2) + " plan_chunk_tokens=32 launches=1",
     both_products(schedule=2, width=160, band=3),
 )
 

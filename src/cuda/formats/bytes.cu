@@ -1,6 +1,6 @@
 // INT8 and FP8 weights with 16-bit activations. A weight is scaled in FP32 and rounded once.
 #include "cuda/formats/block_reader.cuh"
-#include "cuda/gemm/kernel.cuh"
+#include "cuda/formats/kernels_of.cuh"
 
 namespace turnout::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // MXFP4 and NVFP4 weights with 16-bit activations. Hopper has no FP4 conversion, so a code's bits
 // are dropped into the low exponent bits of a 16-bit float, and the scale makes up the difference.
 #include "cuda/formats/block_reader.cuh"
-#include "cuda/gemm/kernel.cuh"
+#include "cuda/formats/kernels_of.cuh"
 
 namespace turnout::cuda {
 namespace {
@@ -9,6 +9,7 @@ namespace {
 template <class T, Format Kind>
 struct Fp4 : UnpackedTo16<T> {
   static constexpr int wide_width = 160;
+  static constexpr int chunk_blocks = 2;
   static constexpr bool unpacks_lightly = tile::same_type<T, tile::bf16>;
 
   class Block {

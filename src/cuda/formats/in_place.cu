@@ -1,5 +1,5 @@
 // Weights that the tensor cores read as they are: BF16, FP16, and INT8 or FP8 with 8-bit compute.
-#include "cuda/gemm/kernel.cuh"
+#include "cuda/formats/kernels_of.cuh"
 
 namespace turnout::cuda {
 namespace {

@@ -1,6 +1,6 @@
 // INT4 weights with 16-bit activations.
 #include "cuda/formats/block_reader.cuh"
-#include "cuda/gemm/kernel.cuh"
+#include "cuda/formats/kernels_of.cuh"
 
 namespace turnout::cuda {
 namespace {
@@ -13,6 +13,7 @@ namespace {
 template <class T, bool Plain>
 struct Int4 : UnpackedTo16<T> {
   static constexpr int wide_width = Plain ? 160 : 128;
+  static constexpr int chunk_blocks = Plain ? 2 : 1;
   static constexpr bool has_factors = !Plain;
 
   class Block {

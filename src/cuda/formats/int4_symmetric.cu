@@ -2,7 +2,7 @@
 // unpacks eight weights in nine instructions, where formats/int4.cu takes fifteen for the same
 // bits.
 #include "cuda/formats/block_reader.cuh"
-#include "cuda/gemm/kernel.cuh"
+#include "cuda/formats/kernels_of.cuh"
 
 namespace turnout::cuda {
 namespace {
@@ -12,6 +12,7 @@ namespace {
 /// Weights enter the product 2^40 too small, which keeps their scales finite.
 struct SymmetricInt4 : UnpackedTo16<tile::bf16> {
   static constexpr int wide_width = 160;
+  static constexpr int chunk_blocks = 2;
   static constexpr bool has_factors = false;
   static constexpr float fixed_factor = 0x1p40F;
 

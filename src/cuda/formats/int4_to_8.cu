@@ -1,7 +1,7 @@
 // INT4 weights with INT8 or FP8 activations. A code less its zero point fits either type exactly,
 // so the weights are not rounded again: each group's sum is scaled in FP32.
 #include "cuda/formats/block_reader.cuh"
-#include "cuda/gemm/kernel.cuh"
+#include "cuda/formats/kernels_of.cuh"
 
 namespace turnout::cuda {
 namespace {
@@ -12,8 +12,8 @@ struct Int4To8 : PolicyDefaults {
   static constexpr int slabs = 1;
   static constexpr bool in_registers = true;
   static constexpr int promote_steps = GroupSteps;
-
   static constexpr int wide_width = 128;
+  static constexpr int chunk_blocks = GroupSteps == block_spans ? 2 : 1;
 
   class Block {
    public:

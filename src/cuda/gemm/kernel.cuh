@@ -6,7 +6,6 @@
 
 #include "cuda/chain.cuh"
 #include "cuda/gemm/epilogue.cuh"
-#include "cuda/gemm/kernels.h"
 #include "cuda/gemm/loaders.cuh"
 #include "cuda/gemm/mainloop.cuh"
 #include "cuda/gemm/schedule.h"
@@ -63,25 +62,6 @@ __global__ void __launch_bounds__(max_threads<Schedule>, 1)
                                     thread % tile::warp_threads);
     }
   }
-}
-
-template <class Policy, class Schedule>
-GemmKernel kernel_of() {
-  return {.entry = gemm<Policy, Schedule>,
-          .panels = Schedule::panels,
-          .min_width = Schedule::min_width,
-          .max_width = Schedule::max_width,
-          .max_warpgroups = Schedule::max_warpgroups,
-          .loader_warps = 1 + Schedule::token_warps,
-          .epilogue_bytes = sizeof(EpilogueStorage<Schedule>)};
-}
-
-template <class Policy>
-GemmKernels kernels_of() {
-  return {.streaming = kernel_of<Policy, Streaming>(),
-          .wide = kernel_of<Policy, Wide<Policy::wide_width>>(),
-          .slabs = Policy::slabs,
-          .has_block_scales = Policy::has_block_scales};
 }
 
 }  // namespace turnout::cuda

@@ -1,6 +1,7 @@
 // The compiled GEMMs, as the host sees them.
 #pragma once
 
+#include "cuda/decode/params.h"
 #include "cuda/gemm/params.h"
 #include "turnout/weight.h"
 
@@ -20,6 +21,8 @@ struct GemmKernel {
 struct GemmKernels {
   GemmKernel streaming;
   GemmKernel wide;
+  void (*decode)(DecodeParams);
+  int chunk_blocks;
   int slabs;
   bool has_block_scales;
 };

@@ -16,23 +16,6 @@ GemmKernels kernels_for(Format format, const WeightLayout& layout, DType tokens)
   }
 }
 
-GroupReading group_reading(Format format, const BlockLayout& block) {
-  GroupReading reading;
-  for (int span = 0; span < block_spans; ++span) {
-    reading.scale_offsets[span] = block.scale_at(span * block.groups / block_spans, 0);
-    reading.zero_offsets[span] = block.zero_at(span * block.groups / block_spans, 0);
-  }
-  const bool is_float32 = block.scale_type == DType::float32;
-  reading.pair_bytes = block.scale_pair_bytes;
-  reading.second_word = is_float32 ? 4 : 0;
-  reading.selectors[0] = block.scale_offset == 0 ? 0x7654 : (is_float32 ? 0x3210 : 0x1044);
-  reading.selectors[1] = is_float32 ? reading.selectors[0] : 0x3244;
-  reading.is_float16 = block.scale_type == DType::float16;
-  reading.zero_mask = block.zero_offset != 0 ? 0xFFFF : 0;
-  reading.fixed_zeros = block.zero_offset != 0 ? 0 : (format == Format::int4 ? 0x0808 : 0x8080);
-  return reading;
-}
-
 Finish choose_finish(const EpilogueParams& epilogue, DType tokens) {
   const DType out = epilogue.out.dtype;
   if (!epilogue.staged || epilogue.weight_last || (element_bytes(tokens) == 2 && out != tokens)) {
@@ -60,6 +43,23 @@ EpilogueParams complete_epilogue(const GemmJob& job) {
 }
 
 }  // namespace
+
+GroupReading group_reading(Format format, const BlockLayout& block) {
+  GroupReading reading;
+  for (int span = 0; span < block_spans; ++span) {
+    reading.scale_offsets[span] = block.scale_at(span * block.groups / block_spans, 0);
+    reading.zero_offsets[span] = block.zero_at(span * block.groups / block_spans, 0);
+  }
+  const bool is_float32 = block.scale_type == DType::float32;
+  reading.pair_bytes = block.scale_pair_bytes;
+  reading.second_word = is_float32 ? 4 : 0;
+  reading.selectors[0] = block.scale_offset == 0 ? 0x7654 : (is_float32 ? 0x3210 : 0x1044);
+  reading.selectors[1] = is_float32 ? reading.selectors[0] : 0x3244;
+  reading.is_float16 = block.scale_type == DType::float16;
+  reading.zero_mask = block.zero_offset != 0 ? 0xFFFF : 0;
+  reading.fixed_zeros = block.zero_offset != 0 ? 0 : (format == Format::int4 ? 0x0808 : 0x8080);
+  return reading;
+}
 
 GemmShape gemm_shape(const PackedWeight& weight, DType tokens, int64_t rows, int64_t most_rows,
                      int sm_count) {

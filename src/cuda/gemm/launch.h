@@ -31,6 +31,8 @@ struct GemmJob {
   bool out_is_padded = false;  ///< Its rows may be written up to the next 16 bytes.
 };
 
+GroupReading group_reading(Format format, const BlockLayout& block);
+
 /// `tokens` is the type of the rows that the product reads.
 GemmShape gemm_shape(const PackedWeight& weight, DType tokens, int64_t rows, int64_t most_rows,
                      int sm_count);

@@ -229,6 +229,8 @@ void step_aside() { pause_for(turn_delay()); }
 
 void pause_for_wgmma() { pause_for(latency(schedule.wgmma_ticks)); }
 
+void pause_for_poll() { pause_for(latency(std::max(schedule.copy_ticks, schedule.wgmma_ticks))); }
+
 void after_copy(std::function<void()> land) {
   enqueue(latency(schedule.copy_ticks), *current->block, nullptr, std::move(land));
 }

@@ -25,6 +25,7 @@ struct Grid {
 struct LaunchState {
   int elected_lane = 0;
   bool waited_for_previous_kernel = false;
+  uint64_t polls_in_vain = 0;
 };
 
 /// Throws Fault if a thread faults or the launch deadlocks.
@@ -43,6 +44,8 @@ void wake(Thread& thread);
 void step_aside();
 /// Returns after the latency of a wgmma.
 void pause_for_wgmma();
+/// Returns after the latency of a load.
+void pause_for_poll();
 /// Calls `land`, outside any thread, after the latency of a copy.
 void after_copy(std::function<void()> land);
 

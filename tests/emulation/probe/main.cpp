@@ -50,6 +50,7 @@ int main() {
     probe_arithmetic();
     probe_warp();
     probe_barriers();
+    probe_flags();
     probe_copies();
     probe_wgmma();
   } catch (const std::exception& error) {

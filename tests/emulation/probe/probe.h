@@ -77,6 +77,7 @@ std::vector<T> random_bits(size_t size, uint32_t seed) {
 void probe_arithmetic();
 void probe_warp();
 void probe_barriers();
+void probe_flags();
 void probe_copies();
 void probe_wgmma();
 

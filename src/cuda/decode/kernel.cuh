@@ -1,0 +1,105 @@
+// A whole layer for a few routes, in one launch.
+//
+// Every block routes all tokens itself, so nothing lies between the logits and its first weight
+// load. Weights then stream without a pause: the down panels load while the up product's rows are
+// still on their way through L2.
+#pragma once
+
+#include "cuda/chain.cuh"
+#include "cuda/decode/combine.cuh"
+#include "cuda/decode/muster.cuh"
+#include "cuda/decode/panel.cuh"
+#include "cuda/plan.cuh"
+#include "cuda/route.cuh"
+
+namespace turnout::cuda {
+
+/// The math warps arrive with the ids, and the loader waits with them.
+TURNOUT_DEVICE void sync_on_ids() { ptx::bar_sync(2, decode_math_threads + tile::warp_threads); }
+
+/// The math warps. Route weights follow the ids, before the math warps' next barrier.
+TURNOUT_DEVICE void find_routes(const DecodeParams& params, DecodeStorage& storage, int warp,
+                                int lane) {
+  if (!params.route.logits.present()) {
+    if (warp < params.tokens && lane < params.top_k) {
+      const int route = warp * params.top_k + lane;
+      storage.weights[route] = params.weights.real(warp, lane);
+      storage.ids[route] = local_expert(params, params.ids.integer(warp, lane));
+    }
+    return sync_on_ids();
+  }
+  if (warp >= params.tokens) return sync_on_ids();
+  const int key_bytes = params.route.key_count() * 4;
+  Router router(params.route,
+                ptx::shared_pointer<uint32_t>(ptx::shared_address(&storage) + params.shared.row +
+                                              warp * key_bytes),
+                warp);
+  const Router::Choice choice = router.choose();
+  const int route = warp * params.top_k + lane;
+  if (lane < params.top_k) storage.ids[route] = local_expert(params, choice.experts[0]);
+  sync_on_ids();
+  const float weight = router.weigh(choice).low;
+  if (lane < params.top_k) storage.weights[route] = weight;
+}
+
+template <class Policy>
+TURNOUT_DEVICE void multiply_jobs(const DecodeParams& params, DecodeStorage& storage,
+                                  Agenda& agenda, int warpgroup) {
+  const SharedRow<Policy> row(params, storage);
+  WeightReader reader(params, storage, warpgroup);
+  do {
+    const Job job = agenda.job();
+    const WeightLayout& layout = params.products[job.product].layout;
+    if (job.first_panel >= layout.panels) continue;
+    const float row_scale = row.fill(job);
+#pragma unroll 1
+    for (int first = job.first_panel; first < layout.panels;
+         first += decode_warpgroups * job.panel_step) {
+      const int size = round_size(job, first, layout.panels);
+      reader.begin_round(size, ceil_div(layout.blocks, Policy::chunk_blocks));
+      if (warpgroup >= size) break;
+      PanelProduct<Policy> product(params, row, job, first + warpgroup * job.panel_step);
+      product.multiply(reader);
+      if (agenda.job_counts()) product.store(job, row_scale, storage.weights[job.route]);
+    }
+  } while (agenda.advance());
+}
+
+template <class Policy>
+__global__ void __launch_bounds__(decode_threads, 2)
+    decode(const __grid_constant__ DecodeParams params) {
+  auto& storage = *reinterpret_cast<DecodeStorage*>(ptx::shared_memory());
+  const int thread = static_cast<int>(threadIdx.x);
+  const int lane = thread % tile::warp_threads;
+  const int warp = ptx::shuffle(thread / tile::warp_threads, 0);
+  constexpr int loader_warp = decode_warpgroups * 4;
+  if (warp < decode_warpgroups)
+    ptx::mbarrier_init(ptx::shared_address(&storage.full[warp][lane]), 1);
+  if (warp == loader_warp) {
+    ptx::mbarrier_init(ptx::shared_address(&storage.empty[lane]), 4);
+    if (lane == 0) ptx::mbarrier_init(ptx::shared_address(&storage.mustered), 1);
+    storage.ids[lane] = -1;
+  }
+  ptx::fence_proxy_async();
+  ptx::block_sync();
+  follow_previous_kernel();
+
+  if (warp > loader_warp) return muster(params, storage, lane);
+  if (warp == loader_warp) {
+    sync_on_ids();
+    Agenda agenda(storage, lane);
+    if (agenda.live_routes() == 0) return;
+    WeightLoader<Policy> loader(params, storage);
+    do {
+      loader.load(agenda.job());
+    } while (agenda.advance());
+    return;
+  }
+  find_routes(params, storage, warp, lane);
+  Agenda agenda(storage, lane);
+  if (agenda.live_routes() != 0) multiply_jobs<Policy>(params, storage, agenda, warp / 4);
+  agenda.wait_for_muster();
+  combine_share(params, agenda);
+}
+
+}  // namespace turnout::cuda
