@@ -1,6 +1,7 @@
 """The `turnout` command and the scripts in benchmarks/."""
 
 import csv
+import importlib
 import itertools
 import json
 import runpy
@@ -13,7 +14,7 @@ import torch
 
 import turnout
 from turnout import _cli
-from turnout._bench import baseline, catalog, timing, workload
+from turnout._bench import baseline, catalog, peers, timing, workload
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 TINY = "--model 4x2x128x128"
@@ -61,7 +62,8 @@ def test_info_from_python_m():
 def test_bench_measures_every_combination(run, device):
     status, text = run(
         f"turnout bench {TINY} --format int4,fp8 --compute bf16 --compute fp8 --tokens 1,70 "
-        f"--routing uniform,skewed,same --device {device} --json cells.json --plot cells.png"
+        f"--routing uniform,skewed,same --device {device} --json cells.json --plot cells.png "
+        "--peer none"
     )
     assert status == 0, text
     ours = [cell for cell in cells() if cell["impl"] == "turnout"]
@@ -85,7 +87,8 @@ def test_bench_measures_every_combination(run, device):
 def test_the_baseline_needs_no_transformers(run, monkeypatch, device, gated):
     monkeypatch.setattr(baseline, "_has_transformers", lambda: False)
     monkeypatch.setitem(catalog.MODELS, "tiny", catalog.Shape(4, 2, 64, 32, gated))
-    status, text = run(f"turnout bench --model tiny --tokens 9 --device {device} --json cells.json")
+    options = f"--tokens 9 --device {device} --peer none --json cells.json"
+    status, text = run(f"turnout bench --model tiny {options}")
     assert status == 0, text
     assert [cell["impl"] for cell in cells()] == ["torch-grouped_mm", "turnout", "turnout"]
 
@@ -108,6 +111,88 @@ def test_a_failing_cell_spares_the_rest(run, monkeypatch):
     assert right.keys() == FIELDS
 
 
+def plain_peer(gate_up, down, compute):
+    """Runs what a peer is handed, and so checks the stacking and the padding."""
+
+    def values(matrices):
+        if matrices.format == "bf16":
+            return matrices.codes.float()
+        group_size = 128 * (matrices.format == "int4")
+        return turnout.QuantizedWeight(*matrices[:3], group_size=group_size).dequantize()
+
+    gate, up = values(gate_up).chunk(2, dim=1)
+
+    def layer(x, logits, top_k):
+        ids, weights = peers.torch_glue.route(x, logits, top_k)
+        inner = torch.nn.functional.silu(x.float() @ gate.mT) * (x.float() @ up.mT)
+        outputs = (inner @ values(down).mT)[ids, torch.arange(len(x))[:, None]]
+        return peers.torch_glue.combine(outputs, weights).to(x.dtype)
+
+    return layer
+
+
+def add_peer(monkeypatch, name, prepare, load=lambda: "1.0"):
+    peer = peers.Peer(catalog.STANDARD_PAIRS, load, prepare, device_type="cpu")
+    monkeypatch.setitem(peers.PEERS, name, peer)
+
+
+def test_a_peer_gets_our_weights_in_every_format(run, monkeypatch):
+    add_peer(monkeypatch, "plain", plain_peer)
+    status, text = run(
+        "turnout bench --all --model 4x2x320x192 --tokens 70 --device cpu --json cells.json"
+    )
+    assert status == 0 and "peer plain: 1.0" in text
+    assert "peer humming: untested: it does not run on cpu" in text
+    theirs = [cell for cell in cells() if cell["impl"] == "plain"]
+    assert [(cell["format"], cell["compute"]) for cell in theirs] == list(catalog.STANDARD_PAIRS)
+    assert all(cell.keys() == FIELDS and 0 < cell["rel_err"] < 0.003 for cell in theirs)
+
+
+def test_peers_that_are_missing_raise_or_err_are_marked_and_not_fatal(run, monkeypatch):
+    def raising(*_):
+        raise AssertionError("no kernel for this shape")
+
+    add_peer(monkeypatch, "missing", plain_peer, lambda: importlib.import_module("no_such_peer"))
+    add_peer(monkeypatch, "raising", raising)
+    add_peer(monkeypatch, "wrong", lambda *_: lambda x, logits, top_k: x)
+    add_peer(monkeypatch, "unasked", plain_peer)
+    options = "--no-baseline --peer missing,raising,wrong --json cells.json --plot cells.png"
+    status, text = run(f"turnout bench {TINY} --format int4 --tokens 3 --device cpu {options}")
+    assert status == 0 and "unasked" not in text
+    assert "peer missing: untested: No module named 'no_such_peer'" in text
+    assert "raising untested: no kernel for this shape" in text
+    assert "wrong FAILED: a row is off by" in text
+    ours, wrong = cells()
+    assert ours.keys() == FIELDS and wrong.keys() == FIELDS | {"error"}
+
+
+@pytest.mark.parametrize(("tokens", "block_rows"), [(1, 128), (50, 8), (64, 16)])
+def test_the_torch_glue_gives_each_expert_whole_blocks(tokens, block_rows):
+    ids = torch.randint(3, (tokens, 2)) * 2 + 1
+    row_routes, block_experts, used = peers.torch_glue.align(ids, block_rows, 7)
+    rows, owners = [], []
+    for expert in range(7):
+        routes = (ids.flatten() == expert).nonzero().flatten().tolist()
+        rows += routes + [ids.numel()] * (-len(routes) % block_rows)
+        owners += [expert] * (len(rows) // block_rows - len(owners))
+    assert used.tolist() == [len(rows)]
+    assert row_routes.tolist() == rows + [ids.numel()] * (len(row_routes) - len(rows))
+    assert block_experts.tolist() == owners + [-1] * (len(block_experts) - len(owners))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", peers.PEERS)
+def test_an_installed_peer_runs_and_is_right(run, name):
+    try:
+        peers.PEERS[name].load()
+    except ImportError as failure:
+        pytest.skip(f"{name} is not installed: {failure}")
+    options = f"--tokens 70 --no-baseline --peer {name} --json cells.json"
+    status, text = run(f"turnout bench --all --model 8x2x448x192 {options}")
+    theirs = [cell for cell in cells() if cell["impl"] != "turnout" and "error" not in cell]
+    assert status == 0 and len(theirs) == len(peers.PEERS[name].pairs), text
+
+
 @pytest.mark.parametrize(
     ("options", "remedy"),
     [
@@ -120,6 +205,7 @@ def test_a_failing_cell_spares_the_rest(run, monkeypatch):
         ("--tokens 8,0", "from 1 up"),
         ("--tokens many", "from 1 up"),
         ("--routing zipf", "skewed"),
+        ("--peer cutlass", "vllm-marlin"),
         ("--device tpu", "cuda:N"),
         ("--device cuda:99", "use cpu"),
         ("--json missing/cells.json", "existing folder"),

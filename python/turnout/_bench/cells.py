@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from turnout import _reference
-from turnout._bench import baseline, catalog, ceilings, timing
+from turnout._bench import baseline, catalog, ceilings, peers, timing
 from turnout._bench.weights import FloatWeights, FormatWeights, random_weights
 from turnout._bench.workload import Workload, expected_rows, make_workload
 
 # Out of memory, a refused argument or a fault on the device: each spoils only its own cells.
 _FAILURES = (RuntimeError, ValueError, TypeError, MemoryError)
+
+_MakeCalls = Callable[[FormatWeights, str, Workload], list[timing.Call]]
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,14 @@ class Request:
     tokens: Sequence[int]
     routings: Sequence[str]
     baseline: bool
+    peers: Sequence[str] = ()  # Keys of `peers.PEERS`, already loaded.
+
+    def peers_of(self, pair: tuple[str, str]) -> list[str]:
+        return [name for name in self.peers if pair in peers.PEERS[name].pairs]
 
     @property
     def cell_count(self) -> int:
-        rows = len(self.pairs) + self.baseline
+        rows = self.baseline + sum(1 + len(self.peers_of(pair)) for pair in self.pairs)
         return len(self.models) * rows * len(self.tokens) * len(self.routings)
 
 
@@ -48,6 +54,11 @@ class Cell:
     floor_us: float | None = None
     rel_err: float | None = None
     error: str | None = None
+
+    @property
+    def untested(self) -> bool:
+        """A peer that could not be run. It says nothing about the peer, so it has no record."""
+        return self.impl != "turnout" and self.us is None
 
     def record(self) -> dict[str, object]:
         return {key: v for key, v in asdict(self).items() if key != "error" or v is not None}
@@ -66,9 +77,9 @@ def measure(
     return timing.time_calls(calls, device, flush)
 
 
-def _failed(cell: Cell, failure: BaseException) -> Cell:
+def reason(failure: BaseException) -> str:
     lines = str(failure).strip().splitlines()
-    return replace(cell, error=lines[0] if lines else type(failure).__name__)
+    return lines[0] if lines else type(failure).__name__
 
 
 class _ModelRun:
@@ -98,30 +109,35 @@ class _ModelRun:
         return weights, expected_rows(weights.reference(), self._shape.top_k, self._workloads)
 
     def cells(self) -> Iterator[Cell]:
-        rows = [(format, compute, "turnout") for format, compute in self._request.pairs]
         if self._request.baseline:
-            rows.insert(0, ("bf16", "bf16", baseline.name(self._shape)))
-        device = device_name(self._request.device)
-        for format, compute, impl in rows:
-            for index, (routing, tokens) in enumerate(self._batches):
-                cell = Cell(device, self._model, format, compute, tokens, routing, impl)
-                try:
-                    cell = self._run(cell, index)
-                except _FAILURES as failure:
-                    cell = _failed(cell, failure)
-                yield cell
+            yield from self._row(("bf16", "bf16"), baseline.name(self._shape), self._baseline_calls)
+        for pair in self._request.pairs:
+            yield from self._row(pair, "turnout", FormatWeights.calls)
+            for name in self._request.peers_of(pair):
+                yield from self._row(pair, peers.impl_name(name), peers.Copies(name).calls)
         self._prepare.cache_clear()
         del self._prepare  # It refers back to this object, which would keep the weights alive.
 
-    def _run(self, cell: Cell, index: int) -> Cell:
+    def _baseline_calls(self, _: FormatWeights, __: str, workload: Workload) -> list[timing.Call]:
+        return baseline.calls(self._source, workload)
+
+    def _row(self, pair: tuple[str, str], impl: str, make_calls: _MakeCalls) -> Iterator[Cell]:
+        device = device_name(self._request.device)
+        failures = _FAILURES if impl == "turnout" else Exception  # A peer may raise anything.
+        for index, (routing, tokens) in enumerate(self._batches):
+            cell = Cell(device, self._model, *pair, tokens, routing, impl)
+            try:
+                cell = self._run(cell, index, make_calls)
+            except failures as failure:
+                cell = replace(cell, error=reason(failure))
+            yield cell
+
+    def _run(self, cell: Cell, index: int, make_calls: _MakeCalls) -> Cell:
         weights, expected = self._prepare(cell.format)
         workload = self._workloads[index]
         self._announce(f"{cell.model} {cell.format}/{cell.compute} {cell.tokens}: {cell.impl}")
         floor_us = ceilings.floor_us(self._shape, workload, weights.expert_bytes, cell.compute)
-        if cell.impl == "turnout":
-            calls = weights.calls(cell.compute, workload)
-        else:
-            calls = baseline.calls(self._source, workload)
+        calls = make_calls(weights, cell.compute, workload)
         us, outputs = measure(calls, workload, weights.expert_bytes)
         errors = _reference.row_errors(workload.checked_outputs(outputs), expected[index])
         worst = errors.max().item()

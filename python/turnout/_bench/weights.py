@@ -54,20 +54,20 @@ class FormatWeights:
 
     def __init__(self, source: FloatWeights, format: str) -> None:
         self.shape = source.shape
-        self._parts = {
+        self.parts = {
             name: weight if format == "bf16" else turnout.quantize(weight, format)
             for name, weight in source.projections().items()
         }
-        self.expert_bytes = sum(part.nbytes for part in self._parts.values()) // self.shape.experts
+        self.expert_bytes = sum(part.nbytes for part in self.parts.values()) // self.shape.experts
         # The timed calls are given their logits, so the router's values are never read.
         self._router = source.down.new_zeros(self.shape.experts, self.shape.hidden)
         self._compute = ""
         self._copies: list[turnout.MoE] = []
 
     def reference(self) -> _reference.Experts:
-        up, down = self._parts["up"], self._parts["down"]
+        up, down = self.parts["up"], self.parts["down"]
         if self.shape.gated:
-            return _reference.Experts(up, down, self._parts["gate"])
+            return _reference.Experts(up, down, self.parts["gate"])
         return _reference.Experts(up, down, activation=torch.relu)
 
     def calls(self, compute: str, workload: Workload) -> list[timing.Call]:
@@ -85,9 +85,9 @@ class FormatWeights:
 
     def prepack(self, compute: str) -> turnout.MoE:
         experts = turnout.Experts(
-            self._parts["up"],
-            self._parts["down"],
-            self._parts.get("gate"),
+            self.parts["up"],
+            self.parts["down"],
+            self.parts.get("gate"),
             activation="silu" if self.shape.gated else "relu",
             compute=None if compute == "bf16" else compute,
         )

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from turnout import _native
-from turnout._bench import catalog, ceilings, cells
+from turnout._bench import catalog, ceilings, cells, peers
 from turnout._bench.cells import Cell, Request
 
 _ROW = "{:<15}{:>7}  {:<8}{:>11}{:>11}{:>8}{:>8}  {}"
@@ -80,7 +80,9 @@ def _row(cell: Cell, baseline_us: float | None) -> str:
     if cell.rel_err is not None:
         figures[3] = f"{cell.rel_err:.2%}"
     note = cell.impl
-    if cell.error:
+    if cell.untested:
+        note += f" untested: {cell.error}"
+    elif cell.error:
         note += f" FAILED: {cell.error}"
     elif cell.us and baseline_us:
         note += f", {baseline_us / cell.us:.2f}x"
@@ -93,6 +95,30 @@ def _print_ceilings(request: Request) -> None:
     rates = (f"{c} {ceilings.operations_per_second(device, c) / 1e12:,.2f} TOP/s" for c in computes)
     bandwidth = ceilings.read_bytes_per_second(device) / 1e9
     print(f"ceilings: read {bandwidth:,.0f} GB/s, {', '.join(rates)}", flush=True)
+
+
+def _choose_peers(names: list[str], baseline: bool, pairs: list[tuple[str, str]]) -> list[str]:
+    catalog.check_names("--peer", names, [*peers.PEERS, "none"])
+    wanted = names or list(peers.PEERS) * baseline
+    return [
+        name for name, peer in peers.PEERS.items() if name in wanted and {*pairs} & {*peer.pairs}
+    ]
+
+
+def _load_peers(names: list[str], device: torch.device) -> list[str]:
+    """Prints each peer's version, or why it is untested, and returns those that can run."""
+    loaded = []
+    for name in names:
+        peer = peers.PEERS[name]
+        try:
+            if device.type != peer.device_type:
+                raise ValueError(f"it does not run on {device.type}")
+            state = peer.load()
+            loaded.append(name)
+        except Exception as failure:  # A build for another torch or CUDA fails in many ways.
+            state = f"untested: {cells.reason(failure)}"
+        print(f"peer {name}: {state}", flush=True)
+    return loaded
 
 
 def _run(request: Request, json_path: Path | None) -> list[Cell]:
@@ -118,12 +144,12 @@ def _run(request: Request, json_path: Path | None) -> list[Cell]:
                 console.out(_heading(cell.model))
             batch = (cell.model, cell.tokens, cell.routing)
             console.out(_row(cell, baselines.get(batch)))
-            if cell.impl != "turnout" and not cell.error:
+            if cell.impl.endswith("grouped_mm") and not cell.error:
                 baselines[batch] = cell.us
             done.append(cell)
             progress.advance(task)
             if json_path:
-                lines = ",\n".join(json.dumps(each.record()) for each in done)
+                lines = ",\n".join(json.dumps(each.record()) for each in done if not each.untested)
                 json_path.write_text(f"[\n{lines}\n]\n")
     return done
 
@@ -156,13 +182,19 @@ def bench(
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
     ] = None,
-    baseline: Annotated[bool, typer.Option(help="Also time torch's grouped_mm in bf16.")] = True,
+    baseline: Annotated[
+        bool, typer.Option(help="Also time torch's grouped_mm in bf16, and installed peers.")
+    ] = True,
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Only these peers: {', '.join(peers.PEERS)}, or none."),
+    ] = None,
     json_path: Annotated[Path | None, typer.Option("--json", help="Write the cells here.")] = None,
     plot_path: Annotated[Path | None, typer.Option("--plot", help="Draw them here.")] = None,
 ) -> None:
     """Time one MoE layer on random weights, from router logits to output, and check its error.
 
-    Options take lists: --tokens 1,8,64. The exit status is 1 if any cell fails.
+    Options take lists: --tokens 1,8,64. The exit status is 1 if any of Turnout's cells fails.
     """
     models = split_list(model) or catalog.STANDARD_MODELS[: None if standard else 1]
     for name in models:
@@ -173,15 +205,21 @@ def bench(
     pairs = catalog.choose_pairs(formats, split_list(compute), standard)
     sizes = parse_tokens(split_list(tokens)) or catalog.STANDARD_TOKENS[: None if standard else 4]
     _check_outputs(json_path, plot_path)
-    request = Request(parse_device(device), models, pairs, sizes, routings, baseline)
+    wanted = _choose_peers(split_list(peer), baseline, pairs)
+    target = parse_device(device)
 
-    print(_native.describe(request.device), flush=True)
-    _print_ceilings(request)
-    done = _run(request, json_path)
+    print(_native.describe(target), flush=True)
+    with torch.cuda.device(target if target.type == "cuda" else -1):  # Peers use the current GPU.
+        request = Request(
+            target, models, pairs, sizes, routings, baseline, _load_peers(wanted, target)
+        )
+        _print_ceilings(request)
+        done = _run(request, json_path)
     passed = [cell for cell in done if not cell.error]
     if plot_path and passed:
         from turnout._bench import plot
 
         plot.save(passed, plot_path)
-    if len(passed) < len(done):
-        raise RuntimeError(f"{len(done) - len(passed)} of {len(done)} cells failed")
+    ours = [cell for cell in done if cell.impl == "turnout"]
+    if failed := sum(cell.error is not None for cell in ours):
+        raise RuntimeError(f"{failed} of {len(ours)} cells failed")
