@@ -30,7 +30,10 @@ void gather(uniform StructuredBuffer<float> x, uniform StructuredBuffer<int> pac
 
 
 def main() -> None:
-    device = slangpy.Device(type=slangpy.DeviceType.vulkan)
+    # The two options keep CUDA usable in the same process; see docs/vulkan.md.
+    device = slangpy.Device(
+        type=slangpy.DeviceType.vulkan, enable_ray_tracing=False, enable_cuda_launch_from_gfx=False
+    )
     module = device.load_module_from_source("gather", GATHER)
     program = device.link_program([module], [module.entry_point("gather")])
     gather = device.create_compute_kernel(program)

@@ -5,7 +5,7 @@ import torch
 from support.checks import assert_same_bits
 
 from turnout import _reference, vulkan
-from turnout.vulkan._device import int32_buffer
+from turnout.vulkan._device import int32_buffer, open_device
 from turnout.vulkan._passes import Sizes, passes_for
 
 slangpy = pytest.importorskip("slangpy")
@@ -71,7 +71,7 @@ def test_any_number_of_chunks_gives_the_same_plan(device, chunks):
 
 
 def test_a_second_device(device):
-    other, ids = slangpy.Device(type=slangpy.DeviceType.vulkan), torch.tensor([[2, 0, 1]]).int()
+    other, ids = open_device(), torch.tensor([[2, 0, 1]]).int()
     assert vulkan.plan(ids, 3, device=other).packed_slot.tolist() == [1, 2, 0]
     out, _ = guarded(other, _reference.plan(ids, 3))
     for foreign in ({"out": out}, {"encoder": other.create_command_encoder()}):

@@ -82,6 +82,6 @@ def test_any_leading_shape_and_stride():
 
 
 @pytest.mark.gpu
-def test_the_plan_returns_to_the_device_of_ids():
+def test_cuda_works_beside_vulkan_and_the_plan_returns_to_it():
     ids = torch.randint(256, (16384, 8), device="cuda")
     assert_same_bits(vulkan.plan(ids, 256), tuple(turnout.plan(ids, 256)))

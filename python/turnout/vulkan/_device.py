@@ -21,19 +21,28 @@ def require_slangpy() -> None:
         ) from failure
 
 
-@functools.cache
-def default_device() -> Device:
+def open_device() -> Device:
     require_slangpy()
     import slangpy
 
     try:
-        return slangpy.Device(type=slangpy.DeviceType.vulkan, enable_hot_reload=False)
+        return slangpy.Device(
+            type=slangpy.DeviceType.vulkan,
+            enable_hot_reload=False,
+            # With NVIDIA's driver, these can keep CUDA kernels in this process from having all
+            # of an SM's shared memory, which ours need.
+            enable_ray_tracing=False,
+            enable_cuda_launch_from_gfx=False,
+        )
     except RuntimeError as failure:
         raise RuntimeError(
             "no Vulkan device could be opened; install the Vulkan loader (libvulkan1) and your "
             "GPU's driver, or mesa-vulkan-drivers to run on the CPU. Debian 12's own Mesa is too "
             "old for slangpy: take it from bookworm-backports"
         ) from failure
+
+
+default_device = functools.cache(open_device)
 
 
 def int32_buffer(device: Device, length: int) -> Buffer:

@@ -15,7 +15,7 @@ MAX_EXPERTS = 4096
 _SCAN_EXPERTS = 8
 
 # Chosen with benchmarks/vulkan_plan.py --chunks.
-_CHUNK_ROUTES = 512
+_CHUNK_ROUTES = 256
 _MAX_CHUNKS = 256
 
 
@@ -48,8 +48,8 @@ def shader_path() -> Path:
 
 
 def chunk_count(sizes: Sizes) -> int:
-    """A chunk costs a counter for each expert, so it gets at least as many routes."""
-    return min(max(sizes.routes // max(_CHUNK_ROUTES, sizes.experts), 1), _MAX_CHUNKS)
+    """A chunk costs a counter for each expert, so it gets about as many routes."""
+    return min(max(-(-sizes.routes // max(_CHUNK_ROUTES, sizes.experts)), 1), _MAX_CHUNKS)
 
 
 class _Passes:
