@@ -18,6 +18,7 @@ int* gemm_field(GemmTuning& gemm, std::string_view name) {
   if (name == "stages") return &gemm.stages;
   if (name == "blocks_per_sm") return &gemm.blocks_per_sm;
   if (name == "band") return &gemm.band;
+  if (name == "stagger") return &gemm.stagger;
   return nullptr;
 }
 
@@ -25,6 +26,8 @@ int* integer_field(Tuning& tuning, std::string_view name) {
   if (name.starts_with("up.")) return gemm_field(tuning.up, name.substr(3));
   if (name.starts_with("down.")) return gemm_field(tuning.down, name.substr(5));
   if (name == "plan_chunk_tokens") return &tuning.plan_chunk_tokens;
+  if (name == "pairs") return &tuning.pairs;
+  if (name == "input") return &tuning.input;
   if (name == "launches") return &tuning.launches;
   if (name == "decode_blocks") return &tuning.decode_blocks;
   if (name == "decode_stages") return &tuning.decode_stages;

@@ -9,21 +9,24 @@ namespace turnout {
 
 /// Zero leaves a choice to the rule.
 struct GemmTuning {
-  int schedule = 0;  ///< 1 streaming, 2 wide
+  int schedule = 0;  ///< 1 streaming, 2 wide, 3 unswapped where it is possible
   int warpgroups = 0;
   int width = 0;
   int stages = 0;
   int blocks_per_sm = 0;
   int band = 0;
+  int stagger = 0;  ///< 1 more than the lag, in blocks.
 };
 
 struct Tuning {
   GemmTuning up;  ///< Also the products of `linear`.
   GemmTuning down;
   int plan_chunk_tokens = 0;
+  int pairs = 0;     ///< 1 single blocks, 2 pairs where that is possible
+  int input = 0;     ///< 1 gathered by the up product, 2 packed before it
   int launches = 0;  ///< 1 a chain, 2 the decode kernel where it is possible
   int decode_blocks = 0;
-  int decode_stages = 0;  ///< At most. From 32 on, a block takes a whole SM.
+  int decode_stages = 0;  ///< At most.
   std::string cpu_isa;
 };
 

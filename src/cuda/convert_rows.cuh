@@ -45,6 +45,7 @@ class RowTeam {
   }
 
   TURNOUT_DEVICE void copy() const {
+    if (params_.vector_loads && element_bytes(params_.source.dtype) == 2) return copy_pieces();
     for (int column = thread_; column < columns_; column += threads_) {
       if (element_bytes(params_.source.dtype) == 1) {
         params_.target.at<uint8_t>(row_, column) = params_.source.at<uint8_t>(source_row_, column);
@@ -92,6 +93,20 @@ class RowTeam {
  private:
   TURNOUT_DEVICE int column_of(int first, int piece) const {
     return first + (piece * threads_ + thread_) * piece_columns;
+  }
+
+  TURNOUT_DEVICE void copy_pieces() const {
+    NarrowBatch<tile::bf16> batch;
+    for (int first = 0; first < columns_; first += batch_pieces * threads_ * piece_columns) {
+      load(batch, first);
+#pragma unroll
+      for (int i = 0; i < batch_pieces; ++i) {
+        const int column = column_of(first, i);
+        if (column < columns_)
+          *reinterpret_cast<tile::Quad*>(&params_.target.at<uint16_t>(row_, column)) =
+              batch.pairs[i];
+      }
+    }
   }
 
   /// Columns past the end read as zero.

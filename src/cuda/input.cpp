@@ -48,6 +48,11 @@ Input prepare_input(const Matrix& source, int64_t rows, const Matrix& given_scal
   if (readable_in_place(source, weight)) {
     return {.tokens = {.rows = source, .row_count = rows, .scales = given_scales}};
   }
+  return converted_input(source, rows, given_scales, static_scales, weight, room);
+}
+
+Input converted_input(const Matrix& source, int64_t rows, const Matrix& given_scales,
+                      const Matrix& static_scales, const PackedWeight& weight, const Tokens& room) {
   const bool same_type = source.dtype == room.rows.dtype;
   const Conversion scaled =
       has_block_scales(weight) ? Conversion::block_scale : Conversion::row_scale;

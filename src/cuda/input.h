@@ -30,8 +30,12 @@ struct Input {
   Tokens tokens = {};
 };
 
-/// The first `rows` rows of `source`, converted into `room` unless they can be read in place.
-/// `given_scales` belong to a source that is already quantized.
+/// The first `rows` rows of `source`, converted into `room`. `given_scales` belong to a source that
+/// is already quantized.
+Input converted_input(const Matrix& source, int64_t rows, const Matrix& given_scales,
+                      const Matrix& static_scales, const PackedWeight& weight, const Tokens& room);
+
+/// The same, unless the rows can be read in place.
 Input prepare_input(const Matrix& source, int64_t rows, const Matrix& given_scales,
                     const Matrix& static_scales, const PackedWeight& weight, const Tokens& room);
 

@@ -47,8 +47,8 @@ struct Buffers {
     inner_room =
         take_tokens(workspace, experts.down, down_type, down_type == inner.dtype ? 0 : rows);
     WorkspaceCutter early = workspace;
-    input_room = take_tokens(early, experts.up, product_type(experts.up, dtype),
-                             quantizes_by_route(experts) ? std::max(rows, tokens) : tokens);
+    input_room =
+        take_tokens(early, experts.up, product_type(experts.up, dtype), std::max(rows, tokens));
     outputs = take_rows(workspace, dtype, rows, down.out_features);
     bytes = std::max(early.used_bytes(), workspace.used_bytes());
   }
@@ -65,8 +65,13 @@ class Layer {
         buffers_(resources.workspace, experts_, tokens_, call.routing.top_k, call.out.dtype),
         up_(shape_of(experts_.up, sm_count)),
         down_(shape_of(experts_.down, sm_count)) {
-    buffers_.plan.table.width =
-        std::min(choose_width(up_, tuning().up), choose_width(down_, tuning().down));
+    up_.has_plain_epilogue = experts_.up.gated && experts_.activation == Activation{} &&
+                             !experts_.up_bias.present() && !experts_.gate_bias.present() &&
+                             buffers_.inner.dtype == DType::bfloat16;
+    down_.has_plain_epilogue = !experts_.down_bias.present();
+    choose_tiles(buffers_.plan.table, {{up_, tuning().up}, {down_, tuning().down}});
+    up_quantizes_ = runs_unswapped({up_, tuning().up}, buffers_.plan.table) &&
+                    up_.kernels.has_block_scales && down_.kernels.has_block_scales;
   }
 
   void run() const {
@@ -93,12 +98,17 @@ class Layer {
     convert_rows(params, release_early, stream_);
   }
 
+  /// Whether x is copied into packed rows first, so that the up product need not gather.
+  bool packs_input() const { return quantizes_by_route(experts_) || tuning().input == 2; }
+
   Tokens plan_and_prepare() const {
     const Matrix x = matrix_of(call_.x);
-    const bool by_route = quantizes_by_route(experts_) && !call_.options.x_scales.present();
+    const bool by_route = packs_input() && !call_.options.x_scales.present();
+    const Matrix static_scales = matrix_of(experts_.up_static_scales);
     Input input =
-        prepare_input(x, by_route ? rows_ : tokens_, matrix_of(call_.options.x_scales),
-                      matrix_of(experts_.up_static_scales), experts_.up, buffers_.input_room);
+        by_route ? converted_input(x, rows_, {}, static_scales, experts_.up, buffers_.input_room)
+                 : prepare_input(x, tokens_, matrix_of(call_.options.x_scales), static_scales,
+                                 experts_.up, buffers_.input_room);
     const bool routes = call_.logits.present();
     plan_layer({.ids = routes ? buffers_.ids : matrix_of(call_.ids),
                 .weights = routes ? buffers_.weights : matrix_of(call_.weights),
@@ -127,7 +137,8 @@ class Layer {
               .forced = tuning().up,
               .tokens = tokens,
               .table = buffers_.plan.table,
-              .epilogue = {.out = buffers_.inner,
+              .epilogue = {.out = up_quantizes_ ? buffers_.inner_room.rows : buffers_.inner,
+                           .out_scales = up_quantizes_ ? buffers_.inner_room.scales : Matrix{},
                            .activated = true,
                            .route_weights =
                                experts_.weights_on_input ? buffers_.plan.packed_weight : nullptr,
@@ -139,9 +150,10 @@ class Layer {
   }
 
   void run_down() const {
-    const Input input =
-        prepare_input(buffers_.inner, rows_, {}, matrix_of(experts_.down_static_scales),
-                      experts_.down, buffers_.inner_room);
+    const Input input = up_quantizes_ ? Input{.tokens = buffers_.inner_room}
+                                      : prepare_input(buffers_.inner, rows_, {},
+                                                      matrix_of(experts_.down_static_scales),
+                                                      experts_.down, buffers_.inner_room);
 
     // Before its own wait, the down product reads only its weights and the plan.
     convert_packed_rows(input.convert, true);
@@ -170,6 +182,7 @@ class Layer {
   Buffers buffers_;
   GemmShape up_;
   GemmShape down_;
+  bool up_quantizes_ = false;
 };
 
 }  // namespace

@@ -44,6 +44,12 @@ WeightLayout weight_layout(const PackedWeight& weight) {
   WeightLayout layout;
   layout.order = code_order(spec.format, weight.compute);
   layout.block = block_layout(spec);
+  if (spec.format == Format::mxfp4 || spec.format == Format::nvfp4) {
+    layout.recoding = Recoding::scramble_fp4;
+  } else if (spec.format == Format::int4 && weight.compute == Compute::fp8 &&
+             layout.block.is_symmetric_group()) {
+    layout.recoding = Recoding::sign_code;
+  }
   layout.block_inputs = is_16_bit(spec.format) ? 64 : block_spans * span_inputs;
   layout.blocks = static_cast<int32_t>(ceil_div<int64_t>(spec.in_features, layout.block_inputs));
   layout.panels = static_cast<int32_t>(

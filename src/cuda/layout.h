@@ -26,6 +26,9 @@ enum class Order : int32_t {
   nibbles_to_8,
 };
 
+/// What is done to each word of nibbles, to make it cheaper to unpack.
+enum class Recoding : int32_t { none, scramble_fp4, sign_code };
+
 /// Scales and zero points are [group][row pair][2]. Pair 8w + g is rows 16w + g and 16w + g + 8:
 /// the two rows of a thread.
 struct BlockLayout {
@@ -35,6 +38,8 @@ struct BlockLayout {
   int32_t groups = 1;
   int32_t scale_pair_bytes = 0;  ///< 0 if all pairs share one.
   DType scale_type = DType::float32;
+
+  bool is_symmetric_group() const { return groups == 1 && zero_offset == 0; }
 
   TURNOUT_HOST_DEVICE int scale_at(int group, int pair) const {
     return scale_offset + (group * 32 + pair) * scale_pair_bytes;
@@ -46,6 +51,7 @@ struct BlockLayout {
 
 struct WeightLayout {
   Order order = Order::tile;
+  Recoding recoding = Recoding::none;
   BlockLayout block = {};
   int32_t block_inputs = 0;
   int32_t blocks = 0;  ///< Of one panel.
@@ -148,6 +154,17 @@ TURNOUT_HOST_DEVICE constexpr uint32_t unscramble_fp4(uint32_t word) {
     nibbles |= ((pair >> 12 & 0x00080008) | (pair >> 6 & 0x00070007)) << 4 * i;
   }
   return nibbles;
+}
+
+/// A symmetric INT4 value v becomes 2v, or -2v - 1 if it is negative. Adding 0x81 times the lowest
+/// bit then gives a byte with a sign and twice the magnitude.
+TURNOUT_HOST_DEVICE constexpr uint32_t sign_code(uint32_t nibbles) {
+  const uint32_t negative = ~nibbles >> 3 & 0x11111111;
+  return ((nibbles & 0x77777777) ^ negative * 7) << 1 | negative;
+}
+
+TURNOUT_HOST_DEVICE constexpr uint32_t undo_sign_code(uint32_t word) {
+  return ((word >> 1 & 0x77777777) ^ (word & 0x11111111) * 7) | (~word & 0x11111111) << 3;
 }
 
 /// An MXFP4 row's largest scale byte is stored as this, and the others as far below it as they

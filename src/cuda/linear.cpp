@@ -38,9 +38,11 @@ void linear(const LinearCall& call, const Resources& resources, int sm_count) {
   const Buffers buffers = take_buffers(workspace, call.x, weight);
   Input input = prepare_input(matrix_of(call.x), rows, matrix_of(call.options.x_scales),
                               matrix_of(call.options.static_scales), weight, buffers.room);
-  const GemmShape shape = gemm_shape(weight, input.tokens.rows.dtype, rows, rows, sm_count);
+  GemmShape shape = gemm_shape(weight, input.tokens.rows.dtype, rows, rows, sm_count);
+  shape.has_plain_epilogue =
+      !call.options.bias.present() && can_stage(matrix_of(call.out), weight.spec.out_features);
   TileTable table = call.offsets.present() ? buffers.table : TileTable{};
-  table.width = choose_width(shape, tuning().up);
+  choose_tiles(table, {{shape, tuning().up}});
   if (call.offsets.present()) {
     int32_t* row_expert = input.convert.static_scales.present() ? buffers.row_expert : nullptr;
     input.convert.row_expert = row_expert;

@@ -110,18 +110,25 @@ class BlockMover {
   /// The unpacking of INT8 wants unsigned codes and zero points.
   TURNOUT_DEVICE int code_offset() const { return format_ == Format::int8 ? 128 : 0; }
 
+  TURNOUT_DEVICE uint32_t recode(uint32_t word) const {
+    switch (layout_.recoding) {
+      case Recoding::scramble_fp4: return Packing ? scramble_fp4(word) : unscramble_fp4(word);
+      case Recoding::sign_code: return Packing ? sign_code(word) : undo_sign_code(word);
+      default: return word;
+    }
+  }
+
   TURNOUT_DEVICE void move_span(int span) const {
     const int count = span_words(layout_.order);
-    const bool scrambled = format_ == Format::mxfp4 || format_ == Format::nvfp4;
     for (int at = 0; at < count; ++at) {
       auto& stored =
           *reinterpret_cast<uint32_t*>(block_ + code_word_at(thread_, span * count + at));
-      uint32_t word = Packing ? 0 : (scrambled ? unscramble_fp4(stored) : stored);
+      uint32_t word = Packing ? 0 : recode(stored);
       const int word_pairs = span_code_pairs / count;
       for (int i = at * word_pairs; i < (at + 1) * word_pairs; ++i) {
         move_pair(word, code_pair(layout_.order, thread_, i), span);
       }
-      if constexpr (Packing) stored = scrambled ? scramble_fp4(word) : word;
+      if constexpr (Packing) stored = recode(word);
     }
   }
 

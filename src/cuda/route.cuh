@@ -59,6 +59,7 @@ class Router {
   // Keys are floats in a form whose unsigned order is the ranking, with two more below them all.
   static constexpr uint32_t taken = 0;
   static constexpr uint32_t not_a_number = 1;
+  static constexpr uint32_t unknown = 0xFFFFFFFF;  ///< Above them all.
 
   static TURNOUT_DEVICE uint32_t encode(float value) {
     if (value != value) return not_a_number;
@@ -166,24 +167,48 @@ class Router {
     }
   }
 
-  /// Marks the `wanted` best keys as taken, and reports each to every lane, best first.
+  /// A lane's two best keys, and where they are.
+  struct Leaders {
+    uint32_t key[2] = {taken, taken};
+    uint32_t where[2] = {};
+  };
+
+  TURNOUT_DEVICE Leaders find_leaders(const uint32_t* keys, int count) const {
+    Leaders best;
+#pragma unroll 1
+    for (int first = lane_; first < count; first += 4 * 32) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t where = first + 32 * i;
+        const uint32_t key = first + 32 * i < count ? keys[where] : taken;
+        best.where[1] =
+            key > best.key[0] ? best.where[0] : (key > best.key[1] ? where : best.where[1]);
+        best.where[0] = key > best.key[0] ? where : best.where[0];
+        best.key[1] = max(best.key[1], min(best.key[0], key));
+        best.key[0] = max(best.key[0], key);
+      }
+    }
+    return best;
+  }
+
+  /// Marks the `wanted` best keys as taken, and reports each to every lane, best first. The keys
+  /// are searched again only once a lane has given up both its leaders.
   template <class Report>
   TURNOUT_DEVICE void take_best(uint32_t* keys, int count, int wanted, Report report) const {
-    for (int slot = 0; slot < wanted; ++slot) {
-      uint32_t best = taken;
-      uint32_t where = 0;
-      for (int first = lane_; first < count; first += 4 * 32) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const uint32_t key = first + 32 * i < count ? keys[first + 32 * i] : taken;
-          if (key > best) where = first + 32 * i;
-          best = max(best, key);
+#pragma unroll 1
+    for (int slot = 0; slot < wanted;) {
+      Leaders best = find_leaders(keys, count);
+#pragma unroll 1
+      for (; slot < wanted; ++slot) {
+        const uint32_t overall = ptx::warp_max(best.key[0]);
+        if (overall == unknown) break;
+        const uint32_t winner = ptx::warp_min(best.key[0] == overall ? best.where[0] : 0xFFFFFFFF);
+        if (static_cast<int>(winner % 32) == lane_) {
+          keys[winner] = taken;
+          best = {{best.key[1], unknown}, {best.where[1], 0}};
         }
+        report(slot, static_cast<int>(winner));
       }
-      const uint32_t overall = ptx::warp_max(best);
-      const int winner = static_cast<int>(ptx::warp_min(best == overall ? where : 0xFFFFFFFF));
-      if (winner % 32 == lane_) keys[winner] = taken;
-      report(slot, winner);
     }
   }
 

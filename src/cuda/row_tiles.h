@@ -20,6 +20,11 @@ struct TileTable {
   RowTile* tiles = nullptr;
   int32_t* count = nullptr;  ///< `tile_counters` numbers: the tiles, then a zero for each product.
   int32_t width = 0;         ///< The most rows that a tile has: 8 or a multiple of 16.
+  int32_t unit = 0;  ///< A tile costs as much as the next multiple of this, which divides `width`.
+
+  bool paired = false;  ///< Two blocks share each tile's weights, and have half its rows each.
+
+  int block_width() const { return paired ? width / 2 : width; }
 
   TURNOUT_HOST_DEVICE void publish_count(int row_tiles) const {
     for (int i = 0; i < tile_counters; ++i) count[i] = i == 0 ? row_tiles : 0;
@@ -32,10 +37,10 @@ struct TileTable {
 /// Tile `index` of ceil(rows / width). Tiles are as even as wgmma's widths allow: 170 rows become
 /// 96 and 74, not 160 and 10, because a narrow tile costs nearly as many weight loads as a wide
 /// one.
-TURNOUT_HOST_DEVICE constexpr RowTile cut_row_tile(int expert, int first_row, int rows, int width,
-                                                   int index) {
-  const int tiles = ceil_div(rows, width);
-  const int unit = width < 16 ? 8 : 16;
+TURNOUT_HOST_DEVICE constexpr RowTile cut_row_tile(int expert, int first_row, int rows,
+                                                   const TileTable& table, int index) {
+  const int tiles = ceil_div(rows, table.width);
+  const int unit = table.unit;
   const int units = ceil_div(rows, unit);
   const int share = units / tiles;
   const int extra = units % tiles;

@@ -42,6 +42,7 @@ struct LaunchShape {
   /// The kernel may start before the one before it ends. Each of its threads then calls
   /// `ptx::wait_for_previous_kernel` before it touches anything that kernel may touch.
   bool chained = false;
+  bool paired = false;  ///< In clusters of two.
 };
 
 /// Throws DeviceError unless `status` is success.
@@ -54,16 +55,18 @@ template <class Params>
 void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params,
             cudaStream_t stream) {
   allow_shared_memory(reinterpret_cast<const void*>(kernel));
-  cudaLaunchAttribute chain = {};
-  chain.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  chain.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {2, 1, 1};
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
   config.blockDim = dim3(static_cast<unsigned>(shape.threads));
   config.dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes);
   config.stream = stream;
-  config.attrs = &chain;
-  config.numAttrs = shape.chained ? 1 : 0;
+  config.attrs = attributes + (shape.chained ? 0 : 1);
+  config.numAttrs = (shape.chained ? 1 : 0) + (shape.paired ? 1 : 0);
   check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
 }
 

@@ -57,7 +57,7 @@ TURNOUT_DEVICE int lay_out_experts(int experts, int first_row, const TileTable& 
     }
     if (expert < experts) place(expert, row, rows);
     for (int i = 0; i < tiles; ++i) {
-      table.tiles[tile + i] = cut_row_tile(expert, row, rows, table.width, i);
+      table.tiles[tile + i] = cut_row_tile(expert, row, rows, table, i);
     }
     ptx::block_sync();
   }

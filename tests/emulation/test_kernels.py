@@ -11,6 +11,8 @@ import torch
 from support.backend import EMULATED_DIR, Backend, both_products
 from support.checks import TIGHT, assert_equal, assert_rows_close, assert_same_bits
 from support.weights import (
+    FP8_BLOCK,
+    FP8_FP8,
     HALF_TYPES,
     INT4,
     PAIRS,
@@ -27,7 +29,7 @@ SCHEDULES = {"streaming": 1, "wide": 2}
 FORMATS = (
     *PAIRS,
     *(replace(INT4, compute=c, group_size=32) for c in (None, "int8", "fp8")),
-    replace(INT4, zeros=True),
+    *(replace(INT4, compute=c, zeros=True) for c in (None, "int8", "fp8")),
 )
 # Each takes another of the kernel's widths, and few fill it.
 ROW_COUNTS = (3, 0, 16, 29, 41, 64, 70, 95, 100, 127, 131, 160, 171, 190)
@@ -121,6 +123,7 @@ CASES = {
         for dtype in HALF_TYPES
         for name, schedule in SCHEDULES.items()
     },
+    **{f"unswapped-{f}": in_schedule(layer, 3, f, torch.bfloat16) for f in (FP8_FP8, FP8_BLOCK)},
     **{
         f"decode-{format}-{type_name(dtype)}": decoding(format, dtype)
         for format in FORMATS

@@ -31,7 +31,7 @@ TURNOUT_DEVICE void find_routes(const DecodeParams& params, DecodeStorage& stora
   if (warp >= params.tokens) return sync_on_ids();
   const int key_bytes = params.route.key_count() * 4;
   Router router(params.route,
-                ptx::shared_pointer<uint32_t>(ptx::shared_address(&storage) + params.shared.row +
+                ptx::shared_pointer<uint32_t>(ptx::shared_address(&storage) + params.shared.keys +
                                               warp * key_bytes),
                 warp);
   const Router::Choice choice = router.choose();
@@ -42,10 +42,25 @@ TURNOUT_DEVICE void find_routes(const DecodeParams& params, DecodeStorage& stora
   if (lane < params.top_k) storage.weights[route] = weight;
 }
 
+/// One warp, while the previous kernel runs. Each miss would later lie on the way to the first
+/// load.
+TURNOUT_DEVICE void warm_caches(const DecodeParams& params, int lane) {
+  constexpr int line_words = 16;
+  static_assert(sizeof(params) <= tile::warp_threads * line_words * 4);
+  uint32_t word = reinterpret_cast<const uint32_t*>(
+      &params)[min(lane * line_words, static_cast<int>(sizeof(params) / 4) - 1)];
+  ptx::shuffle(word, 0);
+  const Matrix& logits = params.route.logits;
+  if (logits.present() && lane * 32 < params.route.experts) {
+    ptx::prefetch_line(static_cast<const uint8_t*>(logits.data) +
+                       logits.index(blockIdx.x % params.tokens, lane * 32) *
+                           element_bytes(logits.dtype));
+  }
+}
+
 template <class Policy>
 TURNOUT_DEVICE void multiply_jobs(const DecodeParams& params, DecodeStorage& storage,
-                                  Agenda& agenda, int warpgroup) {
-  const SharedRow<Policy> row(params, storage);
+                                  Agenda& agenda, SharedRow<Policy>& row, int warpgroup) {
   WeightReader reader(params, storage, warpgroup);
   do {
     const Job job = agenda.job();
@@ -82,6 +97,8 @@ __global__ void __launch_bounds__(decode_threads, 2)
   }
   ptx::fence_proxy_async();
   ptx::block_sync();
+  const int guess = static_cast<int>(blockIdx.x) % (params.tokens * params.top_k) / params.top_k;
+  if (warp == loader_warp) warm_caches(params, lane);
   follow_previous_kernel();
 
   if (warp > loader_warp) return muster(params, storage, lane);
@@ -95,9 +112,12 @@ __global__ void __launch_bounds__(decode_threads, 2)
     } while (agenda.advance());
     return;
   }
+  SharedRow<Policy> row(params, storage);
+  row.request(guess);
   find_routes(params, storage, warp, lane);
   Agenda agenda(storage, lane);
-  if (agenda.live_routes() != 0) multiply_jobs<Policy>(params, storage, agenda, warp / 4);
+  if (agenda.live_routes() != 0) multiply_jobs(params, storage, agenda, row, warp / 4);
+  ptx::cp_async_wait_all();  // A thread must outlive its copies.
   agenda.wait_for_muster();
   combine_share(params, agenda);
 }

@@ -13,6 +13,8 @@ namespace {
 
 constexpr int max_tokens = decode_math_threads / tile::warp_threads;  // A warp routes each.
 constexpr int least_stages = 2 * decode_warpgroups;
+/// More would only keep the rows that blocks exchange waiting behind the weights.
+constexpr int most_stages = 9;
 constexpr int max_channels = 1 << 20;  // Keeps offsets within the rows in 32 bits.
 constexpr int chained = 1;
 constexpr int persistent = 2;
@@ -71,17 +73,19 @@ DecodeShared lay_out_shared(const DecodeParams& params, int chunk_blocks, int va
   const WeightLayout& down = params.products[1].layout;
   const int blocks = std::max(up.blocks, down.blocks);
   constexpr int overhang = 128;  // What wgmma reads for the unused columns.
-  const int row_bytes = std::max(blocks * up.block_inputs * value_bytes + overhang,
-                                 params.tokens * params.route.key_count() * 4);
+  const int row_bytes = blocks * up.block_inputs * value_bytes + overhang;
   DecodeShared shared;
   shared.block_scales = sizeof(DecodeStorage);
-  shared.row = round_up(shared.block_scales + blocks * 4, 128);
+  shared.keys = shared.block_scales + blocks * 4;
+  shared.row = round_up(shared.keys + params.tokens * params.route.key_count() * 4, 128);
   shared.factor_offset = chunk_blocks * std::max(up.block.bytes, down.block.bytes);
   const bool has_factors = up.factor_offset != 0 || down.factor_offset != 0;
   shared.ring = {round_up(shared.row + row_bytes, 128),
                  round_up(shared.factor_offset + (has_factors ? panel_rows * 4 : 0), 128)};
-  shared.stages = std::min((budget - shared.ring.offset) / shared.ring.item_bytes,
-                           tuning().decode_stages > 0 ? tuning().decode_stages : max_decode_stages);
+  shared.stages =
+      std::min((budget - shared.ring.offset) / shared.ring.item_bytes,
+               tuning().decode_stages > 0 ? std::min(tuning().decode_stages, max_decode_stages)
+                                          : most_stages);
   shared.bytes = budget;
   return shared;
 }
@@ -148,9 +152,7 @@ bool try_decode(const LayerCall& call, const Resources& resources, int sm_count)
         lay_out_shared(params, up.kernels.chunk_blocks, type == DType::float16 ? 4 : 2, budget);
     return params.shared.stages >= least_stages;
   };
-  const bool may_share = tuning().decode_stages < max_decode_stages;
-  if (!(may_share && fits(sm_shared_bytes / 2 - reserved_shared_bytes)) &&
-      !fits(block_shared_bytes)) {
+  if (!fits(sm_shared_bytes / 2 - reserved_shared_bytes) && !fits(block_shared_bytes)) {
     return false;
   }
   const int blocks = tuning().decode_blocks > 0 ? tuning().decode_blocks : sm_count;

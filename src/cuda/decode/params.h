@@ -49,7 +49,8 @@ struct DecodeStorage {
 /// What follows the DecodeStorage.
 struct DecodeShared {
   int32_t block_scales = 0;
-  int32_t row = 0;  ///< Before it, the routing warps' keys.
+  int32_t keys = 0;  ///< [token], for routing
+  int32_t row = 0;
   int32_t stages = 0;
   SharedArray ring = {};      ///< [stage], each a chunk of a panel's blocks
   int32_t factor_offset = 0;  ///< In a panel's first stage.

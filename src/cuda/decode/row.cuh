@@ -8,6 +8,7 @@
 
 #include "cuda/decode/agenda.cuh"
 #include "cuda/quantize_piece.cuh"
+#include "turnout/tile/ptx/copy.h"
 #include "turnout/tile/ptx/flags.h"
 #include "turnout/tile/shared_tile.h"
 
@@ -23,13 +24,31 @@ class SharedRow {
   TURNOUT_DEVICE SharedRow(const DecodeParams& params, DecodeStorage& storage)
       : params_(params), storage_(storage), thread_(static_cast<int>(threadIdx.x)) {}
 
+  /// All math warps. Starts to copy a token. A load that follows the weights' waits microseconds
+  /// behind them, so the first job's token is guessed before the routing is known.
+  TURNOUT_DEVICE void request(int token) {
+    const DecodeProduct& up = params_.products[0];
+    const auto* from = &up.source.at<uint16_t>(token, 0);
+#pragma unroll 1
+    for (int piece = thread_; piece < pieces_of(up); piece += decode_math_threads) {
+      const bool inside = piece * piece_columns < up.inputs;
+      ptx::cp_async_16(address() + piece * piece_pitch, from + (inside ? piece * piece_columns : 0),
+                       inside ? 16 : 0);
+    }
+    requested_ = token;
+  }
+
   /// All math warps. Returns the row's scale.
-  TURNOUT_DEVICE float fill(const Job& job) const {
+  TURNOUT_DEVICE float fill(const Job& job) {
     const DecodeProduct& product = params_.products[job.product];
-    const int pieces = product.layout.blocks * (product.layout.block_inputs / piece_columns);
-    sync_math_warps();  // The last row has been read.
-    fetch(product, job.product == 0 ? job.route / params_.top_k : job.route, pieces,
-          job.product == 1);
+    const int pieces = pieces_of(product);
+    if (job.product == 1 || job.route / params_.top_k != requested_) {
+      ptx::cp_async_wait_all();
+      sync_math_warps();  // The last row has been read.
+      job.product == 0 ? request(job.route / params_.top_k) : poll(product, job.route, pieces);
+    }
+    ptx::cp_async_wait_all();
+    requested_ = -1;
     const bool narrows = Element::bytes == 1 || (is_f16 && job.product == 1);
     const float scale = narrows ? narrow(product, job.expert, pieces) : 1.0F;
     ptx::fence_proxy_async();
@@ -60,6 +79,10 @@ class SharedRow {
     return ptx::shared_address(&storage_) + params_.shared.row;
   }
 
+  static TURNOUT_DEVICE int pieces_of(const DecodeProduct& product) {
+    return product.layout.blocks * (product.layout.block_inputs / piece_columns);
+  }
+
   template <class T>
   TURNOUT_DEVICE T& at(int offset) const {
     return *ptx::shared_pointer<T>(address() + offset);
@@ -69,10 +92,10 @@ class SharedRow {
     return max(max(quad.word[0], quad.word[1]), max(quad.word[2], quad.word[3])) == unwritten;
   }
 
-  /// Copies the row as it is, and fills the last block with zeros. If other blocks are writing the
-  /// row, it is its own flag: a separate one would cost a fence and another trip to L2.
-  TURNOUT_DEVICE void fetch(const DecodeProduct& product, int row, int pieces, bool polls) const {
-    const int piece_quads = is_f16 && polls ? 2 : 1;
+  /// Copies a row that other blocks are writing, and fills the last block with zeros. The row is
+  /// its own flag: a separate one would cost a fence and another trip to L2.
+  TURNOUT_DEVICE void poll(const DecodeProduct& product, int row, int pieces) const {
+    constexpr int piece_quads = is_f16 ? 2 : 1;
     const int present = product.inputs / piece_columns * piece_quads;
     const auto* from = static_cast<const tile::Quad*>(product.source.data) +
                        row * product.source.row_stride / piece_columns * piece_quads;
@@ -89,7 +112,7 @@ class SharedRow {
         }
         waits = false;
 #pragma unroll
-        for (int i = 0; i < batch; ++i) waits |= wanted[i] = polls && is_incomplete(quads[i]);
+        for (int i = 0; i < batch; ++i) waits |= wanted[i] = is_incomplete(quads[i]);
         if (waits) ptx::poll_again();
       }
 #pragma unroll
@@ -158,6 +181,7 @@ class SharedRow {
   const DecodeParams& params_;
   DecodeStorage& storage_;
   int thread_;
+  int requested_ = -1;
 };
 
 }  // namespace turnout::cuda

@@ -12,12 +12,13 @@ struct InPlace : PolicyDefaults {
   static constexpr int promote_steps = tile::same_type<T, tile::e4m3> ? tile::slab_steps : 0;
   static constexpr bool has_block_scales = BlockScales;
   static constexpr bool has_factors = T::bytes == 1 && !BlockScales;
+  static constexpr bool unswaps = promote_steps != 0;
   static constexpr int wide_width = promote_steps == 0 ? 160 : 128;
 
   class Block {
    public:
     TURNOUT_DEVICE Block(tile::SharedAddress block, const GroupReading& /*groups*/, int /*thread*/)
-        : codes_{block} {
+        : codes_{within_block(block)} {
       if constexpr (BlockScales) {
         scale_ = *ptx::shared_pointer<const tile::FloatPair>(block + code_bytes);
       }

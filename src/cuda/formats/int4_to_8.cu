@@ -67,9 +67,10 @@ GemmKernels by_group(int groups_a_block) {
 
 }  // namespace
 
-GemmKernels int4_to_8_kernels(DType tokens, int groups_a_block) {
-  return tokens == DType::int8 ? by_group<tile::s8>(groups_a_block)
-                               : by_group<tile::e4m3>(groups_a_block);
+GemmKernels int4_to_8_kernels(DType tokens, const BlockLayout& block) {
+  if (block.is_symmetric_group()) return symmetric_int4_to_8_kernels(tokens);
+  return tokens == DType::int8 ? by_group<tile::s8>(block.groups)
+                               : by_group<tile::e4m3>(block.groups);
 }
 
 }  // namespace turnout::cuda

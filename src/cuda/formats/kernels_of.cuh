@@ -15,13 +15,19 @@ GemmKernel kernel_of() {
           .max_width = Schedule::max_width,
           .max_warpgroups = Schedule::max_warpgroups,
           .loader_warps = 1 + Schedule::token_warps,
-          .epilogue_bytes = sizeof(EpilogueStorage<Schedule>)};
+          .epilogue_bytes = tile::same_type<Schedule, Unswapped>
+                                ? 4 * sizeof(UnswappedStorage)
+                                : sizeof(EpilogueStorage<Schedule>),
+          .may_pair = may_pair<Policy, Schedule>};
 }
 
 template <class Policy>
 GemmKernels kernels_of() {
+  GemmKernel unswapped = {};
+  if constexpr (Policy::unswaps) unswapped = kernel_of<Policy, Unswapped>();
   return {.streaming = kernel_of<Policy, Streaming>(),
           .wide = kernel_of<Policy, Wide<Policy::wide_width>>(),
+          .unswapped = unswapped,
           .decode = decode<Policy>,
           .chunk_blocks = Policy::chunk_blocks,
           .slabs = Policy::slabs,

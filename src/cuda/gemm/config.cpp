@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <string>
 
 #include "cuda/runtime.h"
@@ -13,6 +14,7 @@ namespace {
 
 constexpr int streaming_schedule = 1;
 constexpr int wide_schedule = 2;
+constexpr int unswapped_schedule = 3;
 constexpr int max_stages = 32;
 /// An expert this small stays in L2 while its row tiles take their turns.
 constexpr int64_t cached_expert_bytes = int64_t{12} << 20;
@@ -62,7 +64,9 @@ SharedLayout lay_out_shared(const GemmShape& shape, const GemmKernel& kernel, in
   shared.epilogue = append(warpgroups, kernel.epilogue_bytes);
   shared.block_scales = append(stages, shape.kernels.has_block_scales ? columns * 4 : 0);
   shared.queue = append(queued_tiles, queued_tile_bytes + tile::ring_bytes_per_stage).offset;
+  shared.inbox = append(queued_tiles, inbox_slot_bytes).offset;
   shared.barriers = append(stages, tile::ring_bytes_per_stage).offset;
+  shared.handover = append(1, 8).offset;
   return shared;
 }
 
@@ -70,7 +74,7 @@ int stages_that_fit(const GemmShape& shape, const GemmKernel& kernel, int warpgr
                     int budget) {
   const int fixed = lay_out_shared(shape, kernel, warpgroups, width, 0).bytes;
   const int each = lay_out_shared(shape, kernel, warpgroups, width, 1).bytes - fixed;
-  return std::min((budget - fixed) / each, max_stages);
+  return (budget - fixed) / each;
 }
 
 bool wide_fills_gpu(const GemmShape& shape, int width) {
@@ -101,11 +105,16 @@ int streaming_warpgroups(const GemmShape& shape, int width) {
   return best;
 }
 
+/// The second warpgroup holds a stage while it waits, and the first must not get two tiles ahead.
+int choose_lag(const GemmShape& shape, int stages, const GemmTuning& forced) {
+  const int blocks = shape.layout.blocks;
+  const int lag = std::min({pick(forced.stagger, 1) - 1, stages - 1, blocks});
+  return blocks - 1 + lag > stages ? lag : 0;
+}
+
 int round_width(double rows) {
   return rows <= 8 ? 8 : round_up(static_cast<int>(std::ceil(std::min(rows, 1024.0))), 16);
 }
-
-}  // namespace
 
 int choose_width(const GemmShape& shape, const GemmTuning& forced) {
   const GemmKernel& wide = shape.kernels.wide;
@@ -121,11 +130,51 @@ int choose_width(const GemmShape& shape, const GemmTuning& forced) {
   return stays_narrow ? std::min(width, narrow) : width;
 }
 
-GemmConfig choose_config(const GemmShape& shape, int width, bool starts_early,
+bool gains_from_pairs(const GemmShape& shape, int width) {
+  if (!shape.kernels.wide.may_pair || width <= shape.kernels.streaming.max_width) return false;
+  return tuning().pairs == 0 ? mean_rows(shape) >= 3 * width : tuning().pairs == 2;
+}
+
+}  // namespace
+
+void choose_tiles(TileTable& table, std::initializer_list<Product> products) {
+  table.width = std::numeric_limits<int32_t>::max();
+  table.paired = false;
+  for (const auto& [shape, forced] : products)
+    table.width = std::min(table.width, choose_width(shape, forced));
+  const bool unswapped = std::ranges::any_of(
+      products, [&](const Product& product) { return runs_unswapped(product, table); });
+  table.unit = unswapped ? table.width / 2 : std::min(table.width, 16);
+  table.paired = std::ranges::all_of(products, [&](const Product& product) {
+    return gains_from_pairs(product.shape, table.width);
+  });
+  if (table.paired) {
+    table.width *= 2;
+    table.unit *= 2;
+  }
+}
+
+bool runs_unswapped(const Product& product, const TileTable& table) {
+  const auto& [shape, forced] = product;
+  const GemmKernel& kernel = shape.kernels.unswapped;
+  if (kernel.entry == nullptr || !shape.has_plain_epilogue ||
+      table.block_width() != kernel.max_width)
+    return false;
+  // Its tiles cost as if they had 64 or 128 rows, and it gains most with block scales.
+  const int least_rows = shape.kernels.has_block_scales ? 96 : 768;
+  return forced.schedule == 0 ? mean_rows(shape) >= least_rows
+                              : forced.schedule == unswapped_schedule;
+}
+
+GemmConfig choose_config(const GemmShape& shape, const TileTable& table, bool starts_early,
                          const GemmTuning& forced) {
+  const int width = table.block_width();
+  const int tile_blocks = table.paired ? 2 : 1;
   const bool is_wide =
       width > shape.kernels.streaming.max_width || forced.schedule == wide_schedule;
-  const GemmKernel& kernel = is_wide ? shape.kernels.wide : shape.kernels.streaming;
+  const GemmKernel& kernel = runs_unswapped({shape, forced}, table)
+                                 ? shape.kernels.unswapped
+                                 : (is_wide ? shape.kernels.wide : shape.kernels.streaming);
   // The wide kernel's registers are shared out for exactly its own number of warpgroups.
   const int warpgroups =
       is_wide ? kernel.max_warpgroups : pick(forced.warpgroups, streaming_warpgroups(shape, width));
@@ -136,7 +185,8 @@ GemmConfig choose_config(const GemmShape& shape, int width, bool starts_early,
   const bool shares_sm = !is_wide && blocks_per_sm == 1 && warpgroups <= 2;
   const int budget = shares_sm ? (starts_early ? later_block_bytes : earlier_block_bytes)
                                : sm_shared_bytes / blocks_per_sm - reserved_shared_bytes;
-  const int most_stages = stages_that_fit(shape, kernel, warpgroups, width, budget);
+  const int most_stages = std::min(stages_that_fit(shape, kernel, warpgroups, width, budget),
+                                   table.paired ? queued_tiles - 2 : max_stages);
   const int stages = pick(forced.stages, most_stages);
   if (warpgroups > kernel.max_warpgroups || stages < 2 || stages > most_stages) {
     throw ValueError("a GEMM of " + std::to_string(warpgroups) + " warpgroups and " +
@@ -145,20 +195,22 @@ GemmConfig choose_config(const GemmShape& shape, int width, bool starts_early,
                      std::to_string(most_stages) + " stages");
   }
   const int across = channel_tiles(shape, kernel, warpgroups);
-  const int64_t row_tiles = most_row_tiles(shape.rows, shape.experts, width);
+  const int64_t row_tiles = most_row_tiles(shape.rows, shape.experts, table.width);
   SharedLayout shared = lay_out_shared(shape, kernel, warpgroups, width, stages);
   if (shares_sm) shared.bytes = budget;
-  const int64_t most_blocks = int64_t{shape.sm_count} * blocks_per_sm;
-  const bool one_tile_each = busy_rows(shape) <= width;
+  const int64_t most_blocks = int64_t{shape.sm_count} * blocks_per_sm / tile_blocks;
+  const bool one_tile_each = busy_rows(shape) <= table.width;
   return {
       .kernel = kernel,
       .warpgroups = warpgroups,
       .most_row_tiles = static_cast<int>(row_tiles),
       .channel_tiles = across,
-      .band = pick(forced.band,
-                   one_tile_each || shape.layout.expert_bytes <= cached_expert_bytes ? 1 : 8),
-      .blocks = static_cast<int>(std::min(row_tiles * across, most_blocks)),
+      .band = pick(forced.band, one_tile_each || shape.layout.expert_bytes <= cached_expert_bytes
+                                    ? 1
+                                    : 8 / tile_blocks),
+      .blocks = static_cast<int>(std::min(row_tiles * across, most_blocks)) * tile_blocks,
       .box_rows = is_wide && width % 32 == 0 ? 32 : (width == 8 || busy_rows(shape) <= 16 ? 8 : 16),
+      .lag = is_wide ? choose_lag(shape, stages, forced) : 0,
       .claims_tiles = row_tiles * across > 2 * most_blocks,
       .weights_read_once = one_tile_each,
       .shared = shared};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 
 #include "core/tuning.h"
 #include "cuda/gemm/kernels.h"
@@ -16,6 +17,8 @@ struct GemmShape {
   int64_t experts;
   int64_t tokens;  ///< What one expert gets at most, unless ids repeat.
   int sm_count;
+  /// 16-bit rows that take whole 16-byte stores, no bias, and no activation but SwiGLU.
+  bool has_plain_epilogue = false;
 };
 
 struct GemmConfig {
@@ -26,16 +29,24 @@ struct GemmConfig {
   int band;
   int blocks;
   int box_rows;
+  int lag;
   bool claims_tiles;
   bool weights_read_once;
   SharedLayout shared;
 };
 
-/// The most rows in a tile. Both products of a layer share one table, and so the smaller width.
-int choose_width(const GemmShape& shape, const GemmTuning& forced);
+struct Product {
+  const GemmShape& shape;
+  const GemmTuning& forced;
+};
+
+/// Fills in how `table` cuts rows into tiles, for products that share it.
+void choose_tiles(TileTable& table, std::initializer_list<Product> products);
+
+bool runs_unswapped(const Product& product, const TileTable& table);
 
 /// A product that `starts_early` takes its places on the SMs while the one before it still runs.
-GemmConfig choose_config(const GemmShape& shape, int width, bool starts_early,
+GemmConfig choose_config(const GemmShape& shape, const TileTable& table, bool starts_early,
                          const GemmTuning& forced);
 
 }  // namespace turnout::cuda

@@ -16,11 +16,13 @@ struct GemmKernel {
   int max_warpgroups;
   int loader_warps;
   int epilogue_bytes;
+  bool may_pair;
 };
 
 struct GemmKernels {
   GemmKernel streaming;
   GemmKernel wide;
+  GemmKernel unswapped;  ///< With no `entry` for most formats.
   void (*decode)(DecodeParams);
   int chunk_blocks;
   int slabs;
@@ -31,7 +33,8 @@ struct GemmKernels {
 GemmKernels in_place_kernels(Format format);
 GemmKernels int4_kernels(DType tokens, const BlockLayout& block);
 GemmKernels symmetric_int4_kernels();
-GemmKernels int4_to_8_kernels(DType tokens, int groups_a_block);
+GemmKernels int4_to_8_kernels(DType tokens, const BlockLayout& block);
+GemmKernels symmetric_int4_to_8_kernels(DType tokens);
 GemmKernels byte_kernels(Format format, DType tokens);
 GemmKernels fp4_kernels(Format format, DType tokens);
 

@@ -9,7 +9,7 @@ GemmKernels kernels_for(Format format, const WeightLayout& layout, DType tokens)
   switch (layout.order) {
     case Order::tile: return in_place_kernels(format);
     case Order::bytes_to_16: return byte_kernels(format, tokens);
-    case Order::nibbles_to_8: return int4_to_8_kernels(tokens, layout.block.groups);
+    case Order::nibbles_to_8: return int4_to_8_kernels(tokens, layout.block);
     default:
       return format == Format::int4 ? int4_kernels(tokens, layout.block)
                                     : fp4_kernels(format, tokens);
@@ -17,6 +17,7 @@ GemmKernels kernels_for(Format format, const WeightLayout& layout, DType tokens)
 }
 
 Finish choose_finish(const EpilogueParams& epilogue, DType tokens) {
+  if (epilogue.out_scales.present()) return Finish::swiglu;
   const DType out = epilogue.out.dtype;
   if (!epilogue.staged || epilogue.weight_last || (element_bytes(tokens) == 2 && out != tokens)) {
     return Finish::general;
@@ -32,8 +33,7 @@ EpilogueParams complete_epilogue(const GemmJob& job) {
   const Matrix& out = epilogue.out;
   epilogue.channels = static_cast<int32_t>(job.weight.spec.out_features);
   epilogue.gated = job.weight.gated;
-  epilogue.staged = element_bytes(out.dtype) == 2 && has_aligned_rows(out) &&
-                    out.row_stride < (1 << 30) && (job.out_is_padded || epilogue.channels % 8 == 0);
+  epilogue.staged = can_stage(out, job.out_is_padded ? 8 : epilogue.channels);
   const bool is_integer = out.dtype == DType::int32 || out.dtype == DType::int8;
   epilogue.reads_channels =
       !is_integer && (job.shape.layout.factor_offset != 0 || epilogue.bias.present() ||
@@ -61,6 +61,11 @@ GroupReading group_reading(Format format, const BlockLayout& block) {
   return reading;
 }
 
+bool can_stage(const Matrix& out, int64_t channels) {
+  return element_bytes(out.dtype) == 2 && has_aligned_rows(out) && out.row_stride < (1 << 30) &&
+         channels % 8 == 0;
+}
+
 GemmShape gemm_shape(const PackedWeight& weight, DType tokens, int64_t rows, int64_t most_rows,
                      int sm_count) {
   const WeightLayout layout = weight_layout(weight);
@@ -73,8 +78,7 @@ GemmShape gemm_shape(const PackedWeight& weight, DType tokens, int64_t rows, int
 }
 
 void run_gemm(const GemmJob& job, cudaStream_t stream) {
-  const GemmConfig config =
-      choose_config(job.shape, job.table.width, job.load_weights_early, job.forced);
+  const GemmConfig config = choose_config(job.shape, job.table, job.load_weights_early, job.forced);
   const Matrix& rows = job.tokens.rows;
   const int bytes = element_bytes(rows.dtype);
   const tile::GlobalRows global = {static_cast<const uint8_t*>(rows.data),
@@ -101,7 +105,8 @@ void run_gemm(const GemmJob& job, cudaStream_t stream) {
                 .band = config.band},
       .epilogue = complete_epilogue(job),
       .shared = config.shared,
-      .warpgroups = config.warpgroups};
+      .warpgroups = config.warpgroups,
+      .lag = config.lag};
   if (job.tokens.gather == nullptr) {
     params.token_map = map_rows(global.data, job.tokens.row_count, global.row_bytes,
                                 global.stride_bytes, config.box_rows);
@@ -110,7 +115,8 @@ void run_gemm(const GemmJob& job, cudaStream_t stream) {
          {.blocks = config.blocks,
           .threads = (config.warpgroups * 4 + config.kernel.loader_warps) * tile::warp_threads,
           .shared_bytes = config.shared.bytes,
-          .chained = true},
+          .chained = true,
+          .paired = job.table.paired},
          params, stream);
 }
 

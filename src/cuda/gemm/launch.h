@@ -33,6 +33,9 @@ struct GemmJob {
 
 GroupReading group_reading(Format format, const BlockLayout& block);
 
+/// Whether `out` has 16-bit rows that take whole 16-byte stores.
+bool can_stage(const Matrix& out, int64_t channels);
+
 /// `tokens` is the type of the rows that the product reads.
 GemmShape gemm_shape(const PackedWeight& weight, DType tokens, int64_t rows, int64_t most_rows,
                      int sm_count);

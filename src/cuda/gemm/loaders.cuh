@@ -28,14 +28,14 @@ TURNOUT_DEVICE int loader_arrivals(const GemmParams& params) {
 
 template <class Schedule>
 TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress base,
-                                 tile::Ring ring) {
+                                 tile::Ring ring, bool paired) {
   const WeightLayout& layout = params.weights.layout;
   const int tile_panels = params.warpgroups * Schedule::panels;
   const int64_t panel_bytes = layout.block_at(0, 1, 0);
   // Late, so that work goes to whoever is free, but with the ring full to hide the claim's latency.
   const int claim_block = min(max(layout.blocks - 3, params.shared.stages - 1), layout.blocks - 1);
   const int ask_block = max(claim_block - 2, 0);
-  TileQueue queue(params, base);
+  TileQueue queue(params, base, paired);
   for (Tile tile = queue.claim_first(); tile.rows != 0;) {
     const int first_panel = tile.channel_tile * tile_panels;
     // Math warps multiply whatever lies in the place of a missing panel, and store none of it.
@@ -50,16 +50,26 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
         ptx::mbarrier_arrive_expect(ring.full(), panels * layout.block.bytes);
         const tile::SharedAddress stage = base + params.shared.weights.at(ring.stage());
 #pragma unroll 1
-        for (int panel = 0; panel < panels; ++panel) {
-          ptx::bulk_copy(stage + panel * params.shared.panel_stride,
-                         params.weights.data + source + panel * panel_bytes, layout.block.bytes,
-                         ring.full(), params.weights.eviction);
+        for (int panel = paired ? static_cast<int>(blockIdx.x % 2) : 0; panel < panels;
+             panel += paired ? 2 : 1) {
+          const tile::SharedAddress to = stage + panel * params.shared.panel_stride;
+          const uint8_t* from = params.weights.data + source + panel * panel_bytes;
+          if (paired) {
+            ptx::bulk_copy_to_pair(to, from, layout.block.bytes, ring.full(),
+                                   params.weights.eviction);
+          } else {
+            ptx::bulk_copy(to, from, layout.block.bytes, ring.full(), params.weights.eviction);
+          }
         }
       }
       ring.advance();
       if (block == claim_block) tile = queue.claim_next();
     }
   }
+  // The block must outlive the other one's arrivals.
+#pragma unroll 1
+  for (int stage = 0; paired && stage < params.shared.stages; ++stage, ring.advance())
+    ring.wait_until_empty();
 }
 
 /// One warp's share of a tile's rows: every `token_warps`-th group of eight. Tensor copies cannot

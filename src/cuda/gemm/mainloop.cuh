@@ -6,9 +6,9 @@
 
 #include "cuda/gemm/params.h"
 #include "cuda/gemm/policy.h"
+#include "cuda/gemm/stages.cuh"
 #include "turnout/tile/ptx/shared.h"
 #include "turnout/tile/register_tile.h"
-#include "turnout/tile/ring.h"
 #include "turnout/tile/shared_tile.h"
 
 namespace turnout::cuda {
@@ -23,8 +23,8 @@ class Mainloop {
   using Total = std::conditional_t<Policy::promote_steps == 0, typename Element::Sum, float>;
   using Totals = tile::SumTile<Total, Schedule::max_width>[Schedule::panels];
 
-  TURNOUT_DEVICE Mainloop(const GemmParams& params, tile::SharedAddress base, tile::Ring ring,
-                          int warpgroup, int thread)
+  TURNOUT_DEVICE Mainloop(const GemmParams& params, tile::SharedAddress base,
+                          Stages<Policy, Schedule>& ring, int warpgroup, int thread)
       : params_(params), base_(base), ring_(ring), warpgroup_(warpgroup), thread_(thread) {}
 
   /// Runs the loop of the narrowest width that holds `rows`.
@@ -33,12 +33,22 @@ class Mainloop {
     if constexpr (Width < Schedule::max_width) {
       if (rows > Width) return run<(Width < 16 ? 16 : Width + 16)>(totals, rows);
     }
-    if constexpr (Policy::promote_steps != 0) {
+    if constexpr (Policy::promote_steps != 0 && Width > 128) {
+      run_promoted_in_parts<Width>(totals);
+    } else if constexpr (Policy::promote_steps != 0) {
       run_promoted<Width>(totals);
     } else if constexpr (Policy::in_registers) {
       run_unpacked<Width>(totals);
     } else {
       run_in_place<Width>(totals);
+    }
+  }
+
+  TURNOUT_DEVICE void skip(Totals& totals) {
+    ring_.skip_tile();
+    if constexpr (Policy::promote_steps != 0) {
+#pragma unroll
+      for (auto& panel : totals) tile::zero(panel);  // Or the last tile's stay live.
     }
   }
 
@@ -49,8 +59,8 @@ class Mainloop {
   static constexpr int panels = Schedule::panels;
   static constexpr int steps = Policy::slabs * tile::slab_steps;
 
-  TURNOUT_DEVICE void wait_for_stage() const {
-    ring_.wait_until_full();
+  TURNOUT_DEVICE void wait_for_stage(int block) const {
+    ring_.wait_for_block(block);
     // Gathered rows were written through the generic proxy, and wgmma reads through the other.
     if (params_.tokens.gather != nullptr) ptx::fence_proxy_async();
   }
@@ -61,10 +71,11 @@ class Mainloop {
     return Block(base_ + offset, params_.weights.groups, thread_);
   }
 
-  TURNOUT_DEVICE tile::Descriptor<Element> tokens(int step) const {
+  TURNOUT_DEVICE tile::Descriptor<Element> tokens(int step, int first = 0) const {
     const int offset = params_.shared.tokens.at(ring_.stage()) +
-                       step / tile::slab_steps * params_.shared.slab_stride;
-    return tile::SwizzledTile<Element>{base_ + offset}.step(step % tile::slab_steps);
+                       step / tile::slab_steps * params_.shared.slab_stride +
+                       first * tile::slab_bytes;
+    return tile::SwizzledTile<Element>{within_block(base_) + offset}.step(step % tile::slab_steps);
   }
 
   template <int Width>
@@ -79,7 +90,7 @@ class Mainloop {
   TURNOUT_DEVICE void run_in_place(Totals& totals) {
 #pragma unroll 1
     for (int block = 0; block < params_.weights.layout.blocks; ++block) {
-      wait_for_stage();
+      wait_for_stage(block);
       ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < steps * panels; ++i) {
@@ -104,7 +115,7 @@ class Mainloop {
     constexpr int batches = steps / batch_steps;
     tile::Fragment<Element> fragments[2][batch_steps * panels];
     Block blocks[panels];
-    open_stage(blocks);
+    open_stage(blocks, 0);
     unpack(fragments[0], blocks, 0);
 #pragma unroll 1
     for (int block = 0;;) {
@@ -118,15 +129,15 @@ class Mainloop {
       ring_.advance();
       ptx::wgmma_wait<1>();
       if (++block == params_.weights.layout.blocks) break;
-      open_stage(blocks);
+      open_stage(blocks, block);
       unpack(fragments[0], blocks, 0);
       finish<Width>(totals);
     }
     finish<Width>(totals);
   }
 
-  TURNOUT_DEVICE void open_stage(Block (&blocks)[panels]) const {
-    wait_for_stage();
+  TURNOUT_DEVICE void open_stage(Block (&blocks)[panels], int block) const {
+    wait_for_stage(block);
 #pragma unroll
     for (int panel = 0; panel < panels; ++panel) blocks[panel] = block_of(panel);
   }
@@ -163,7 +174,7 @@ class Mainloop {
 #pragma unroll
     for (auto& panel : totals) tile::zero(panel);
     for (int index = 0; index < params_.weights.layout.blocks; ++index) {
-      wait_for_stage();
+      wait_for_stage(index);
       tile::FloatPair early_scales[Width / 8 < 8 ? Width / 8 : 8];
 #pragma unroll
       for (int panel = 0; panel < panels; ++panel) {
@@ -171,7 +182,8 @@ class Mainloop {
 #pragma unroll 1
         for (int step = 0; step < steps; step += Policy::promote_steps) {
           Operands operands;  // They must outlive the wait.
-          multiply_group(partial, operands, block, step);
+          unpack_group(operands, block, step);
+          multiply_group(partial, operands, step, 0);
           if (Policy::has_block_scales && panel == 0) read_early(early_scales);
           ptx::wgmma_wait<0>();
           tile::pin<Width>(partial);
@@ -183,19 +195,62 @@ class Mainloop {
     }
   }
 
-  template <class Sum, int Width>
-  TURNOUT_DEVICE void multiply_group(tile::SumTile<Sum, Width>& partial, Operands& operands,
-                                     const Block& block, int first_step) const {
+  /// Past 128 tokens, totals leave no room for a whole second set of sums. So the tokens go in
+  /// three parts, each added while the next is multiplied.
+  template <int Width>
+  TURNOUT_DEVICE void run_promoted_in_parts(Totals& totals) {
+    static_assert(Policy::promote_steps == steps && !Policy::has_block_scales);
+    constexpr int part_width = Width / 3;
+    tile::SumTile<typename Element::Sum, part_width> partials[2] = {};
+#pragma unroll
+    for (auto& panel : totals) tile::zero(panel);
+#pragma unroll 1
+    for (int index = 0; index < params_.weights.layout.blocks; ++index) {
+      wait_for_stage(index);
+#pragma unroll
+      for (int panel = 0; panel < panels; ++panel) {
+        const Block block = block_of(panel);
+        Operands operands;
+        unpack_group(operands, block, 0);
+        multiply_group(partials[0], operands, 0, 0);
+        const tile::FloatPair scales = block.scale(0);
+#pragma unroll
+        for (int part = 0; part < 3; ++part) {
+          if (part < 2) multiply_group(partials[1 - part], operands, 0, (part + 1) * part_width);
+          part < 2 ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
+          auto& partial = partials[part % 2];
+          tile::pin<part_width>(partial);
+#pragma unroll
+          for (int i = 0; i < part_width / 2; ++i) {
+            float& sum = totals[panel].value[part * part_width / 2 + i];
+            sum = fmaf(static_cast<float>(partial.value[i]), i % 4 < 2 ? scales.low : scales.high,
+                       sum);
+            ptx::pin(sum);
+          }
+        }
+      }
+      ring_.advance();
+      ring_.release_previous();
+    }
+  }
+
+  static TURNOUT_DEVICE void unpack_group(Operands& operands, const Block& block, int first_step) {
 #pragma unroll
     for (int i = 0; i < Policy::promote_steps; ++i) {
       operands[i] = block.operand(first_step + i);
       if constexpr (Policy::in_registers) tile::pin(operands[i]);
     }
+  }
+
+  template <class Sum, int Width>
+  TURNOUT_DEVICE void multiply_group(tile::SumTile<Sum, Width>& partial, const Operands& operands,
+                                     int first_step, int first_token) const {
     tile::pin<Width>(partial);
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < Policy::promote_steps; ++i) {
-      tile::warpgroup::multiply<Width>(partial, operands[i], tokens(first_step + i), i > 0);
+      tile::warpgroup::multiply<Width>(partial, operands[i], tokens(first_step + i, first_token),
+                                       i > 0);
     }
     ptx::wgmma_commit();
   }
@@ -235,7 +290,7 @@ class Mainloop {
 
   const GemmParams& params_;
   tile::SharedAddress base_;
-  tile::Ring ring_;
+  Stages<Policy, Schedule>& ring_;
   int warpgroup_;
   int thread_;
 };

@@ -61,6 +61,7 @@ enum class Finish : int32_t {
 /// out = activation(sum * factor * token scale + bias), with the route weight before or after.
 struct EpilogueParams {
   Matrix out = {};
+  Matrix out_scales = {};  ///< If given, `out` is E4M3, with one of these for each 128 channels.
   int32_t channels = 0;
   Finish finish = Finish::general;
   bool reads_channels = false;  ///< There are factors or biases to apply.
@@ -83,8 +84,14 @@ struct SharedArray {
   TURNOUT_HOST_DEVICE int at(int index) const { return offset + index * item_bytes; }
 };
 
+/// In a cluster, an address also names its block. A descriptor has no room for that.
+TURNOUT_HOST_DEVICE constexpr tile::SharedAddress within_block(tile::SharedAddress address) {
+  return address & 0xFFFFFF;
+}
+
 inline constexpr int queued_tiles = 8;
 inline constexpr int queued_tile_bytes = 16;
+inline constexpr int inbox_slot_bytes = 16;
 
 struct SharedLayout {
   int32_t stages = 0;
@@ -94,8 +101,10 @@ struct SharedLayout {
   SharedArray weights = {};       ///< [stage][panel], each a block
   SharedArray block_scales = {};  ///< [stage][token]
   SharedArray epilogue = {};      ///< [math warpgroup]
-  int32_t queue = 0;              ///< Tiles, then their barriers.
+  int32_t inbox = 0;  ///< The numbers that a pair's first block has claimed, each with a barrier.
+  int32_t queue = 0;  ///< Tiles, then their barriers.
   int32_t barriers = 0;
+  int32_t handover = 0;  ///< The barrier of a Stagger.
   int32_t bytes = 0;
 };
 
@@ -107,6 +116,7 @@ struct GemmParams {
   EpilogueParams epilogue = {};
   SharedLayout shared = {};
   int32_t warpgroups = 0;  ///< Of math. The loader warps follow them.
+  int32_t lag = 0;         ///< Blocks, for a Stagger.
 };
 
 }  // namespace turnout::cuda

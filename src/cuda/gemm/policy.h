@@ -20,6 +20,8 @@ struct PolicyDefaults {
   /// Whether the layout may have a factor for each channel. If not, all have `fixed_factor`.
   static constexpr bool has_factors = true;
   static constexpr float fixed_factor = 1.0F;
+  /// Whether the Unswapped schedule is compiled.
+  static constexpr bool unswaps = false;
   /// Blocks in a stage of the decode kernel: 1 or 2. About 8 KB, if registers allow.
   static constexpr int chunk_blocks = 1;
 };

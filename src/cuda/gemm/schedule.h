@@ -1,7 +1,8 @@
-// The two shapes in which the GEMM is compiled.
+// The shapes in which the GEMM is compiled.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 namespace turnout::cuda {
 
@@ -28,9 +29,25 @@ struct Wide {
   static constexpr bool moves_registers = true;
 };
 
+/// As Wide, for FP8 weights and activations: each warpgroup has half the tokens, and every panel.
+struct Unswapped : Wide<128> {
+  static constexpr int min_width = max_width;
+  static constexpr int tile_panels = panels * max_warpgroups;
+};
+
 template <class Schedule>
 inline constexpr int max_threads = Schedule::max_warpgroups * 128 +
                                    (1 + Schedule::token_warps) * 32;
+
+/// Whether two blocks can share their weights' loads. Weights that are unpacked are too few to
+/// gain.
+template <class Policy, class Schedule>
+inline constexpr bool may_pair = Schedule::panels > 1 && !Policy::in_registers;
+
+/// Whether one warpgroup alone can keep the tensor cores busy, as a Stagger needs.
+template <class Policy, class Schedule>
+inline constexpr bool may_stagger = Schedule::panels > 1 && (Policy::promote_steps == 0 ||
+                                                             std::is_same_v<Schedule, Unswapped>);
 
 inline constexpr int chunk_tokens = 16;  ///< What the epilogue handles at once.
 
@@ -42,6 +59,14 @@ struct EpilogueStorage {
   uint8_t staging[2 * chunk_tokens * row_bytes];  ///< [token][channel] of two chunks, swizzled
   float token_scale[Schedule::max_width];
   float route_weight[Schedule::max_width];
+};
+
+/// A math warp's shared memory in the Unswapped schedule.
+struct UnswappedStorage {
+  uint8_t staging[16 * 128];  ///< A SwizzledTile of its tokens.
+  float factor[Unswapped::tile_panels * 64];
+  float token_scale[16];
+  float route_weight[16];
 };
 
 }  // namespace turnout::cuda

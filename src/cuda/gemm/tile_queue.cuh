@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/gemm/params.h"
+#include "turnout/tile/ptx/cluster.h"
 #include "turnout/tile/ptx/shared.h"
 #include "turnout/tile/ptx/warp.h"
 #include "turnout/tile/ring.h"
@@ -44,31 +45,45 @@ TURNOUT_DEVICE Tile look_up_tile(const TileParams& params, unsigned number) {
   return tile;
 }
 
+/// The part of a pair's tile for one of its blocks. Both have a lone row, and write the same bits.
+TURNOUT_DEVICE Tile half_of(Tile tile, bool second) {
+  const int rows = second ? max(tile.rows / 2, min(tile.rows, 1)) : (tile.rows + 1) / 2;
+  return {tile.expert, tile.first_row + (second ? tile.rows - rows : 0), rows, tile.channel_tile};
+}
+
 /// One warp's end of the queue. Its ring is full once the weight warp has written a tile, and empty
 /// once every other working warp has read it.
+///
+/// A pair's first block claims for both, and sends each number to the second one's inbox. No slot
+/// is overwritten early, because the stages that they share keep them fewer than `queued_tiles`
+/// apart.
 class TileQueue {
  public:
-  TURNOUT_DEVICE TileQueue(const GemmParams& params, tile::SharedAddress base)
+  TURNOUT_DEVICE TileQueue(const GemmParams& params, tile::SharedAddress base, bool paired = false)
       : params_(params.tiles),
         slots_(base + params.shared.queue),
-        ring_(slots_ + queued_tiles * queued_tile_bytes, queued_tiles) {}
+        inbox_(base + params.shared.inbox),
+        ring_(slots_ + queued_tiles * queued_tile_bytes, queued_tiles),
+        paired_(paired) {}
 
   TURNOUT_DEVICE void initialize(int slot, int readers) const {
+    ptx::mbarrier_init(inbox_ + slot * inbox_slot_bytes, 1);
     ring_.initialize(slot, 1, readers);
   }
 
   /// The weight warp. A block's first tile is its own number, and needs no claim.
-  TURNOUT_DEVICE Tile claim_first() { return publish(blockIdx.x); }
+  TURNOUT_DEVICE Tile claim_first() { return publish(blockIdx.x >> pair_bits()); }
 
   /// Starts the claim that `claim_next` completes.
   TURNOUT_DEVICE void ask() {
-    if (params_.claims == nullptr || threadIdx.x % 32 != 0) return;
+    if (params_.claims == nullptr || threadIdx.x % 32 != 0 || is_second()) return;
     // The compiler would turn an atomicAdd into code that waits for the result at once.
     claimed_ = atomicInc(reinterpret_cast<unsigned*>(params_.claims), 0x7FFFFFFF);
   }
 
   TURNOUT_DEVICE Tile claim_next() {
-    return publish(gridDim.x + (params_.claims != nullptr ? ptx::shuffle(claimed_, 0) : number_));
+    const unsigned before = params_.claims != nullptr ? shared_claim() : number_;
+    return publish((gridDim.x >> pair_bits()) + before);
   }
 
   /// Any other warp. False past the block's last tile.
@@ -87,9 +102,28 @@ class TileQueue {
     return *ptx::shared_pointer<Tile>(slots_ + ring_.stage() * queued_tile_bytes);
   }
 
+  TURNOUT_DEVICE int pair_bits() const { return paired_ ? 1 : 0; }
+  TURNOUT_DEVICE bool is_second() const { return paired_ && blockIdx.x % 2 == 1; }
+
+  TURNOUT_DEVICE unsigned shared_claim() {
+    unsigned claimed = ptx::shuffle(claimed_, 0);
+    if (!paired_) return claimed;
+    const tile::SharedAddress barrier = inbox_ + messages_ % queued_tiles * inbox_slot_bytes;
+    if (is_second()) {
+      if (ptx::elect_one()) ptx::mbarrier_arrive_expect(barrier, 4);
+      ptx::mbarrier_wait(barrier, messages_ / queued_tiles % 2);
+      claimed = ptx::shuffle(*ptx::shared_pointer<const uint32_t>(barrier + 8), 0);
+    } else if (ptx::elect_one()) {
+      ptx::send_to_peer(barrier + 8, claimed, barrier);
+    }
+    ++messages_;
+    return claimed;
+  }
+
   TURNOUT_DEVICE Tile publish(unsigned number) {
     number_ = number;
-    const Tile tile = look_up_tile(params_, number);
+    Tile tile = look_up_tile(params_, number);
+    if (paired_) tile = half_of(tile, is_second());
     ring_.wait_until_empty();
     if (ptx::elect_one()) {
       slot() = tile;
@@ -101,7 +135,10 @@ class TileQueue {
 
   const TileParams& params_;
   tile::SharedAddress slots_;
+  tile::SharedAddress inbox_;
   tile::Ring ring_;
+  bool paired_;
+  unsigned messages_ = 0;
   unsigned number_ = 0;
   unsigned claimed_ = 0;
 };

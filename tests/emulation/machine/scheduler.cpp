@@ -153,6 +153,7 @@ void start_next_block(Block& block) {
   block.shared.reset(grid.shared_bytes);
   block.named_barriers = {};
   block.mbarriers.clear();
+  block.at_pair_sync.clear();
   block.warps.assign((grid.threads + warp_threads - 1) / warp_threads, Warp{});
   for (int index = 0; index < grid.threads; ++index) start_thread(block, index);
 }
@@ -169,7 +170,13 @@ void run_event(const Event& event) {
     }
     if (--block.queued_events == 0 && block.live_threads == 0) {
       block.shared.check_margin();
-      start_next_block(block);
+      Block* peer = block.peer;
+      if (peer == nullptr) {
+        start_next_block(block);
+      } else if (peer->queued_events == 0 && peer->live_threads == 0) {
+        start_next_block(block);
+        start_next_block(*peer);
+      }
     }
   } catch (const Fault& error) {
     fault("block ", block.index, ": ", error.what());
@@ -182,7 +189,7 @@ unsigned resident_blocks(const Grid& grid) {
   const unsigned by_memory =
       (max_shared_bytes + reserved_shared_bytes) / (grid.shared_bytes + reserved_shared_bytes);
   const unsigned per_sm = std::min({by_memory, sm_threads / grid.threads, most_per_sm});
-  return std::min(grid.blocks, sm_count * per_sm);
+  return std::min(grid.blocks, sm_count * per_sm) & (grid.paired ? ~1U : ~0U);
 }
 
 }  // namespace
@@ -194,14 +201,17 @@ void run_grid(const Grid& grid) {
   // Either the loads or the products are the slower, so that rings run both empty and full.
   schedule.copy_ticks = uint64_t{1024} << schedule.random() % 2 * 4;
   schedule.wgmma_ticks = uint64_t{1024} << schedule.random() % 2 * 4;
-  schedule.first_block = schedule.random() % grid.blocks;
+  schedule.first_block = schedule.random() % grid.blocks & (grid.paired ? ~1U : ~0U);
   launch_state = {.elected_lane = static_cast<int>(schedule.random() % warp_threads)};
   gridDim.x = grid.blocks;
   blockDim.x = grid.threads;
 
   const unsigned resident = resident_blocks(grid);
   while (blocks.size() < resident) blocks.push_back(std::make_unique<Block>());
-  for (unsigned i = 0; i < resident; ++i) start_next_block(*blocks[i]);
+  for (unsigned i = 0; i < resident; ++i) {
+    blocks[i]->peer = grid.paired ? blocks[i ^ 1].get() : nullptr;
+    start_next_block(*blocks[i]);
+  }
 
   while (!schedule.events.empty()) {
     std::pop_heap(schedule.events.begin(), schedule.events.end(), later);

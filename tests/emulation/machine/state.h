@@ -24,7 +24,7 @@ struct Warp;
 
 /// Why a thread is not running, for the report of a deadlock.
 struct Wait {
-  enum Kind { nothing, lanes, named_barrier, mbarrier, ended };
+  enum Kind { nothing, lanes, named_barrier, mbarrier, pair, ended };
   Kind kind = nothing;
   uint32_t index = 0;  ///< Of the barrier, in its block.
 };
@@ -91,6 +91,7 @@ struct Warp {
   PerLane<uint32_t> operands = {};
   PerLane<uint32_t> results = {};
   PerLane<tile::Quad> matrices = {};
+  PerLane<tile::Quad> loaded = {};
 
   std::deque<Product> products;
   uint64_t products_done = 0;
@@ -118,6 +119,8 @@ struct Block {
   std::vector<Warp> warps;
   std::array<NamedBarrier, 16> named_barriers;
   std::vector<Mbarrier> mbarriers;
+  Block* peer = nullptr;  ///< In a cluster of two.
+  std::vector<Thread*> at_pair_sync;
   unsigned index = 0;
   int thread_count = 0;
   int live_threads = 0;

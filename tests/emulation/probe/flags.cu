@@ -19,6 +19,7 @@ struct Params {
 __global__ void exchange(const Params params) {
   const uint32_t block = blockIdx.x;
   if (threadIdx.x != 0) return;
+  ptx::prefetch_line(params.words);
   params.words[block] = 100 + block;
   ptx::add_release(params.counters, 1);
   while (ptx::load_acquire(params.counters) != blocks) ptx::poll_again();

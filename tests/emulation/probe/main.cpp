@@ -51,6 +51,8 @@ int main() {
     probe_warp();
     probe_barriers();
     probe_flags();
+    probe_fragments();
+    probe_clusters();
     probe_copies();
     probe_wgmma();
   } catch (const std::exception& error) {

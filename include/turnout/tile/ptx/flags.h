@@ -48,6 +48,11 @@ TURNOUT_DEVICE uint64_t compare_and_swap(uint64_t* to, uint64_t expected, uint64
   return old;
 }
 
+/// A hint, which is safe also while another kernel writes there.
+TURNOUT_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// Belongs in every loop that waits on global memory. A load's own latency is pause enough for a
 /// GPU; the emulation lets other warps run here.
 TURNOUT_DEVICE void poll_again() {}

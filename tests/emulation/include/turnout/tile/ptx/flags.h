@@ -12,6 +12,7 @@ inline uint64_t load_acquire(const uint64_t* from) { return *from; }
 void store_relaxed(uint32_t* to, uint32_t value);
 void add_release(uint64_t* to, uint64_t value);
 uint64_t compare_and_swap(uint64_t* to, uint64_t expected, uint64_t value);
+inline void prefetch_line(const void*) {}
 void poll_again();
 
 }  // namespace turnout::tile::ptx
