@@ -1,4 +1,4 @@
-# The shared library turnout::turnout, and what find_package(turnout) reads.
+# The shared library turnout::turnout, the headers turnout::tile, and what find_package(turnout) reads.
 
 include(CMakePackageConfigHelpers)
 
@@ -16,10 +16,17 @@ target_link_options(turnout PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(turnout PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
+add_library(turnout_tile INTERFACE)
+add_library(turnout::tile ALIAS turnout_tile)
+set_target_properties(turnout_tile PROPERTIES EXPORT_NAME tile)
+target_include_directories(turnout_tile INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/turnout)
 write_basic_package_version_file(${PROJECT_BINARY_DIR}/turnout-config-version.cmake
   COMPATIBILITY AnyNewerVersion)
-install(TARGETS turnout EXPORT turnout)
+install(TARGETS turnout turnout_tile EXPORT turnout)
 install(EXPORT turnout NAMESPACE turnout:: FILE turnout-config.cmake DESTINATION ${package_dir})
 install(FILES ${PROJECT_BINARY_DIR}/turnout-config-version.cmake DESTINATION ${package_dir})
-install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/turnout TYPE INCLUDE PATTERN tile EXCLUDE)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/turnout TYPE INCLUDE)

@@ -1,6 +1,6 @@
 """Turnout: the mixture-of-experts layer on quantized weights, for Hopper GPUs and CPUs."""
 
-from turnout import compat
+from turnout import compat, tile
 from turnout._activation import Activation
 from turnout._checkpoint import CheckpointError, from_pretrained
 from turnout._experts import Experts
@@ -13,6 +13,7 @@ from turnout._quantize import quantize
 from turnout._quantized import QuantizedWeight
 from turnout._routing import Plan, plan, route
 from turnout.integrations import _register
+from turnout.tile._headers import include_dir
 
 __version__ = "0.1.0"
 
@@ -29,6 +30,7 @@ __all__ = [
     "expert_range",
     "from_pretrained",
     "grouped_linear",
+    "include_dir",
     "int8_linear",
     "linear",
     "plan",
@@ -36,6 +38,7 @@ __all__ = [
     "quantize",
     "route",
     "split_experts",
+    "tile",
 ]
 
 _register.register()

@@ -30,6 +30,20 @@ def test_every_public_name_is_documented():
     assert not [name for name in names if not re.search(rf"\b{name}\b", manual)]
 
 
+def test_the_tile_manual_has_every_python_name():
+    manual = (ROOT / "docs/tile.md").read_text()
+    assert not [name for name in turnout.tile.__all__ if not re.search(rf"\b{name}\b", manual)]
+
+
+def test_import_needs_no_extra():
+    run_python("""
+import sys
+sys.modules["tinygrad"] = sys.modules["cuda.bindings"] = None
+import turnout
+assert turnout.tile.compile and turnout.include_dir()
+""")
+
+
 def test_import_and_cpu_work_never_ask_about_cuda():
     run_python("""
 import torch

@@ -1,4 +1,4 @@
-// The two ways to load rows of a matrix in global memory into a SwizzledTile.
+// Pieces and boxes of a matrix in global memory, for kernels that schedule each copy themselves.
 #pragma once
 
 #include "turnout/tile/ptx/copy.h"

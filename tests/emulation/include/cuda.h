@@ -22,7 +22,7 @@ enum CUtensorMapL2promotion {
   CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
 };
 
-/// Takes rank 2 and element strides of 1, within the driver's limits.
+/// Takes ranks 2 to 4 and element strides of 1, within the driver's limits.
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
                                 void* data, const cuuint64_t* extents, const cuuint64_t* strides,
                                 const cuuint32_t* box, const cuuint32_t* element_strides,

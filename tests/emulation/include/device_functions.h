@@ -15,6 +15,12 @@ inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdiv_rn(float a, float b) { return a / b; }
 
+inline int __float2int_rn(float value) {
+  if (value != value) return 0;
+  if (value >= 0x1p31F) return INT32_MAX;
+  return value <= -0x1p31F ? INT32_MIN : static_cast<int>(nearbyintf(value));
+}
+
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline int __clz(int bits) { return bits == 0 ? 32 : __builtin_clz(bits); }

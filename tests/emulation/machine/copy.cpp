@@ -85,6 +85,15 @@ void cp_async_arrive(SharedAddress barrier) {
   });
 }
 
+void cp_async_expect(SharedAddress barrier) {
+  ++find_mbarrier(*current->block, barrier).missing_arrivals;
+  cp_async_arrive(barrier);
+}
+
+void expect_copied_bytes(SharedAddress barrier, uint32_t bytes) {
+  expect_bytes(find_mbarrier(*current->block, barrier), bytes);
+}
+
 void cp_async_wait_all() {
   step_aside();
   land_small_copies(*current, small_copies_started(*current));

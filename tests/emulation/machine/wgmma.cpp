@@ -18,17 +18,23 @@ OperandRow a_rows[warp_rows];
 OperandRow b_rows[max_width];
 SumColumn sum_columns[max_width];
 
-/// Reads rows of the K-major matrix that `descriptor` names.
-void read_rows(OperandRow* to, uint64_t descriptor, int first_row, int rows,
-               SharedMemory::Moment start) {
+uint32_t descriptor_field(uint64_t descriptor, int bit) {
+  return static_cast<uint32_t>(descriptor >> bit & 0x3FFF) << 4;
+}
+
+void check_descriptor(uint64_t descriptor) {
   constexpr uint64_t known_bits = 0x40003FFF3FFF3FFF;
   if ((descriptor & ~known_bits) != 0) {
     fault("wgmma got descriptor 0x", std::hex, descriptor,
           ", with reserved bits, a base offset or a swizzle other than 128 bytes");
   }
-  const auto field = [&](int bit) {
-    return static_cast<uint32_t>(descriptor >> bit & 0x3FFF) << 4;
-  };
+}
+
+/// Reads rows of the K-major matrix that `descriptor` names.
+void read_rows(OperandRow* to, uint64_t descriptor, int first_row, int rows,
+               SharedMemory::Moment start) {
+  check_descriptor(descriptor);
+  const auto field = [&](int bit) { return descriptor_field(descriptor, bit); };
   const bool swizzled = descriptor >> 62 == 1;
   const uint32_t piece_stride = swizzled ? piece_bytes : field(16);
   const uint32_t row_stride = swizzled ? 128 : piece_bytes;
@@ -39,6 +45,22 @@ void read_rows(OperandRow* to, uint64_t descriptor, int first_row, int rows,
           field(0) + row / 8 * field(32) + row % 8 * row_stride + piece * piece_stride;
       shared.read_operand(to->bytes + piece * piece_bytes,
                           swizzled ? swizzle_128(address) : address, start);
+    }
+  }
+}
+
+/// Reads columns of a swizzled matrix of 16-bit values whose 16 rows are K.
+void read_columns(OperandRow* to, uint64_t descriptor, int columns, SharedMemory::Moment start) {
+  check_descriptor(descriptor);
+  if (descriptor >> 62 != 1) fault("a transposed wgmma operand must be swizzled");
+  const auto field = [&](int bit) { return descriptor_field(descriptor, bit); };
+  for (int k = 0; k < 16; ++k) {
+    for (int column = 0; column < columns; column += 8) {
+      const SharedAddress address =
+          field(0) + column / 64 * field(16) + k / 8 * field(32) + k % 8 * 128 + column % 64 * 2;
+      uint8_t piece[piece_bytes];
+      current->block->shared.read_operand(piece, swizzle_128(address), start);
+      for (int i = 0; i < 8; ++i) std::memcpy(to[column + i].bytes + 2 * k, piece + 2 * i, 2);
     }
   }
 }
@@ -80,7 +102,11 @@ void multiply(const Warp& warp, const Product& product) {
     read_rows(a_rows, instruction.a, warp.index % warpgroup_warps * warp_rows, warp_rows,
               product.start);
   }
-  read_rows(b_rows, instruction.b, 0, instruction.width, product.start);
+  if ((instruction.b & rows_are_k) != 0) {
+    read_columns(b_rows, instruction.b & ~rows_are_k, instruction.width, product.start);
+  } else {
+    read_rows(b_rows, instruction.b, 0, instruction.width, product.start);
+  }
   if (!instruction.accumulate) std::memset(sum_columns, 0, instruction.width * sizeof(SumColumn));
   multiply_add(sum_columns, a_rows, b_rows, instruction.width, instruction.element);
 }

@@ -3,6 +3,7 @@
 #include "turnout/tile/ptx/copy.h"
 
 #include "probe.h"
+#include "turnout/tile/describe.h"
 #include "turnout/tile/ptx/barrier.h"
 #include "turnout/tile/ptx/shared.h"
 
@@ -15,7 +16,7 @@ constexpr int threads = 64;
 constexpr int image_bytes = 8192;
 constexpr uint8_t filler = 0xC3;
 
-enum class Kind { bulk, tensor, small_with_arrival, small_with_wait };
+enum class Kind { bulk, tensor, small_with_arrival, small_expected, small_with_wait };
 
 struct Params {
   tile::TensorMap map;
@@ -46,8 +47,7 @@ __global__ void copy_and_return(const __grid_constant__ Params params) {
   uint8_t* shared = ptx::shared_memory();
   const tile::SharedAddress to = ptx::shared_address(shared) + params.to;
   const tile::SharedAddress barrier = ptx::shared_address(shared + image_bytes);
-  const bool small =
-      params.kind == Kind::small_with_arrival || params.kind == Kind::small_with_wait;
+  const bool small = params.kind != Kind::bulk && params.kind != Kind::tensor;
   for (int i = thread; i < image_bytes; i += threads) shared[i] = filler;
   if (thread == 0) ptx::mbarrier_init(barrier, small ? threads : 1);
   ptx::fence_proxy_async();
@@ -63,7 +63,11 @@ __global__ void copy_and_return(const __grid_constant__ Params params) {
     ptx::cp_async_wait_all();
     ptx::block_sync();
   } else {
-    if (small) ptx::cp_async_arrive(barrier);
+    if (params.kind == Kind::small_with_arrival) ptx::cp_async_arrive(barrier);
+    if (params.kind == Kind::small_expected) {
+      ptx::cp_async_expect(barrier);
+      ptx::mbarrier_arrive(barrier);
+    }
     ptx::mbarrier_wait(barrier, 0);
   }
   for (int i = thread; i < image_bytes; i += threads) params.image[i] = shared[i];
@@ -128,6 +132,69 @@ void probe_tensor(const Bytes& source, const uint8_t* on_device) {
   }
 }
 
+struct BoxParams {
+  tile::TensorMap from;
+  tile::TensorMap to;
+  tile::Index source;
+  tile::Index target;
+};
+
+struct BoxStorage {
+  uint8_t box[image_bytes];
+  uint64_t barrier;
+};
+
+__global__ void move_box(const __grid_constant__ BoxParams params) {
+  const tile::SharedAddress box = ptx::shared_address(ptx::static_shared_memory<BoxStorage>());
+  const tile::SharedAddress barrier = box + image_bytes;
+  const tile::Index from = params.source;
+  const tile::Index to = params.target;
+  ptx::mbarrier_init(barrier, 1);
+  ptx::fence_proxy_async();
+  ptx::expect_copied_bytes(barrier, image_bytes);
+  ptx::tensor_copy_4d(box, &params.from, from.column, from.row, from.depth, from.batch, barrier);
+  ptx::mbarrier_arrive(barrier);
+  ptx::mbarrier_wait(barrier, 0);
+  ptx::tensor_store_4d(&params.to, to.column, to.row, to.depth, to.batch, box);
+  ptx::tensor_store_wait();
+}
+
+/// Boxes of 64 rows by 128 bytes, between tensors of [2, 2, 20, 144] whose rows lie 160 bytes
+/// apart.
+void probe_four_dimensions(const Bytes& source, uint8_t* on_device) {
+  const auto layout = [](uint8_t* data) {
+    return tile::Global<tile::s8, 2, 2, 20, 144>(reinterpret_cast<tile::s8*>(data))
+        .with_strides(6400, 3200, 160);
+  };
+  const auto offset = [](tile::Index at, int row, int byte) {
+    row += at.row;
+    byte += at.column;
+    const bool inside = at.depth < 2 && row >= 0 && row < 20 && byte < 144;
+    return inside ? at.batch * 6400 + at.depth * 3200 + row * 160 + byte : -1;
+  };
+  const tile::Index moves[][2] = {{{1, 0, 0, 0}, {0, 1, 0, 0}},
+                                  {{0, 1, -3, 32}, {1, 1, 2, 16}},
+                                  {{1, 1, 5, 0}, {0, 0, 7, 96}},
+                                  {{0, 2, 0, 0}, {1, 0, 0, 0}}};
+  Check check("tensor_copy_4d, expect_copied_bytes, tensor_store_4d, static_shared_memory");
+  for (const auto& [from, to] : moves) {
+    Bytes expected(source.size(), filler);
+    const DeviceArray<uint8_t> target(expected);
+    for (int i = 0; i < image_bytes; ++i) {
+      const int read = offset(from, i / 128, i % 128);
+      const int written = offset(to, i / 128, i % 128);
+      if (written >= 0) expected[written] = read >= 0 ? source[read] : 0;
+    }
+    const BoxParams params = {tile::describe(layout(on_device)).map,
+                              tile::describe(layout(target.data())).map, from, to};
+    // Only the emulation takes static shared memory out of the dynamic kind.
+    const cudaLaunchConfig_t config = {1, 1, sizeof(BoxStorage), nullptr, nullptr, 0};
+    cuda::check(cudaLaunchKernelEx(&config, move_box, params), "launch a kernel");
+    const Bytes got = target.download();
+    for (size_t i = 0; i < got.size(); ++i) check.equal(got[i], expected[i], i);
+  }
+}
+
 }  // namespace
 
 void probe_copies() {
@@ -137,6 +204,8 @@ void probe_copies() {
   probe_tensor(source, on_device.data());
   probe_small("cp_async_16, cp_async_4, cp_async_arrive", Kind::small_with_arrival, source,
               on_device.data());
+  probe_four_dimensions(source, on_device.data());
+  probe_small("cp_async_expect", Kind::small_expected, source, on_device.data());
   probe_small("cp_async_16, cp_async_4, cp_async_wait_all", Kind::small_with_wait, source,
               on_device.data());
 }

@@ -14,7 +14,7 @@ namespace ptx = tile::ptx;
 using tile::slab_bytes;
 
 constexpr int rows = 64;
-constexpr int max_width = 192;
+constexpr int max_width = 256;
 constexpr int first_sum = 3;
 
 enum class Source { registers, swizzled, columns };

@@ -1,4 +1,4 @@
-// Asynchronous copies from global to shared memory.
+// Asynchronous copies between global and shared memory.
 #pragma once
 
 #include "turnout/tile/types.h"
@@ -27,6 +27,38 @@ TURNOUT_DEVICE void tensor_copy_2d(SharedAddress to, const TensorMap* map, int c
       : "memory");
 }
 
+/// As `tensor_copy_2d`, for a map of four dimensions.
+TURNOUT_DEVICE void tensor_copy_4d(SharedAddress to, const TensorMap* map, int column, int row,
+                                   int depth, int batch, SharedAddress barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(map), "r"(column), "r"(row), "r"(depth), "r"(batch), "r"(barrier)
+      : "memory");
+}
+
+/// One thread. Makes the current phase of `barrier` wait for `bytes` more of bulk or tensor copies.
+TURNOUT_DEVICE void expect_copied_bytes(SharedAddress barrier, uint32_t bytes) {
+  asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+/// One thread. Starts to copy a box the other way, dropping what lies outside the tensor. No
+/// coordinate is negative. It writes whole pieces of 16 bytes, even past the end of a row.
+TURNOUT_DEVICE void tensor_store_4d(const TensorMap* map, int column, int row, int depth, int batch,
+                                    SharedAddress from) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
+          map),
+      "r"(column), "r"(row), "r"(depth), "r"(batch), "r"(from)
+      : "memory");
+}
+
+/// One thread. Returns once all its earlier `tensor_store_4d` have read their shared memory.
+TURNOUT_DEVICE void tensor_store_wait() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 /// One thread. A hint, with no effect on results.
 TURNOUT_DEVICE void prefetch_tensor_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
@@ -48,6 +80,12 @@ TURNOUT_DEVICE void cp_async_4(SharedAddress to, const void* from) {
 /// landed.
 TURNOUT_DEVICE void cp_async_arrive(SharedAddress barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/// One thread. Makes the current phase of `barrier` wait until all its earlier `cp_async` have
+/// landed. This is not one of the counted arrivals, and must come before the last of them.
+TURNOUT_DEVICE void cp_async_expect(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 /// One thread. Returns once all its earlier `cp_async` have landed.

@@ -1,14 +1,22 @@
-// Shared memory. Kernels use only the dynamic kind.
+// Shared memory.
 #pragma once
 
 #include "turnout/tile/types.h"
 
 namespace turnout::tile::ptx {
 
-/// The start of the block's shared memory, aligned to 1,024 bytes. Its contents start undefined.
+/// The start of the block's dynamic shared memory, aligned to 1,024 bytes. Its contents start
+/// undefined.
 TURNOUT_DEVICE uint8_t* shared_memory() {
   extern __shared__ __align__(1024) uint8_t dynamic_shared_memory[];
   return dynamic_shared_memory;
+}
+
+/// The block's one T in static shared memory, of which sm_90a allows 227 KB. It starts undefined.
+template <class T>
+TURNOUT_DEVICE T* static_shared_memory() {
+  __shared__ __align__(1024) uint8_t bytes[sizeof(T)];
+  return reinterpret_cast<T*>(bytes);
 }
 
 TURNOUT_DEVICE SharedAddress shared_address(const void* pointer) {

@@ -36,7 +36,8 @@ TURNOUT_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memor
 TURNOUT_DEVICE void pin(const uint8_t*& value) { asm volatile("" : "+l"(value)::"memory"); }
 
 /// `run<T>(d, a, b, accumulate)` uses the first Width / 2 elements of `d`. `b` is a matrix
-/// descriptor, and `a` is one or a Quad. Widths are 8 and the multiples of 16 up to 192.
+/// descriptor, and `a` is one or a Quad. Widths are 8 and the multiples of 16 up to 256. With
+/// `run<T, true>`, for 16-bit types, `b` is [K, Width] and its rows are contiguous.
 template <int Width>
 struct Wgmma;
 
@@ -62,19 +63,20 @@ struct Wgmma;
     TURNOUT_WGMMA_ASM(width, "k32.s32.s8.s8", "+r", flag, operands ", add", __VA_ARGS__);         \
   }
 
-#define TURNOUT_DEFINE_WGMMA(width, flag, b_at, a0, a1, a2, a3)                                   \
+#define TURNOUT_DEFINE_WGMMA(width, flag, b_at, b_turned, a0, a1, a2, a3)                         \
   template <>                                                                                     \
   struct Wgmma<width> {                                                                           \
-    template <class T>                                                                            \
+    template <class T, bool RowsAreK = false>                                                     \
     static TURNOUT_DEVICE void run(typename T::Sum* d, uint64_t a, uint64_t b, bool accumulate) { \
-      TURNOUT_WGMMA_BY_TYPE(width, flag, "%" #a0 ", %" #b_at, ", 0, 0", "l"(b), "l"(a))           \
+      TURNOUT_WGMMA_BY_TYPE(width, flag, "%" #a0 ", %" #b_at, ", 0, %" #b_turned, "l"(b),         \
+                            "n"(int{RowsAreK}), "l"(a))                                           \
     }                                                                                             \
-    template <class T>                                                                            \
+    template <class T, bool RowsAreK = false>                                                     \
     static TURNOUT_DEVICE void run(typename T::Sum* d, const Quad& a, uint64_t b,                 \
                                    bool accumulate) {                                             \
       TURNOUT_WGMMA_BY_TYPE(width, flag, "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_at,     \
-                            ", 0", "l"(b), "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]),        \
-                            "r"(a.word[3]))                                                       \
+                            ", %" #b_turned, "l"(b), "n"(int{RowsAreK}), "r"(a.word[0]),          \
+                            "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]))                       \
     }                                                                                             \
   };
 // clang-format on

@@ -19,6 +19,10 @@
 #define TURNOUT_SUMS_160(c) TURNOUT_SUMS_144(c), TURNOUT_EIGHT_SUMS(c, 72)
 #define TURNOUT_SUMS_176(c) TURNOUT_SUMS_160(c), TURNOUT_EIGHT_SUMS(c, 80)
 #define TURNOUT_SUMS_192(c) TURNOUT_SUMS_176(c), TURNOUT_EIGHT_SUMS(c, 88)
+#define TURNOUT_SUMS_208(c) TURNOUT_SUMS_192(c), TURNOUT_EIGHT_SUMS(c, 96)
+#define TURNOUT_SUMS_224(c) TURNOUT_SUMS_208(c), TURNOUT_EIGHT_SUMS(c, 104)
+#define TURNOUT_SUMS_240(c) TURNOUT_SUMS_224(c), TURNOUT_EIGHT_SUMS(c, 112)
+#define TURNOUT_SUMS_256(c) TURNOUT_SUMS_240(c), TURNOUT_EIGHT_SUMS(c, 120)
 
 #define TURNOUT_NAMES_8 "%0, %1, %2, %3"
 #define TURNOUT_NAMES_16 TURNOUT_NAMES_8 ", %4, %5, %6, %7"
@@ -33,20 +37,28 @@
 #define TURNOUT_NAMES_160 TURNOUT_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define TURNOUT_NAMES_176 TURNOUT_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define TURNOUT_NAMES_192 TURNOUT_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define TURNOUT_NAMES_208 TURNOUT_NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define TURNOUT_NAMES_224 TURNOUT_NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define TURNOUT_NAMES_240 TURNOUT_NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define TURNOUT_NAMES_256 TURNOUT_NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-// Each width, with the numbers of the six operands that follow its sums.
+// Each width, with the numbers of the seven operands that follow its sums.
 #define TURNOUT_FOR_EACH_WIDTH(X) \
-  X(8, 4, 5, 6, 7, 8, 9) \
-  X(16, 8, 9, 10, 11, 12, 13) \
-  X(32, 16, 17, 18, 19, 20, 21) \
-  X(48, 24, 25, 26, 27, 28, 29) \
-  X(64, 32, 33, 34, 35, 36, 37) \
-  X(80, 40, 41, 42, 43, 44, 45) \
-  X(96, 48, 49, 50, 51, 52, 53) \
-  X(112, 56, 57, 58, 59, 60, 61) \
-  X(128, 64, 65, 66, 67, 68, 69) \
-  X(144, 72, 73, 74, 75, 76, 77) \
-  X(160, 80, 81, 82, 83, 84, 85) \
-  X(176, 88, 89, 90, 91, 92, 93) \
-  X(192, 96, 97, 98, 99, 100, 101)
+  X(8, 4, 5, 6, 7, 8, 9, 10) \
+  X(16, 8, 9, 10, 11, 12, 13, 14) \
+  X(32, 16, 17, 18, 19, 20, 21, 22) \
+  X(48, 24, 25, 26, 27, 28, 29, 30) \
+  X(64, 32, 33, 34, 35, 36, 37, 38) \
+  X(80, 40, 41, 42, 43, 44, 45, 46) \
+  X(96, 48, 49, 50, 51, 52, 53, 54) \
+  X(112, 56, 57, 58, 59, 60, 61, 62) \
+  X(128, 64, 65, 66, 67, 68, 69, 70) \
+  X(144, 72, 73, 74, 75, 76, 77, 78) \
+  X(160, 80, 81, 82, 83, 84, 85, 86) \
+  X(176, 88, 89, 90, 91, 92, 93, 94) \
+  X(192, 96, 97, 98, 99, 100, 101, 102) \
+  X(208, 104, 105, 106, 107, 108, 109, 110) \
+  X(224, 112, 113, 114, 115, 116, 117, 118) \
+  X(240, 120, 121, 122, 123, 124, 125, 126) \
+  X(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on

@@ -19,6 +19,13 @@ T* shared_pointer(SharedAddress address) {
   return static_cast<T*>(emulation::checked_shared_pointer(address, alignof(T)));
 }
 
+/// Lies at the start of the dynamic kind, so an emulated kernel has one T and is launched with
+/// room.
+template <class T>
+T* static_shared_memory() {
+  return reinterpret_cast<T*>(shared_memory());
+}
+
 void stmatrix_transposed(SharedAddress to, const Quad& matrices);
 
 }  // namespace turnout::tile::ptx

@@ -13,6 +13,9 @@ inline constexpr Element element_of = tile::same_type<T, tile::bf16>   ? Element
                                       : tile::same_type<T, tile::e4m3> ? Element::e4m3
                                                                        : Element::s8;
 
+/// The instruction's flag for a transposed operand travels in a reserved bit of its descriptor.
+inline constexpr uint64_t rows_are_k = uint64_t{1} << 61;
+
 void start_wgmma(Element element, int width, void* d, uint64_t a, uint64_t b, bool accumulate);
 void start_wgmma(Element element, int width, void* d, const tile::Quad& a, uint64_t b,
                  bool accumulate);
@@ -38,16 +41,18 @@ inline void pin(const uint8_t*&) {}
 
 template <int Width>
 struct Wgmma {
-  static_assert(Width == 8 || (Width % 16 == 0 && Width >= 16 && Width <= 192));
+  static_assert(Width == 8 || (Width % 16 == 0 && Width >= 16 && Width <= 256));
 
-  template <class T>
+  template <class T, bool RowsAreK = false>
   static void run(typename T::Sum* d, uint64_t a, uint64_t b, bool accumulate) {
-    emulation::start_wgmma(emulation::element_of<T>, Width, d, a, b, accumulate);
+    emulation::start_wgmma(emulation::element_of<T>, Width, d, a,
+                           b | (RowsAreK ? emulation::rows_are_k : 0), accumulate);
   }
 
-  template <class T>
+  template <class T, bool RowsAreK = false>
   static void run(typename T::Sum* d, const Quad& a, uint64_t b, bool accumulate) {
-    emulation::start_wgmma(emulation::element_of<T>, Width, d, a, b, accumulate);
+    emulation::start_wgmma(emulation::element_of<T>, Width, d, a,
+                           b | (RowsAreK ? emulation::rows_are_k : 0), accumulate);
   }
 };
 

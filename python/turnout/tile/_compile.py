@@ -1,0 +1,87 @@
+"""From a source to a Kernel, through the cache."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from turnout.tile import _cache, _headers, _nvrtc
+from turnout.tile._kernel import Kernel
+
+# At the end, so that the user's lines keep their numbers.
+_SIGNATURE = '\n\n#include "turnout/tile/detail/signature.h"\n'
+# Unless functions default to the device, NVRTC 13.0 refuses a lambda with an `auto` parameter.
+_OPTIONS = (
+    "--std=c++20",
+    "--device-as-default-execution-space",
+    "--ptxas-options=--warn-on-spills",
+)
+_FINDS_HEADERS = re.compile(r"\s*(-I|--include-path|-include|--pre-include)")
+_SLOW = re.compile(r"^.*(?:Potential Performance Loss|spilled).*$", re.M)
+_CACHE_FORMAT = 1
+
+
+def _read(source: str | os.PathLike[str]) -> tuple[str, str, list[Path]]:
+    """The text, the name that errors give it, and the folder that it lies in, if any."""
+    if isinstance(source, os.PathLike):
+        path = Path(source)
+        return path.read_text(encoding="utf-8"), str(path), [path.absolute().parent]
+    if not isinstance(source, str):
+        raise TypeError(f"source is of type {type(source).__name__}; pass CUDA text or a Path")
+    if re.fullmatch(r"[^\n;]+\.cuh?", source):
+        raise ValueError(f"source is {source!r}, and a string is CUDA text; pass Path({source!r})")
+    return source, "<source>", []
+
+
+def _check(name: str, options: Sequence[str], include_dirs: Sequence[object]) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"name is of type {type(name).__name__}; pass the kernel's name as a str")
+    for argument, value in (("options", options), ("include_dirs", include_dirs)):
+        if isinstance(value, str | os.PathLike):
+            raise TypeError(f"{argument} is one value; pass a list, such as [{value!r}]")
+    for option in options:
+        if _FINDS_HEADERS.match(option):
+            raise ValueError(
+                f"options has {option!r}, which would hide headers from the cache; use "
+                "include_dirs and #include"
+            )
+
+
+def compile(
+    source: str | os.PathLike[str],
+    name: str,
+    *,
+    options: Sequence[str] = (),
+    include_dirs: Sequence[str | os.PathLike[str]] = (),
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> Kernel:
+    """Compiles the `__global__` function `name`, such as "scale<128>", for Hopper. Needs no GPU.
+
+    `source` is CUDA text or a Path. `options` go to NVRTC. Results are kept in `cache_dir`, by
+    default turnout/tile in the user's cache folder.
+    """
+    _check(name, options, include_dirs)
+    text, file_name, beside = _read(source)
+    text += _SIGNATURE
+    folders = [*beside, Path(_headers.include_dir()), *(Path(f).absolute() for f in include_dirs)]
+    flags = [*_OPTIONS, *options]
+    cache = _cache.default_folder() if cache_dir is None else Path(cache_dir)
+
+    includes = _headers.digest_of_includes(text, folders)
+    inputs = [_CACHE_FORMAT, _nvrtc.version(), _nvrtc.ARCHITECTURE, flags, name, text, includes]
+    key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
+    binary = _cache.read(cache, key)
+    if binary is None:
+        binary = _nvrtc.build(text, file_name, name, [*flags, *(f"-I{f}" for f in folders)])
+        # If a header was saved meanwhile, nobody knows which of its versions the compiler read.
+        if includes is not None and includes == _headers.digest_of_includes(text, folders):
+            _cache.write(cache, key, binary)
+    for line in _SLOW.findall(binary.log):
+        if binary.symbol in line or "function" not in line:
+            warnings.warn(f"{name} will be slow: {line}", RuntimeWarning, stacklevel=2)
+    return Kernel(name, binary)
