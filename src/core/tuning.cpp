@@ -18,7 +18,6 @@ int* gemm_field(GemmTuning& gemm, std::string_view name) {
   if (name == "stages") return &gemm.stages;
   if (name == "blocks_per_sm") return &gemm.blocks_per_sm;
   if (name == "band") return &gemm.band;
-  if (name == "stagger") return &gemm.stagger;
   return nullptr;
 }
 

@@ -15,7 +15,6 @@ struct GemmTuning {
   int stages = 0;
   int blocks_per_sm = 0;
   int band = 0;
-  int stagger = 0;  ///< 1 more than the lag, in blocks.
 };
 
 struct Tuning {

@@ -99,7 +99,7 @@ class Layer {
   }
 
   /// Whether x is copied into packed rows first, so that the up product need not gather.
-  bool packs_input() const { return quantizes_by_route(experts_) || tuning().input == 2; }
+  bool packs_input() const { return quantizes_by_route(experts_) || gains_from_packed_rows(up_); }
 
   Tokens plan_and_prepare() const {
     const Matrix x = matrix_of(call_.x);

@@ -20,7 +20,7 @@ inline constexpr int nibble_code_bytes = code_bytes / 2;
 
 /// How a block's codes are ordered.
 enum class Order : int32_t {
-  tile,         ///< A ColumnTile, which wgmma reads itself.
+  tile,         ///< A PanelTile, which wgmma reads itself.
   bytes_to_16,  ///< The rest are [load][thread][8 bytes], in the order that unpacks into fragments.
   nibbles_to_16,
   nibbles_to_8,

@@ -5,8 +5,8 @@
 #include "core/activation_scale.h"
 #include "cuda/layout.h"
 #include "cuda/matrix.h"
+#include "cuda/panel_tile.h"
 #include "cuda/runtime.h"
-#include "turnout/tile/shared_tile.h"
 
 namespace turnout::cuda {
 namespace {
@@ -94,7 +94,7 @@ class BlockMover {
     const TensorView& codes = source.weight->codes;
     const int bytes = element_bytes(codes.dtype);
     const int first = index_ * layout_.block_inputs + piece * 16 / bytes;
-    uint8_t* packed = block_ + tile::ColumnTile<void>::offset(panel_row, piece * 16);
+    uint8_t* packed = block_ + PanelTile<void>::offset(panel_row, piece * 16);
     uint8_t* start = source.at(codes, first);
     if (codes.strides[2] == 1 && source.at(codes, first + 16 / bytes - 1) != nullptr &&
         reinterpret_cast<uintptr_t>(start) % 16 == 0) {

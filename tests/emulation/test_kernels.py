@@ -12,7 +12,6 @@ from support.backend import EMULATED_DIR, Backend, both_products
 from support.checks import TIGHT, assert_equal, assert_rows_close, assert_same_bits
 from support.weights import (
     FP8_BLOCK,
-    FP8_FP8,
     HALF_TYPES,
     INT4,
     PAIRS,
@@ -123,7 +122,7 @@ CASES = {
         for dtype in HALF_TYPES
         for name, schedule in SCHEDULES.items()
     },
-    **{f"unswapped-{f}": in_schedule(layer, 3, f, torch.bfloat16) for f in (FP8_FP8, FP8_BLOCK)},
+    "unswapped": in_schedule(layer, 3, FP8_BLOCK, torch.bfloat16),
     **{
         f"decode-{format}-{type_name(dtype)}": decoding(format, dtype)
         for format in FORMATS

@@ -30,8 +30,8 @@ SCHEDULES = (
     both_products(schedule=1, warpgroups=2, width=16) + " plan_chunk_tokens=7 launches=1",
     both_products(schedule=1, warpgroups=4) + " launches=2",
     both_products(schedule=2, stages=2) + " plan_chunk_tokens=32 launches=1",
-    both_products(schedule=2, width=160, band=3, stagger=2) + " input=2 pairs=1",
-    both_products(schedule=3, width=128, stagger=3) + " pairs=2",
+    both_products(schedule=2, width=160, band=3) + " input=2 pairs=1",
+    both_products(schedule=3, width=128) + " pairs=2",
 )
 
 

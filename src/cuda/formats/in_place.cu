@@ -1,5 +1,6 @@
 // Weights that the tensor cores read as they are: BF16, FP16, and INT8 or FP8 with 8-bit compute.
 #include "cuda/formats/kernels_of.cuh"
+#include "cuda/panel_tile.h"
 
 namespace turnout::cuda {
 namespace {
@@ -12,7 +13,7 @@ struct InPlace : PolicyDefaults {
   static constexpr int promote_steps = tile::same_type<T, tile::e4m3> ? tile::slab_steps : 0;
   static constexpr bool has_block_scales = BlockScales;
   static constexpr bool has_factors = T::bytes == 1 && !BlockScales;
-  static constexpr bool unswaps = promote_steps != 0;
+  static constexpr bool unswaps = BlockScales;
   static constexpr int wide_width = promote_steps == 0 ? 160 : 128;
 
   class Block {
@@ -28,7 +29,7 @@ struct InPlace : PolicyDefaults {
     TURNOUT_DEVICE tile::FloatPair scale(int /*step*/) const { return scale_; }
 
    private:
-    tile::ColumnTile<T> codes_;
+    PanelTile<T> codes_;
     tile::FloatPair scale_ = {1.0F, 1.0F};
   };
 };

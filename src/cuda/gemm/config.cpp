@@ -66,7 +66,6 @@ SharedLayout lay_out_shared(const GemmShape& shape, const GemmKernel& kernel, in
   shared.queue = append(queued_tiles, queued_tile_bytes + tile::ring_bytes_per_stage).offset;
   shared.inbox = append(queued_tiles, inbox_slot_bytes).offset;
   shared.barriers = append(stages, tile::ring_bytes_per_stage).offset;
-  shared.handover = append(1, 8).offset;
   return shared;
 }
 
@@ -105,13 +104,6 @@ int streaming_warpgroups(const GemmShape& shape, int width) {
   return best;
 }
 
-/// The second warpgroup holds a stage while it waits, and the first must not get two tiles ahead.
-int choose_lag(const GemmShape& shape, int stages, const GemmTuning& forced) {
-  const int blocks = shape.layout.blocks;
-  const int lag = std::min({pick(forced.stagger, 1) - 1, stages - 1, blocks});
-  return blocks - 1 + lag > stages ? lag : 0;
-}
-
 int round_width(double rows) {
   return rows <= 8 ? 8 : round_up(static_cast<int>(std::ceil(std::min(rows, 1024.0))), 16);
 }
@@ -130,9 +122,10 @@ int choose_width(const GemmShape& shape, const GemmTuning& forced) {
   return stays_narrow ? std::min(width, narrow) : width;
 }
 
+/// Sharing loads saves power, which pays for the coarser tiles only where an expert has many.
 bool gains_from_pairs(const GemmShape& shape, int width) {
   if (!shape.kernels.wide.may_pair || width <= shape.kernels.streaming.max_width) return false;
-  return tuning().pairs == 0 ? mean_rows(shape) >= 3 * width : tuning().pairs == 2;
+  return tuning().pairs == 0 ? mean_rows(shape) >= 1536 : tuning().pairs == 2;
 }
 
 }  // namespace
@@ -154,16 +147,20 @@ void choose_tiles(TileTable& table, std::initializer_list<Product> products) {
   }
 }
 
+bool gains_from_packed_rows(const GemmShape& shape) {
+  // A gather takes about a tenth of the product's time, and a copy as long as 1,000 channels.
+  return tuning().input == 0 ? shape.layout.panels * panel_rows >= 12288 && mean_rows(shape) >= 256
+                             : tuning().input == 2;
+}
+
 bool runs_unswapped(const Product& product, const TileTable& table) {
   const auto& [shape, forced] = product;
   const GemmKernel& kernel = shape.kernels.unswapped;
   if (kernel.entry == nullptr || !shape.has_plain_epilogue ||
       table.block_width() != kernel.max_width)
     return false;
-  // Its tiles cost as if they had 64 or 128 rows, and it gains most with block scales.
-  const int least_rows = shape.kernels.has_block_scales ? 96 : 768;
-  return forced.schedule == 0 ? mean_rows(shape) >= least_rows
-                              : forced.schedule == unswapped_schedule;
+  // Its tiles cost as if they had 64 or 128 rows.
+  return forced.schedule == 0 ? mean_rows(shape) >= 96 : forced.schedule == unswapped_schedule;
 }
 
 GemmConfig choose_config(const GemmShape& shape, const TileTable& table, bool starts_early,
@@ -210,8 +207,7 @@ GemmConfig choose_config(const GemmShape& shape, const TileTable& table, bool st
                                     : 8 / tile_blocks),
       .blocks = static_cast<int>(std::min(row_tiles * across, most_blocks)) * tile_blocks,
       .box_rows = is_wide && width % 32 == 0 ? 32 : (width == 8 || busy_rows(shape) <= 16 ? 8 : 16),
-      .lag = is_wide ? choose_lag(shape, stages, forced) : 0,
-      .claims_tiles = row_tiles * across > 2 * most_blocks,
+      .claims_tiles = row_tiles * across > (is_wide ? 1 : 2) * most_blocks,
       .weights_read_once = one_tile_each,
       .shared = shared};
 }

@@ -29,7 +29,6 @@ struct GemmConfig {
   int band;
   int blocks;
   int box_rows;
-  int lag;
   bool claims_tiles;
   bool weights_read_once;
   SharedLayout shared;
@@ -42,6 +41,9 @@ struct Product {
 
 /// Fills in how `table` cuts rows into tiles, for products that share it.
 void choose_tiles(TileTable& table, std::initializer_list<Product> products);
+
+/// Whether tokens had better be copied into packed rows first, than gathered by the product.
+bool gains_from_packed_rows(const GemmShape& shape);
 
 bool runs_unswapped(const Product& product, const TileTable& table);
 

@@ -30,14 +30,15 @@ class Epilogue {
                (tile.channel_tile * params.warpgroups + warpgroup) * panels,
                tile.first_row,
                tile.rows},
-        lane_factor_(epilogue_.alpha) {
-    if (epilogue_.reads_channels) fetch_channel(tile.expert);
+        expert_(tile.expert) {
+    if constexpr (has_spare_registers) fetch_channel();
     fetch_tokens();
   }
 
   template <class Totals>
   TURNOUT_DEVICE void run(const Totals& totals) {
     ptx::pin(place_.thread);  // Or addresses are worked out early, and held through the main loop.
+    if constexpr (!has_spare_registers) fetch_channel();
     finish_token_scales();
 #pragma unroll
     for (int i = 0; i < panels * 2; ++i) {
@@ -60,6 +61,8 @@ class Epilogue {
   using Storage = EpilogueStorage<Schedule>;
   static constexpr int panels = Schedule::panels;
   static constexpr int count = panels * panel_values;
+  static constexpr bool has_spare_registers =
+      panels == 1 || !Policy::in_registers || Policy::promote_steps == 0;
   static constexpr bool is_f16 = tile::same_type<Element, tile::f16>;
   static constexpr bool integer_sums =
       tile::same_type<Element, tile::s8> && Policy::promote_steps == 0;
@@ -77,7 +80,9 @@ class Epilogue {
   }
 
   /// A warp has 16 rows of each panel, so each lane fetches one row's factor and bias.
-  TURNOUT_DEVICE void fetch_channel(int expert) {
+  TURNOUT_DEVICE void fetch_channel() {
+    lane_factor_ = epilogue_.alpha;
+    if (!epilogue_.reads_channels) return;
     const WeightLayout& layout = params_.weights.layout;
     const uint32_t lane = place_.thread % 32;
     const int row =
@@ -85,13 +90,13 @@ class Epilogue {
         static_cast<int>(lane / 16 % panels * panel_rows + place_.thread / 32 * 16 + lane % 16);
     if (Policy::has_factors && layout.factor_offset != 0 && row < layout.panels * panel_rows) {
       lane_factor_ =
-          *reinterpret_cast<const float*>(params_.weights.data + layout.factor_at(expert, row));
+          *reinterpret_cast<const float*>(params_.weights.data + layout.factor_at(expert_, row));
     }
     if (!epilogue_.bias.present() && !epilogue_.gate_bias.present()) return;
     const RowOrigin origin = row_origin(row, epilogue_.gated);
     const Matrix& bias = origin.is_gate ? epilogue_.gate_bias : epilogue_.bias;
     if (bias.present() && origin.channel < epilogue_.channels) {
-      lane_bias_ = bias.real(expert, origin.channel);
+      lane_bias_ = bias.real(expert_, origin.channel);
     }
   }
 
@@ -254,7 +259,8 @@ class Epilogue {
   const GemmParams& params_;
   const EpilogueParams& epilogue_;
   TilePlace place_;
-  float lane_factor_;
+  int expert_;
+  float lane_factor_ = 0.0F;
   float lane_bias_ = 0.0F;
   float factor_[panels * 2];
   float bias_[panels * 2];

@@ -18,7 +18,7 @@ TURNOUT_DEVICE void multiply_tiles(const GemmParams& params, tile::SharedAddress
   const int warpgroup = warp / 4;
   const int thread = static_cast<int>(threadIdx.x % tile::warpgroup_threads);
   const WeightLayout& layout = params.weights.layout;
-  Stages<Policy, Schedule> stages(params, base, warpgroup);
+  Stages<Policy, Schedule> stages(params, base);
   Mainloop<Policy, Schedule> mainloop(params, base, stages, warpgroup, thread);
   // Left undefined, the columns that a narrow tile skips make the compiler serialize wgmma.
   typename Mainloop<Policy, Schedule>::Totals totals = {};
@@ -26,7 +26,7 @@ TURNOUT_DEVICE void multiply_tiles(const GemmParams& params, tile::SharedAddress
   for (Tile tile; queue.take(tile);) {
     Epilogue<Policy, Schedule> epilogue(params, base, tile, warpgroup, thread);
     const int first_panel = (tile.channel_tile * params.warpgroups + warpgroup) * Schedule::panels;
-    if (Schedule::panels > 1 && ptx::shuffle(first_panel, 0) >= layout.panels) {
+    if (Schedule::panels > 1 && first_panel >= layout.panels) {
       mainloop.skip(totals);
     } else {
       mainloop.run(totals, tile.rows);
@@ -40,11 +40,11 @@ template <class Policy>
 TURNOUT_DEVICE void multiply_unswapped_tiles(const GemmParams& params, tile::SharedAddress base,
                                              int warp) {
   const WeightLayout& layout = params.weights.layout;
-  Stages<Policy, Unswapped> stages(params, base, warp / 4);
-  UnswappedMainloop<Policy> mainloop(params, base, stages, warp / 4);
+  Stages<Policy, Unswapped> stages(params, base);
+  UnswappedMainloop<Policy> mainloop(params, base, stages, warp);
   TileQueue queue(params, base);
   for (Tile tile; queue.take(tile);) {
-    const int panels = layout.panels - ptx::shuffle(tile.channel_tile, 0) * Unswapped::tile_panels;
+    const int panels = layout.panels - tile.channel_tile * Unswapped::tile_panels;
     UnswappedEpilogue<Policy> epilogue(params, base, tile, warp);
     typename UnswappedMainloop<Policy>::Totals totals = {};
     if (tile.rows <= warp / 4 * 64) {
@@ -75,7 +75,6 @@ __global__ void __launch_bounds__(max_threads<Schedule>, 1)
     const int token_warps = threads_copy_tokens<Policy>(params) ? Schedule::token_warps : 1;
     TileQueue(params, base).initialize(thread % 32, params.warpgroups * 4 + token_warps);
   }
-  if (thread == 64) Stagger(params, base, 0).initialize();
   if (loader_warp == 1 && params.tokens.gather == nullptr) {
     ptx::prefetch_tensor_map(&params.token_map);
   }

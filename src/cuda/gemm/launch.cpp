@@ -105,8 +105,7 @@ void run_gemm(const GemmJob& job, cudaStream_t stream) {
                 .band = config.band},
       .epilogue = complete_epilogue(job),
       .shared = config.shared,
-      .warpgroups = config.warpgroups,
-      .lag = config.lag};
+      .warpgroups = config.warpgroups};
   if (job.tokens.gather == nullptr) {
     params.token_map = map_rows(global.data, job.tokens.row_count, global.row_bytes,
                                 global.stride_bytes, config.box_rows);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/gemm/params.h"
+#include "cuda/gemm/schedule.h"
 #include "cuda/gemm/tile_queue.cuh"
 #include "turnout/tile/global_tile.h"
 #include "turnout/tile/ptx/copy.h"
@@ -31,6 +32,9 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
                                  tile::Ring ring, bool paired) {
   const WeightLayout& layout = params.weights.layout;
   const int tile_panels = params.warpgroups * Schedule::panels;
+  // Unswapped tiles take panels in twos, without the first one's scales between them.
+  constexpr bool twins = tile::same_type<Schedule, Unswapped>;
+  const int scale_bytes = layout.block.bytes - code_bytes;
   const int64_t panel_bytes = layout.block_at(0, 1, 0);
   // Late, so that work goes to whoever is free, but with the ring full to hide the claim's latency.
   const int claim_block = min(max(layout.blocks - 3, params.shared.stages - 1), layout.blocks - 1);
@@ -47,18 +51,22 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
       if (block == ask_block) queue.ask();
       ring.wait_until_empty();
       if (ptx::elect_one()) {
-        ptx::mbarrier_arrive_expect(ring.full(), panels * layout.block.bytes);
+        ptx::mbarrier_arrive_expect(
+            ring.full(), panels * layout.block.bytes - (twins ? panels / 2 : 0) * scale_bytes);
         const tile::SharedAddress stage = base + params.shared.weights.at(ring.stage());
 #pragma unroll 1
         for (int panel = paired ? static_cast<int>(blockIdx.x % 2) : 0; panel < panels;
              panel += paired ? 2 : 1) {
-          const tile::SharedAddress to = stage + panel * params.shared.panel_stride;
+          const tile::SharedAddress to =
+              stage + (twins ? panel / 2 * 2 * params.shared.panel_stride + panel % 2 * code_bytes
+                             : panel * params.shared.panel_stride);
+          const int bytes =
+              twins && panel % 2 == 0 && panel + 1 < panels ? code_bytes : layout.block.bytes;
           const uint8_t* from = params.weights.data + source + panel * panel_bytes;
           if (paired) {
-            ptx::bulk_copy_to_pair(to, from, layout.block.bytes, ring.full(),
-                                   params.weights.eviction);
+            ptx::bulk_copy_to_pair(to, from, bytes, ring.full(), params.weights.eviction);
           } else {
-            ptx::bulk_copy(to, from, layout.block.bytes, ring.full(), params.weights.eviction);
+            ptx::bulk_copy(to, from, bytes, ring.full(), params.weights.eviction);
           }
         }
       }

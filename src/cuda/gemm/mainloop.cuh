@@ -35,6 +35,9 @@ class Mainloop {
     }
     if constexpr (Policy::promote_steps != 0 && Width > 128) {
       run_promoted_in_parts<Width>(totals);
+    } else if constexpr (Policy::promote_steps != 0 && !Policy::in_registers &&
+                         !Policy::has_block_scales) {
+      run_promoted_blocks<Width>(totals);
     } else if constexpr (Policy::promote_steps != 0) {
       run_promoted<Width>(totals);
     } else if constexpr (Policy::in_registers) {
@@ -58,12 +61,6 @@ class Mainloop {
   using Operands = Operand[Policy::promote_steps > 0 ? Policy::promote_steps : 1];
   static constexpr int panels = Schedule::panels;
   static constexpr int steps = Policy::slabs * tile::slab_steps;
-
-  TURNOUT_DEVICE void wait_for_stage(int block) const {
-    ring_.wait_for_block(block);
-    // Gathered rows were written through the generic proxy, and wgmma reads through the other.
-    if (params_.tokens.gather != nullptr) ptx::fence_proxy_async();
-  }
 
   TURNOUT_DEVICE Block block_of(int panel) const {
     const int offset = params_.shared.weights.at(ring_.stage()) +
@@ -90,7 +87,7 @@ class Mainloop {
   TURNOUT_DEVICE void run_in_place(Totals& totals) {
 #pragma unroll 1
     for (int block = 0; block < params_.weights.layout.blocks; ++block) {
-      wait_for_stage(block);
+      ring_.wait_for_stage();
       ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < steps * panels; ++i) {
@@ -115,7 +112,7 @@ class Mainloop {
     constexpr int batches = steps / batch_steps;
     tile::Fragment<Element> fragments[2][batch_steps * panels];
     Block blocks[panels];
-    open_stage(blocks, 0);
+    open_stage(blocks);
     unpack(fragments[0], blocks, 0);
 #pragma unroll 1
     for (int block = 0;;) {
@@ -129,15 +126,15 @@ class Mainloop {
       ring_.advance();
       ptx::wgmma_wait<1>();
       if (++block == params_.weights.layout.blocks) break;
-      open_stage(blocks, block);
+      open_stage(blocks);
       unpack(fragments[0], blocks, 0);
       finish<Width>(totals);
     }
     finish<Width>(totals);
   }
 
-  TURNOUT_DEVICE void open_stage(Block (&blocks)[panels], int block) const {
-    wait_for_stage(block);
+  TURNOUT_DEVICE void open_stage(Block (&blocks)[panels]) const {
+    ring_.wait_for_stage();
 #pragma unroll
     for (int panel = 0; panel < panels; ++panel) blocks[panel] = block_of(panel);
   }
@@ -174,10 +171,11 @@ class Mainloop {
 #pragma unroll
     for (auto& panel : totals) tile::zero(panel);
     for (int index = 0; index < params_.weights.layout.blocks; ++index) {
-      wait_for_stage(index);
+      ring_.wait_for_stage();
       tile::FloatPair early_scales[Width / 8 < 8 ? Width / 8 : 8];
 #pragma unroll
       for (int panel = 0; panel < panels; ++panel) {
+        if constexpr (Policy::in_registers && Width == 128) ptx::pin(thread_);  // As below.
         const Block block = block_of(panel);
 #pragma unroll 1
         for (int step = 0; step < steps; step += Policy::promote_steps) {
@@ -195,6 +193,47 @@ class Mainloop {
     }
   }
 
+  /// The same where a block is one group. Two warpgroups only just hide each other's additions, so
+  /// the next stage is awaited while this one's last wgmma runs.
+  template <int Width>
+  TURNOUT_DEVICE void run_promoted_blocks(Totals& totals) {
+    tile::SumTile<typename Element::Sum, Width> partial = {};
+#pragma unroll
+    for (auto& panel : totals) tile::zero(panel);
+    ring_.wait_for_stage();
+#pragma unroll 1
+    for (int left = params_.weights.layout.blocks; left > 0; --left) {
+#pragma unroll
+      for (int panel = 0; panel < panels; ++panel) {
+        const Block block = block_of(panel);
+        Operands operands;
+        unpack_group(operands, block, 0);
+        multiply_group(partial, operands, 0, 0);
+        const tile::FloatPair scales = block.scale(0);
+        if (panel == panels - 1) {
+          ring_.advance();
+          if (left > 1) ring_.wait_for_stage();
+        }
+        ptx::wgmma_wait<0>();
+        if (panel == panels - 1) ring_.release_previous();
+        add_scaled(totals[panel], 0, partial, scales);
+      }
+    }
+  }
+
+  template <class Sum, int Width>
+  static TURNOUT_DEVICE void add_scaled(tile::SumTile<float, Schedule::max_width>& total,
+                                        int first_token, tile::SumTile<Sum, Width>& partial,
+                                        tile::FloatPair scales) {
+    tile::pin<Width>(partial);
+#pragma unroll
+    for (int i = 0; i < Width / 2; ++i) {
+      float& sum = total.value[first_token / 2 + i];
+      sum = fmaf(static_cast<float>(partial.value[i]), i % 4 < 2 ? scales.low : scales.high, sum);
+      ptx::pin(sum);
+    }
+  }
+
   /// Past 128 tokens, totals leave no room for a whole second set of sums. So the tokens go in
   /// three parts, each added while the next is multiplied.
   template <int Width>
@@ -206,9 +245,10 @@ class Mainloop {
     for (auto& panel : totals) tile::zero(panel);
 #pragma unroll 1
     for (int index = 0; index < params_.weights.layout.blocks; ++index) {
-      wait_for_stage(index);
+      ring_.wait_for_stage();
 #pragma unroll
       for (int panel = 0; panel < panels; ++panel) {
+        ptx::pin(thread_);  // Or the block's addresses take registers throughout.
         const Block block = block_of(panel);
         Operands operands;
         unpack_group(operands, block, 0);
@@ -218,15 +258,7 @@ class Mainloop {
         for (int part = 0; part < 3; ++part) {
           if (part < 2) multiply_group(partials[1 - part], operands, 0, (part + 1) * part_width);
           part < 2 ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
-          auto& partial = partials[part % 2];
-          tile::pin<part_width>(partial);
-#pragma unroll
-          for (int i = 0; i < part_width / 2; ++i) {
-            float& sum = totals[panel].value[part * part_width / 2 + i];
-            sum = fmaf(static_cast<float>(partial.value[i]), i % 4 < 2 ? scales.low : scales.high,
-                       sum);
-            ptx::pin(sum);
-          }
+          add_scaled(totals[panel], part * part_width, partials[part % 2], scales);
         }
       }
       ring_.advance();

@@ -104,7 +104,6 @@ struct SharedLayout {
   int32_t inbox = 0;  ///< The numbers that a pair's first block has claimed, each with a barrier.
   int32_t queue = 0;  ///< Tiles, then their barriers.
   int32_t barriers = 0;
-  int32_t handover = 0;  ///< The barrier of a Stagger.
   int32_t bytes = 0;
 };
 
@@ -116,7 +115,6 @@ struct GemmParams {
   EpilogueParams epilogue = {};
   SharedLayout shared = {};
   int32_t warpgroups = 0;  ///< Of math. The loader warps follow them.
-  int32_t lag = 0;         ///< Blocks, for a Stagger.
 };
 
 }  // namespace turnout::cuda

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <type_traits>
 
 namespace turnout::cuda {
 
@@ -29,7 +28,7 @@ struct Wide {
   static constexpr bool moves_registers = true;
 };
 
-/// As Wide, for FP8 weights and activations: each warpgroup has half the tokens, and every panel.
+/// As Wide, for FP8 with block scales: each warpgroup has half the tokens, and every panel.
 struct Unswapped : Wide<128> {
   static constexpr int min_width = max_width;
   static constexpr int tile_panels = panels * max_warpgroups;
@@ -43,11 +42,6 @@ inline constexpr int max_threads = Schedule::max_warpgroups * 128 +
 /// gain.
 template <class Policy, class Schedule>
 inline constexpr bool may_pair = Schedule::panels > 1 && !Policy::in_registers;
-
-/// Whether one warpgroup alone can keep the tensor cores busy, as a Stagger needs.
-template <class Policy, class Schedule>
-inline constexpr bool may_stagger = Schedule::panels > 1 && (Policy::promote_steps == 0 ||
-                                                             std::is_same_v<Schedule, Unswapped>);
 
 inline constexpr int chunk_tokens = 16;  ///< What the epilogue handles at once.
 
@@ -64,8 +58,6 @@ struct EpilogueStorage {
 /// A math warp's shared memory in the Unswapped schedule.
 struct UnswappedStorage {
   uint8_t staging[16 * 128];  ///< A SwizzledTile of its tokens.
-  float factor[Unswapped::tile_panels * 64];
-  float token_scale[16];
   float route_weight[16];
 };
 

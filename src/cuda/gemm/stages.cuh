@@ -3,23 +3,23 @@
 
 #include "cuda/gemm/params.h"
 #include "cuda/gemm/schedule.h"
-#include "cuda/gemm/stagger.cuh"
 #include "turnout/tile/ptx/cluster.h"
 #include "turnout/tile/ring.h"
 
 namespace turnout::cuda {
 
+namespace ptx = tile::ptx;
+
 template <class Policy, class Schedule>
 class Stages : public tile::Ring {
  public:
-  TURNOUT_DEVICE Stages(const GemmParams& params, tile::SharedAddress base, int warpgroup)
-      : tile::Ring(base + params.shared.barriers, params.shared.stages),
-        params_(params),
-        stagger_(params, base, warpgroup) {}
+  TURNOUT_DEVICE Stages(const GemmParams& params, tile::SharedAddress base)
+      : tile::Ring(base + params.shared.barriers, params.shared.stages), params_(params) {}
 
-  TURNOUT_DEVICE void wait_for_block(int block) {
-    if constexpr (may_stagger<Policy, Schedule>) stagger_.before(block);
+  TURNOUT_DEVICE void wait_for_stage() const {
     wait_until_full();
+    // Gathered rows were written through the generic proxy, and wgmma reads through the other.
+    if (params_.tokens.gather != nullptr) ptx::fence_proxy_async();
   }
 
   /// In a pair, either block's loader fills the stage of both.
@@ -37,7 +37,7 @@ class Stages : public tile::Ring {
   TURNOUT_DEVICE void skip_tile() {
 #pragma unroll 1
     for (int block = 0; block < params_.weights.layout.blocks; ++block) {
-      wait_for_block(block);
+      wait_until_full();
       advance();
       release_previous();
     }
@@ -45,7 +45,6 @@ class Stages : public tile::Ring {
 
  private:
   const GemmParams& params_;
-  Stagger stagger_;
 };
 
 }  // namespace turnout::cuda

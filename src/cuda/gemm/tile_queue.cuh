@@ -89,9 +89,10 @@ class TileQueue {
   /// Any other warp. False past the block's last tile.
   TURNOUT_DEVICE bool take(Tile& tile) {
     ring_.wait_until_full();
-    tile = slot();
-    // The shuffle tells the compiler that the warp agrees on the width.
-    tile.rows = ptx::shuffle(tile.rows, 0);
+    // Shuffles tell the compiler that the warp agrees, so the tile may live in uniform registers.
+    const Tile own = slot();
+    tile = {ptx::shuffle(own.expert, 0), ptx::shuffle(own.first_row, 0), ptx::shuffle(own.rows, 0),
+            ptx::shuffle(own.channel_tile, 0)};
     ring_.advance();
     ring_.release_previous();
     return tile.rows != 0;

@@ -25,35 +25,24 @@ class UnswappedEpilogue {
         first_row_(tile.first_row + warp * tokens),
         rows_(tile.rows - warp * tokens),
         channel_tile_(tile.channel_tile) {
-    if constexpr (Policy::has_factors) fetch_factors(tile.expert);
-    const int token = static_cast<int>(lane_);
-    if (token >= min(rows_, tokens)) return;
-    const int row = first_row_ + token;
-    if (has_token_scales()) {
-      const int source = params.tokens.gather != nullptr ? params.tokens.gather[row] : row;
-      ptx::cp_async_4(storage_ + offsetof(Storage, token_scale) + token * 4,
-                      &params.tokens.scales.template at<float>(source, 0));
-    }
-    if (epilogue_.route_weights != nullptr) {
-      ptx::cp_async_4(storage_ + offsetof(Storage, route_weight) + token * 4,
-                      epilogue_.route_weights + row);
+    if (epilogue_.route_weights != nullptr && static_cast<int>(lane_) < min(rows_, tokens)) {
+      ptx::cp_async_4(storage_ + offsetof(Storage, route_weight) + lane_ * 4,
+                      epilogue_.route_weights + first_row_ + lane_);
     }
   }
 
   TURNOUT_DEVICE void run(const Totals& totals) {
     ptx::pin(lane_);  // Or addresses are worked out early, and held through the main loop.
-    ptx::cp_async_wait_all();
-    ptx::warp_sync();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t token = lane_ / 4 + half * 8;
-      scale_[half] = has_token_scales() ? storage().token_scale[token] : 1.0F;
-      if (epilogue_.route_weights != nullptr) scale_[half] *= storage().route_weight[token];
+    if (epilogue_.route_weights != nullptr) {
+      ptx::cp_async_wait_all();
+      ptx::warp_sync();
+      scale_[0] = storage().route_weight[lane_ / 4];
+      scale_[1] = storage().route_weight[lane_ / 4 + 8];
     }
     if (epilogue_.finish == Finish::linear) return store_linear(totals);
     Pairs pairs;
     activate(pairs, totals);
-    if (Policy::has_block_scales && epilogue_.out_scales.present()) return store_codes(pairs);
+    if (epilogue_.out_scales.present()) return store_codes(pairs);
     store_pairs(pairs);
   }
 
@@ -67,31 +56,10 @@ class UnswappedEpilogue {
 
   TURNOUT_DEVICE Storage& storage() const { return *ptx::shared_pointer<Storage>(storage_); }
 
-  TURNOUT_DEVICE bool has_token_scales() const {
-    return !Policy::has_block_scales && params_.tokens.scales.present();
-  }
-
-  TURNOUT_DEVICE void fetch_factors(int expert) const {
-    const WeightLayout& layout = params_.weights.layout;
-#pragma unroll
-    for (int first = 0; first < panels * panel_rows; first += 4 * tile::warp_threads) {
-      const int place = first + static_cast<int>(lane_) * 4;
-      const int row = channel_tile_ * panels * panel_rows + place;
-      if (row >= layout.panels * panel_rows) break;
-      ptx::cp_async_16(storage_ + offsetof(Storage, factor) + place * 4,
-                       params_.weights.data + layout.factor_at(expert, row), 16);
-    }
-  }
-
   /// This thread's two values of one token in `group` of the tile's 32.
   TURNOUT_DEVICE tile::FloatPair results(const Totals& totals, int group, int half) const {
-    tile::FloatPair factors = {1.0F, 1.0F};
-    if constexpr (Policy::has_factors) {
-      factors = reinterpret_cast<const tile::FloatPair*>(storage().factor)[group * 4 + lane_ % 4];
-    }
-    const float* sums = totals[group / groups].value + group % groups * 4 + half * 2;
-    return {fmaf(sums[0] * factors.low, scale_[half], 0.0F),
-            fmaf(sums[1] * factors.high, scale_[half], 0.0F)};
+    const float* sums = totals[group / (2 * groups)].value + group % (2 * groups) * 4 + half * 2;
+    return {fmaf(sums[0], scale_[half], 0.0F), fmaf(sums[1], scale_[half], 0.0F)};
   }
 
   /// `byte` of this thread's token's 128 in the staging.
@@ -162,15 +130,19 @@ class UnswappedEpilogue {
     }
   }
 
-  /// As convert_rows.cuh would do it next. Channels past the last are zero.
+  /// As convert_rows.cuh would do it next. A missing panel's results are garbage.
   TURNOUT_DEVICE void store_codes(const Pairs& pairs) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float largest = 0.0F;
 #pragma unroll
-      for (const auto& group : pairs) {
-        const tile::FloatPair pair = ptx::widen_pair<tile::bf16>(group[half]);
-        largest = ptx::max_nan(ptx::max_nan(largest, fabsf(pair.low)), fabsf(pair.high));
+      for (int panel = 0; panel < panels; ++panel) {
+        if (channel_tile_ * panels + panel >= params_.weights.layout.panels) break;
+#pragma unroll
+        for (int group = panel * groups / 2; group < (panel + 1) * groups / 2; ++group) {
+          const tile::FloatPair pair = ptx::widen_pair<tile::bf16>(pairs[group][half]);
+          largest = ptx::max_nan(ptx::max_nan(largest, fabsf(pair.low)), fabsf(pair.high));
+        }
       }
 #pragma unroll
       for (const uint32_t bit : {1, 2}) {
@@ -199,7 +171,7 @@ class UnswappedEpilogue {
   int first_row_;
   int rows_;  ///< From this warp's first on.
   int channel_tile_;
-  float scale_[2];
+  float scale_[2] = {1.0F, 1.0F};
 };
 
 }  // namespace turnout::cuda

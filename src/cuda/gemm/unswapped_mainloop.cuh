@@ -1,4 +1,4 @@
-// The main loop of large FP8 tiles, with tokens on wgmma's 64-row side.
+// The main loop of large FP8 tiles with block scales, with tokens on wgmma's 64-row side.
 //
 // FP8 sums are added to FP32 totals after every block. While wgmma runs, the registers have room
 // for about one other instruction in four cycles, which those additions fill. With swapped operands
@@ -8,113 +8,106 @@
 
 #include "cuda/gemm/schedule.h"
 #include "cuda/gemm/stages.cuh"
-#include "turnout/tile/ptx/fragment.h"
+#include "cuda/panel_tile.h"
 #include "turnout/tile/ptx/shared.h"
 #include "turnout/tile/register_tile.h"
 #include "turnout/tile/shared_tile.h"
 
 namespace turnout::cuda {
 
-using PanelSums = tile::SumTile<float, panel_rows>;
+/// Two panels lie back to back, as one operand. They share a pair of scales, which follows them.
+inline constexpr int twin_rows = 2 * panel_rows;
+using TwinSums = tile::SumTile<float, twin_rows>;
 
 template <class Policy>
 class UnswappedMainloop {
  public:
-  using Totals = PanelSums[Unswapped::tile_panels];
+  using Totals = TwinSums[Unswapped::tile_panels / 2];
 
   TURNOUT_DEVICE UnswappedMainloop(const GemmParams& params, tile::SharedAddress base,
-                                   Stages<Policy, Unswapped>& stages, int warpgroup)
-      : params_(params), base_(base), stages_(stages) {
-    const int lane = static_cast<int>(threadIdx.x % tile::warp_threads);
-    const int first = warpgroup * 64 + static_cast<int>(threadIdx.x / tile::warp_threads % 4) * 16;
-    fragment_offset_ = tile::SwizzledTile<void>::offset(first + lane % 16, lane / 16 * 16);
-    scale_offset_ = (first + lane / 4) * 4;
-  }
+                                   Stages<Policy, Unswapped>& stages, int warp)
+      : params_(params),
+        base_(base),
+        stages_(stages),
+        warpgroup_(warp / 4),
+        token_(warp * 16 + static_cast<int>(threadIdx.x % tile::warp_threads / 4)) {}
 
-  /// Adds to the first `panels` totals.
-  template <int Panels = 1>
+  /// Adds to the totals of the first `panels`. An odd one's twin gets garbage.
+  template <int Twins = 1>
   TURNOUT_DEVICE void run(Totals& totals, int panels) {
-    if constexpr (Panels < Unswapped::tile_panels) {
-      if (panels > Panels) return run<Panels + 1>(totals, panels);
+    if constexpr (Twins == 1) {
+      if (panels > 2) return run<2>(totals, panels);
     }
-    PanelSums partials[2] = {};
+    TwinSums partial = {};
+    stages_.wait_for_stage();
+    // Whatever else a block needs is done while this warpgroup's own wgmma runs.
 #pragma unroll 1
-    for (int block = 0; block < params_.weights.layout.blocks; ++block) {
-      stages_.wait_for_block(block);
-      Fragments tokens;
-      load(tokens);
-      multiply(partials[0], tokens, 0);
-      const tile::FloatPair own = token_scales();
+    for (int block = params_.weights.layout.blocks; block > 0; --block) {
 #pragma unroll
-      for (int panel = 0; panel < Panels; ++panel) {
-        const tile::FloatPair channels = block_of(panel).scale(0);
-        if (panel + 1 < Panels) {
-          multiply(partials[(panel + 1) % 2], tokens, panel + 1);
-          ptx::wgmma_wait<1>();
-        } else {
-          ptx::wgmma_wait<0>();
+      for (int twin = 0; twin < Twins; ++twin) {
+        multiply(partial, twin);
+        float scales[4];
+        read_scales(scales, twin, min(panels - 2 * twin, 2));
+        if (twin == Twins - 1) {
           stages_.advance();
-          stages_.release_previous();
+          if (block > 1) stages_.wait_for_stage();
         }
-        promote(totals[panel], partials[panel % 2], own, channels);
+        ptx::wgmma_wait<0>();
+        if (twin == Twins - 1) stages_.release_previous();
+        promote(totals[twin], partial, scales);
       }
     }
   }
 
  private:
   using Element = typename Policy::Element;
-  using Fragments = tile::Fragment<Element>[tile::slab_steps];
 
-  TURNOUT_DEVICE typename Policy::Block block_of(int panel) const {
-    return {
-        base_ + params_.shared.weights.at(stages_.stage()) + panel * params_.shared.panel_stride,
-        params_.weights.groups, 0};
+  TURNOUT_DEVICE int twin_offset(int twin) const {
+    return params_.shared.weights.at(stages_.stage()) + twin * 2 * params_.shared.panel_stride;
   }
 
-  TURNOUT_DEVICE void load(Fragments& tokens) const {
-    const tile::SharedAddress first =
-        base_ + params_.shared.tokens.at(stages_.stage()) + fragment_offset_;
-#pragma unroll
-    for (int step = 0; step < tile::slab_steps; ++step) {
-      tokens[step].registers = ptx::load_matrices(first ^ step * tile::step_bytes);
-    }
-  }
-
-  TURNOUT_DEVICE tile::FloatPair token_scales() const {
-    if constexpr (!Policy::has_block_scales) return {1.0F, 1.0F};
-    const auto* scales = ptx::shared_pointer<const float>(
-        base_ + params_.shared.block_scales.at(stages_.stage()) + scale_offset_);
-    return {scales[0], scales[8]};
-  }
-
-  TURNOUT_DEVICE void multiply(PanelSums& partial, const Fragments& tokens, int panel) const {
-    const typename Policy::Block block = block_of(panel);
-    tile::pin<panel_rows>(partial);
+  TURNOUT_DEVICE void multiply(TwinSums& partial, int twin) const {
+    const tile::SwizzledTile<Element> tokens{within_block(base_) +
+                                             params_.shared.tokens.at(stages_.stage()) +
+                                             warpgroup_ * 64 * tile::slab_bytes};
+    const PanelTile<Element> weights{within_block(base_) + twin_offset(twin)};
+    tile::pin<twin_rows>(partial);
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < tile::slab_steps; ++step) {
-      tile::warpgroup::multiply<panel_rows>(partial, tokens[step], block.operand(step), step > 0);
+      tile::warpgroup::multiply<twin_rows>(partial, tokens.step(step), weights.step(step),
+                                           step > 0);
     }
     ptx::wgmma_commit();
   }
 
-  static TURNOUT_DEVICE void promote(PanelSums& total, PanelSums& partial, tile::FloatPair tokens,
-                                     tile::FloatPair channels) {
-    tile::pin<panel_rows>(partial);
+  /// [gate or up][token half]
+  TURNOUT_DEVICE void read_scales(float (&scales)[4], int twin, int panels) const {
+    const auto* tokens = ptx::shared_pointer<const float>(
+        base_ + params_.shared.block_scales.at(stages_.stage()) + token_ * 4);
+    const auto channels = *ptx::shared_pointer<const tile::FloatPair>(base_ + twin_offset(twin) +
+                                                                      panels * code_bytes);
 #pragma unroll
-    for (int i = 0; i < PanelSums::count; ++i) {
-      const float scale = (i / 4 % 2 == 0 ? channels.low : channels.high) *
-                          (i / 2 % 2 == 0 ? tokens.low : tokens.high);
-      total.value[i] = fmaf(partial.value[i], scale, total.value[i]);
+    for (int i = 0; i < 4; ++i)
+      scales[i] = (i < 2 ? channels.low : channels.high) * tokens[i % 2 * 8];
+#pragma unroll
+    for (float& scale : scales) ptx::pin(scale);
+  }
+
+  static TURNOUT_DEVICE void promote(TwinSums& total, TwinSums& partial, const float (&scales)[4]) {
+    tile::pin<twin_rows>(partial);
+#pragma unroll
+    for (int i = 0; i < TwinSums::count; ++i) {
+      total.value[i] = fmaf(partial.value[i], scales[i / 2 % 4], total.value[i]);
     }
-    tile::pin<panel_rows>(total);
+    tile::pin<twin_rows>(total);
   }
 
   const GemmParams& params_;
   tile::SharedAddress base_;
   Stages<Policy, Unswapped>& stages_;
-  int fragment_offset_;
-  int scale_offset_;
+  int warpgroup_;
+  int token_;  ///< The first of this thread's two.
 };
 
 }  // namespace turnout::cuda

@@ -91,7 +91,6 @@ struct Warp {
   PerLane<uint32_t> operands = {};
   PerLane<uint32_t> results = {};
   PerLane<tile::Quad> matrices = {};
-  PerLane<tile::Quad> loaded = {};
 
   std::deque<Product> products;
   uint64_t products_done = 0;

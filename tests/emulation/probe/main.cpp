@@ -51,7 +51,6 @@ int main() {
     probe_warp();
     probe_barriers();
     probe_flags();
-    probe_fragments();
     probe_clusters();
     probe_copies();
     probe_wgmma();

@@ -78,7 +78,6 @@ void probe_arithmetic();
 void probe_warp();
 void probe_barriers();
 void probe_flags();
-void probe_fragments();
 void probe_clusters();
 void probe_copies();
 void probe_wgmma();
