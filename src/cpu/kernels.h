@@ -13,6 +13,15 @@ namespace turnout::cpu {
 
 inline constexpr int largest_block_rows = 192;
 
+/// What a thread touches right after a tile. Another core may hold it, so it is prefetched.
+struct Upcoming {
+  std::byte* const* targets = nullptr;  ///< [row]. The results go `target_offset` bytes further.
+  int64_t target_offset = 0;
+  int target_bytes = 0;
+  const std::byte* rows = nullptr;  ///< Of the next tile, if they are others and lie together.
+  int64_t row_lines = 0;
+};
+
 /// One panel of weights, and the staged rows that multiply it.
 struct Tile {
   const Product* product = nullptr;
@@ -23,6 +32,7 @@ struct Tile {
   /// [row, 64], aligned to a line. For int8 weights and operands they are int32.
   float* sums = nullptr;
   bool prefetches_into_l1 = false;
+  Upcoming upcoming = {};
 };
 
 /// How a tile's sums become outputs.
@@ -32,8 +42,8 @@ struct Epilogue {
   Span gate_bias = {};
   const Activation* activation = nullptr;
   float alpha = 1.0F;                   ///< For int8 targets.
-  std::byte* const* targets = nullptr;  ///< [row], the address of output 0
-  float* dense = nullptr;               ///< In place of `targets`, with no activation: [row, 64].
+  std::byte* const* targets = nullptr;  ///< [row], the address of output `first_target`
+  int64_t first_target = 0;
   DType dtype = DType::float32;
   int64_t stride = 1;
 };

@@ -1,9 +1,10 @@
 // The MoE layer, in one parallel region:
 //
-//     route and stage the tokens | sort | up, activation, stage | down | combine, down | combine
+//     route and stage the tokens | sort | up, activation, stage, down | combine, down | combine
 //
-// A bar is a barrier. The down projection goes band by band of its outputs, so that the routes'
-// FP32 outputs are still in cache when they are combined, and the workspace stays small.
+// A bar is a barrier. A block of rows goes down as soon as it is staged. The down projection goes
+// band by band of its outputs, so that the routes' FP32 outputs are still in cache when they are
+// combined, and the workspace stays small.
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
@@ -18,6 +19,11 @@
 
 namespace turnout::cpu {
 namespace {
+
+/// A float32 `out` only leaves out the last rounding. Its workspace is large enough for any `x`.
+DType arithmetic_type_of(const LayerCall& call) {
+  return call.options.x_scales.present() ? call.out.dtype : call.x.dtype;
+}
 
 /// The type between the projections. Float16 could overflow there, so it becomes float32.
 DType hidden_type_of(const Experts& experts, DType dtype) {
@@ -50,7 +56,6 @@ struct Buffers {
     ids = cutter.take<int32_t>(routes);
     weights = cutter.take<float>(routes);
     row_routes = cutter.take<int32_t>(routes);
-    route_rows = cutter.take<int32_t>(routes);
     ends = cutter.take<int32_t>(count);
     blocks = cutter.take<Block>(most_blocks(routes, count));
     up_rows = cutter.take<std::byte>(input_rows * product_of(experts.up, dtype, false).row_bytes);
@@ -67,13 +72,12 @@ struct Buffers {
   int32_t* ids;          ///< [route], the local expert or -1
   float* weights;        ///< [route]
   int32_t* row_routes;   ///< [row]
-  int32_t* route_rows;   ///< [route]
   int32_t* ends;         ///< [expert]
   Block* blocks;
   std::byte* up_rows;    ///< [token] or [route], staged
   std::byte* hidden;     ///< [row, I]
   std::byte* down_rows;  ///< [row], staged
-  float* bands[2];       ///< [panel, row, 64]. One is combined while the other is filled.
+  float* bands[2];       ///< [panel, route, 64]. One is combined while the other is filled.
   size_t bytes;
 };
 
@@ -85,37 +89,53 @@ class Layer {
         tokens_(call.out.shape[0]),
         top_k_(call.routing.top_k),
         stages_routes_(experts_.up_static_scales.present() && !call.options.x_scales.present()),
-        hidden_type_(hidden_type_of(experts_, call.out.dtype)),
-        up_(set, experts_.up, call.out.dtype),
-        down_(set, experts_.down, call.out.dtype),
+        hidden_type_(hidden_type_of(experts_, arithmetic_type_of(call))),
+        up_(set, experts_.up, arithmetic_type_of(call)),
+        down_(set, experts_.down, arithmetic_type_of(call)),
         buffers_(workspace, experts_, tokens_, top_k_, call.out.dtype),
         schedule_(buffers_.blocks,
-                  std::min(block_rows_of(up_.product), block_rows_of(down_.product))) {}
+                  std::min(block_rows_of(up_.product), block_rows_of(down_.product)),
+                  {up_panels(), buffers_.band_panels, up_panels() + down_.product.weight.panels}) {}
 
   void run(const Resources& resources) {
+    // A few tokens take less time than the two barriers around sharing them.
+    const bool starts_alone = tokens_ <= 4;
+    if (starts_alone) {
+      for (int64_t token = 0; token < tokens_; ++token) prepare(token);
+      sort_routes();
+    }
     const double work = top_k_ * (up_.work(tokens_) + down_.work(tokens_));
 #pragma omp parallel num_threads(thread_count(resources, work))
-    run_thread();
-  }
-
- private:
-  void run_thread() {
-    int64_t done = 0;
+    {
+      if (!starts_alone) {
 #pragma omp for schedule(static)
-    for (int64_t token = 0; token < tokens_; ++token) prepare(token);
+        for (int64_t token = 0; token < tokens_; ++token) prepare(token);
 #pragma omp single
-    sort_routes();
-    schedule_.sweep(0, up_.product.weight.panels, done,
-                    [this](Place place, Place next) { project_up(place, next); });
-#pragma omp barrier
-    const int64_t panels = down_.product.weight.panels;
-    for (int64_t first = 0, turn = 0; first < panels; first += buffers_.band_panels, turn ^= 1) {
-      run_band(buffers_.bands[turn], first, std::min(buffers_.band_panels, panels - first), done);
+        sort_routes();
+      }
+      project();
     }
   }
 
-  void run_band(float* band, int64_t first, int64_t panels, int64_t& done) {
-    schedule_.sweep(first, panels, done, [&](Place place, Place next) {
+ private:
+  /// The schedule counts the panels of the down projection after these.
+  int64_t up_panels() const { return up_.product.weight.panels; }
+  Place in_down(Place place) const { return {place.block, place.panel - up_panels()}; }
+
+  void project() {
+    Claim claimed = schedule_.claim();
+    schedule_.work_until(up_panels(), claimed,
+                         [this](Place place, Place next) { project_up(place, next); });
+    const int64_t panels = down_.product.weight.panels;
+    for (int64_t first = 0, turn = 0; first < panels; first += buffers_.band_panels, turn ^= 1) {
+      const int64_t count = std::min(buffers_.band_panels, panels - first);
+      run_band(buffers_.bands[turn], first, count, claimed);
+    }
+  }
+
+  void run_band(float* band, int64_t first, int64_t panels, Claim& claimed) {
+    schedule_.work_until(up_panels() + first + panels, claimed, [&](Place place, Place next) {
+      place = in_down(place);
       project_down(place, next, band + (place.panel - first) * buffers_.panel_stride);
     });
 #pragma omp barrier
@@ -189,10 +209,24 @@ class Layer {
       if (row > first_row) schedule_.add(expert, first_row, row);
     }
     for (int32_t route = 0; route < routes; ++route) {
-      if (ids[route] < 0) continue;
-      const int32_t row = buffers_.route_rows[route] = ends[ids[route]]++;
-      buffers_.row_routes[row] = route;
+      if (ids[route] >= 0) buffers_.row_routes[ends[ids[route]]++] = route;
     }
+  }
+
+  /// A block's `finished_panels`, once its rows are ready for the down projection.
+  static constexpr int32_t staged = -1;
+
+  static bool is_staged(Block& block) {
+    return std::atomic_ref(block.finished_panels).load(std::memory_order_acquire) == staged;
+  }
+
+  /// The thread already has the down rows of block `held`.
+  NextTile next_tile(Place next, const Block* held) const {
+    if (next.block == nullptr) return {};
+    if (next.panel < up_panels()) return {up_.panel_at(next)};
+    const std::byte* panel = down_.panel_at(in_down(next));
+    if (next.block == held || !is_staged(*next.block)) return {panel};
+    return {panel, down_row(next.block->first_row), next.block->rows * down_.product.row_bytes};
   }
 
   void project_up(Place place, Place next) const {
@@ -207,31 +241,42 @@ class Layer {
       weights[i] = buffers_.weights[route];
     }
     // The product is linear, so a weight on its input can wait for the epilogue.
-    up_.run(place, next, rows,
+    up_.run(place, rows,
             {.row_factors = experts_.weights_on_input && !stages_routes_ ? weights : nullptr,
              .bias = row_of(experts_.up_bias, block.expert),
              .gate_bias = row_of(experts_.gate_bias, block.expert),
              .activation = &experts_.activation,
              .targets = targets,
-             .dtype = hidden_type_});
+             .dtype = hidden_type_},
+            next_tile(next, nullptr));
 
     // A row's scale needs the whole row, so the thread that finishes a block stages it.
-    if (++std::atomic_ref(block.finished_panels) < up_.product.weight.panels) return;
+    if (++std::atomic_ref(block.finished_panels) < up_panels()) return;
     const float* scale = static_scale_of(experts_.down_static_scales, block.expert);
     for (int i = 0; i < block.rows; ++i) {
       down_.kernels.stage(down_row(block.first_row + i), down_.product,
                           {.values = {targets[i], hidden_type_}, .static_scale = scale});
     }
+    std::atomic_ref(block.finished_panels).store(staged, std::memory_order_release);
   }
 
   /// `results` is the panel's part of a band.
   void project_down(Place place, Place next, float* results) const {
-    const Block& block = *place.block;
+    Block& block = *place.block;
+    // Every tile of the up projection is taken by now, by a thread that waits for nothing first.
+    wait_until([&] { return is_staged(block); });
     const std::byte* rows[largest_block_rows];
-    for (int i = 0; i < block.rows; ++i) rows[i] = down_row(block.first_row + i);
-    down_.run(place, next, rows,
+    std::byte* targets[largest_block_rows];
+    for (int i = 0; i < block.rows; ++i) {
+      const int64_t route = buffers_.row_routes[block.first_row + i];
+      rows[i] = down_row(block.first_row + i);
+      targets[i] = reinterpret_cast<std::byte*>(results + route * panel_channels);
+    }
+    down_.run(place, rows,
               {.bias = row_of(experts_.down_bias, block.expert),
-               .dense = results + int64_t{block.first_row} * panel_channels});
+               .targets = targets,
+               .first_target = place.panel * panel_channels},
+              next_tile(next, &block));
   }
 
   /// `results` is where `first_panel` starts in its band.
@@ -242,7 +287,7 @@ class Layer {
     int routes = 0;
     for (int64_t route = token * top_k_; route < (token + 1) * top_k_; ++route) {
       if (buffers_.ids[route] < 0) continue;
-      values[routes] = results + int64_t{buffers_.route_rows[route]} * panel_channels;
+      values[routes] = results + route * panel_channels;
       weights[routes++] = experts_.weights_on_input ? 1.0F : buffers_.weights[route];
     }
     Span addend = row_of(call_.options.addend, token);

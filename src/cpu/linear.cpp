@@ -32,7 +32,8 @@ class Linear {
       : call_(call),
         projection_(instruction_set(call.weight), call.weight, call.x.dtype),
         buffers_(workspace, call.x, call.weight),
-        schedule_(buffers_.blocks, block_rows_of(projection_.product)) {
+        schedule_(buffers_.blocks, block_rows_of(projection_.product),
+                  {projection_.product.weight.panels}) {
     const int64_t rows = call.x.shape[0];
     int64_t* offsets = buffers_.offsets;
     for (int64_t e = 0; e <= call.weight.spec.experts; ++e) {
@@ -50,9 +51,9 @@ class Linear {
     {
 #pragma omp for schedule(static)
       for (int64_t row = 0; row < rows; ++row) prepare(row);
-      int64_t done = 0;
-      schedule_.sweep(0, projection_.product.weight.panels, done,
-                      [this](Place place, Place next) { multiply(place, next); });
+      Claim claimed = schedule_.claim();
+      schedule_.work_until(projection_.product.weight.panels, claimed,
+                           [this](Place place, Place next) { multiply(place, next); });
     }
   }
 
@@ -84,12 +85,13 @@ class Linear {
       rows[i] = staged(block.first_row + i);
       targets[i] = row_of(call_.out, block.first_row + i).data;
     }
-    projection_.run(place, next, rows,
+    projection_.run(place, rows,
                     {.bias = row_of(call_.options.bias, block.expert),
                      .alpha = call_.alpha,
                      .targets = targets,
                      .dtype = call_.out.dtype,
-                     .stride = call_.out.strides[1]});
+                     .stride = call_.out.strides[1]},
+                    {next.block != nullptr ? projection_.panel_at(next) : nullptr});
   }
 
   const LinearCall& call_;

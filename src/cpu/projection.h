@@ -10,6 +10,13 @@
 
 namespace turnout::cpu {
 
+/// What to prefetch of the tile that a thread does next.
+struct NextTile {
+  const std::byte* panel = nullptr;
+  const std::byte* rows = nullptr;  ///< Only if they lie together, and are not this tile's.
+  int64_t row_bytes = 0;            ///< Of them all.
+};
+
 struct Projection {
   Projection(const InstructionSet& set, const PackedWeight& weight, DType x_type)
       : kernels(*set.kernels),
@@ -18,19 +25,24 @@ struct Projection {
         outputs(weight.spec.out_features) {}
 
   /// `rows` has a pointer for each row of the block.
-  void run(Place place, Place next, const std::byte* const* rows, const Epilogue& epilogue) const {
+  void run(Place place, const std::byte* const* rows, const Epilogue& epilogue,
+           const NextTile& next) const {
+    const int64_t first = place.panel * product.weight.panel_outputs();
+    const auto count =
+        static_cast<int>(std::min<int64_t>(product.weight.panel_outputs(), outputs - first));
+    const int size = epilogue.stride == 1 ? element_bytes(epilogue.dtype) : 0;
     alignas(cache_line) float sums[largest_block_rows * panel_channels];
     const Tile tile{.product = &product,
                     .panel = panel_at(place),
-                    .next_panel = panel_at(next.block != nullptr ? next : place),
+                    .next_panel = next.panel != nullptr ? next.panel : panel_at(place),
                     .rows = rows,
                     .row_count = place.block->rows,
                     .sums = sums,
-                    .prefetches_into_l1 = prefetches_into_l1};
-    const int64_t width = product.weight.panel_outputs();
-    const int64_t first = place.panel * width;
+                    .prefetches_into_l1 = prefetches_into_l1,
+                    .upcoming = {epilogue.targets, (first - epilogue.first_target) * size,
+                                 count * size, next.rows, next.row_bytes / cache_line}};
     kernels.multiply(tile);
-    kernels.finish(tile, epilogue, first, static_cast<int>(std::min(width, outputs - first)));
+    kernels.finish(tile, epilogue, first, count);
   }
 
   const std::byte* panel_at(Place place) const {

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <utility>
 
 #include "core/portable.h"
 #include "cpu/kernels.h"
@@ -40,10 +41,24 @@ struct Place {
   int64_t panel = 0;
 };
 
+/// Tiles are taken in sweeps. A sweep goes through the blocks, and through some panels of each.
+struct Sweeps {
+  int64_t first_panels = 0;  ///< Of the first sweep.
+  int64_t later_panels = 1;  ///< Of each later one, but the last may have fewer.
+  int64_t all_panels = first_panels;
+};
+
+/// Neighbouring panels of one block, which one thread has taken.
+struct Claim {
+  Place next = {};
+  int64_t end_panel = 0;
+};
+
 class Schedule {
  public:
   /// `blocks` has room for `most_blocks`.
-  Schedule(Block* blocks, int block_rows) : blocks_(blocks), block_rows_(block_rows) {}
+  Schedule(Block* blocks, int block_rows, Sweeps sweeps)
+      : blocks_(blocks), block_rows_(block_rows), sweeps_(sweeps) {}
 
   /// Cuts an expert's rows into blocks of nearly equal size. One thread calls it, before any sweep.
   void add(int64_t expert, int64_t first_row, int64_t end_row) {
@@ -56,35 +71,14 @@ class Schedule {
     }
   }
 
-  /// Calls `work(place, next)` on tiles until each block's `panels` panels from `first_panel` on
-  /// are taken. `next` is the tile that the thread will do next, for it to prefetch.
-  ///
-  /// Every thread of the team calls this, with a barrier between sweeps. `done` is the thread's own
-  /// count of the tiles in earlier sweeps, which saves a second barrier around a reset.
-  template <class Work>
-  void sweep(int64_t first_panel, int64_t panels, int64_t& done, const Work& work) {
-    Claim claimed = claim(first_panel, panels, done);
-    while (claimed.next.block != nullptr) {
-      const Place place = claimed.next;
-      if (++claimed.next.panel == claimed.end_panel) claimed = claim(first_panel, panels, done);
-      work(place, claimed.next);
-    }
-    done += count_ * panels;
-  }
-
- private:
-  /// Neighbouring panels of one block.
-  struct Claim {
-    Place next = {};
-    int64_t end_panel = 0;
-  };
-
-  /// Long claims keep a block's rows in one cache; they shrink so that threads finish together.
-  Claim claim(int64_t first_panel, int64_t panels, int64_t done) {
+  /// Long claims keep a block's rows in one cache; they shrink so that threads finish a sweep
+  /// together.
+  Claim claim() {
     int64_t tile = next_tile_.load(std::memory_order_relaxed);
-    while (tile < done + count_ * panels) {
-      Block& block = blocks_[(tile - done) / panels];
-      const int64_t panel = (tile - done) % panels;
+    while (tile < count_ * sweeps_.all_panels) {
+      const auto [first_panel, panels] = sweep_of(tile);
+      Block& block = blocks_[(tile - first_panel * count_) / panels];
+      const int64_t panel = (tile - first_panel * count_) % panels;
       const int64_t cost_left = (cost_ - block.cost_before) * panels - panel * block.cost();
       const int64_t share = cost_left / (2 * omp_get_num_threads() * block.cost());
       const int64_t taken = std::clamp<int64_t>(share, 1, panels - panel);
@@ -95,8 +89,30 @@ class Schedule {
     return {};
   }
 
+  /// Calls `work(place, next)` on tiles until all those before `end_panel`, where a sweep ends, are
+  /// taken. `claimed` is the thread's own, and starts as a `claim()`. `next` is the tile that the
+  /// thread will do next, perhaps in a later sweep, for it to prefetch.
+  template <class Work>
+  void work_until(int64_t end_panel, Claim& claimed, const Work& work) {
+    while (claimed.next.block != nullptr && claimed.next.panel < end_panel) {
+      const Place place = claimed.next;
+      if (++claimed.next.panel == claimed.end_panel) claimed = claim();
+      work(place, claimed.next);
+    }
+  }
+
+ private:
+  /// The first panel and the number of panels.
+  std::pair<int64_t, int64_t> sweep_of(int64_t tile) const {
+    const int64_t later = tile / count_ - sweeps_.first_panels;
+    if (later < 0) return {0, sweeps_.first_panels};
+    const int64_t first = sweeps_.first_panels + later - later % sweeps_.later_panels;
+    return {first, std::min(sweeps_.later_panels, sweeps_.all_panels - first)};
+  }
+
   Block* blocks_;
   int block_rows_;
+  Sweeps sweeps_;
   int64_t count_ = 0;
   int64_t cost_ = 0;
   alignas(cache_line) std::atomic<int64_t> next_tile_ = 0;

@@ -2,7 +2,8 @@
 #include "cpu/isa/x86.h"
 #include "cpu/simd/prelude.h"
 
-TURNOUT_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16")
+TURNOUT_BEGIN_TARGET(
+    "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16,prfchw")
 
 #include "cpu/isa/avx512.h"
 #include "cpu/simd/decode_pairs.h"

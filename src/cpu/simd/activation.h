@@ -39,10 +39,13 @@ TURNOUT_INLINE Floats exponential(Floats x) {
   return multiply_add(e.power, e.rest, e.power);
 }
 
-TURNOUT_INLINE Floats sigmoid(Floats x) {
-  const Floats small = exponential(-absolute(x));
-  return (x < 0.0F ? small : splat(1.0F)) / (1.0F + small);
+TURNOUT_INLINE Floats decay(Floats x) { return exponential(-absolute(x)); }
+
+TURNOUT_INLINE Floats sigmoid(Floats x, Floats decayed) {
+  return (x < 0.0F ? decayed : splat(1.0F)) / (1.0F + decayed);
 }
+
+TURNOUT_INLINE Floats sigmoid(Floats x) { return sigmoid(x, decay(x)); }
 
 /// cap * tanh(x / cap)
 TURNOUT_INLINE Floats softcap(Floats x, float cap) {

@@ -17,6 +17,9 @@ struct Arithmetic {
   using Sum = SumType;
   using Partial = PartialType;
 
+  /// In a group. Only nvfp4 has the smallest, and it has no integer products.
+  static constexpr int fewest_inputs = std::is_same_v<Sum, Ints> ? 32 : smallest_group;
+
   /// These see the sums of two channels whose 4-bit codes share a byte.
   static void before_group(Sum& /*low*/, Sum& /*high*/) {}
   static void after_group(Sum& /*low*/, Sum& /*high*/) {}

@@ -47,6 +47,34 @@ class Prefetcher {
   bool into_l1_;
 };
 
+/// Prefetches a tile's `upcoming` memory in equal shares.
+class UpcomingFetcher {
+ public:
+  TURNOUT_INLINE UpcomingFetcher(const Tile& tile, int advances)
+      : left_(tile.upcoming),
+        targets_end_(left_.targets + tile.row_count),
+        target_share_(ceil_div(tile.row_count, advances)),
+        line_share_(ceil_div(static_cast<int>(left_.row_lines), advances)) {}
+
+  TURNOUT_INLINE void advance() {
+    for (int i = 0; i < target_share_ && left_.targets != targets_end_; ++i) {
+      const std::byte* target = *left_.targets++ + left_.target_offset;
+      for (int at = 0; at < left_.target_bytes; at += cache_line)
+        __builtin_prefetch(target + at, 1);
+    }
+    for (int i = 0; i < line_share_ && left_.row_lines != 0; ++i, --left_.row_lines) {
+      __builtin_prefetch(left_.rows, 0, 2);
+      left_.rows += cache_line;
+    }
+  }
+
+ private:
+  Upcoming left_;
+  std::byte* const* targets_end_;
+  int target_share_;
+  int line_share_;
+};
+
 struct Chunk {
   int64_t first_input;
   int64_t first_group;

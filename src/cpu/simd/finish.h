@@ -21,32 +21,43 @@ inline void read_bias(float* values, const Span& bias, int64_t first, int output
   if (bias.data == nullptr) {
     std::fill_n(values, width, 0.0F);
   } else {
-    read_floats(values, bias.from(first), outputs, width);
+    read_floats(values, bias.from(first), std::min(outputs, width), width);
   }
 }
 
-inline void scale_and_add_bias(const Tile tile, const Epilogue& epilogue, int64_t first,
-                               int outputs) {
+/// `results(row)` is where a row's 64 floats go.
+template <bool AreIntegers, class Results>
+void scale_rows(const Tile tile, const float* row_factors, const float* bias,
+                const Results results) {
+  const std::byte* factors = tile.product->weight.has_factors ? tile.panel : nullptr;
+  const int64_t scale_offset = tile.product->scale_offset;
+  for (int row = 0; row < tile.row_count; ++row) {
+    float scale = load<float>(tile.rows[row] + scale_offset);
+    if (row_factors != nullptr) scale *= row_factors[row];
+    const float* sums = tile.sums + row * panel_channels;
+    std::byte* target = results(row);
+    TURNOUT_UNROLL
+    for (int i = 0; i < panel_channels; i += lanes) {
+      Floats sum = AreIntegers ? to_floats(load<Ints>(sums + i)) : load<Floats>(sums + i);
+      if (factors != nullptr) sum *= load<Floats>(factors + i * 4);
+      store(target + i * 4, multiply_add(sum, splat(scale), load<Floats>(bias + i)));
+    }
+  }
+}
+
+template <class Results>
+void scale_and_add_bias(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs,
+                        const Results& results) {
   const Layout& weight = tile.product->weight;
   alignas(cache_line) float bias[panel_channels];
   read_bias(bias, epilogue.bias, first, outputs, weight.panel_outputs());
-  if (weight.gated)
+  if (weight.gated) {
     read_bias(bias + half_channels, epilogue.gate_bias, first, outputs, half_channels);
-
-  const bool are_integers = weight.format == Format::int8 && weight.compute == Compute::int8;
-  const std::byte* factors = weight.has_factors ? tile.panel : nullptr;
-  float* results = epilogue.dense != nullptr ? epilogue.dense : tile.sums;
-  for (int row = 0; row < tile.row_count; ++row) {
-    float scale = load<float>(tile.rows[row] + tile.product->scale_offset);
-    if (epilogue.row_factors != nullptr) scale *= epilogue.row_factors[row];
-    const float* sums = tile.sums + row * panel_channels;
-    TURNOUT_UNROLL
-    for (int i = 0; i < panel_channels; i += lanes) {
-      Floats sum = are_integers ? to_floats(load<Ints>(sums + i)) : load<Floats>(sums + i);
-      if (factors != nullptr) sum *= load<Floats>(factors + i * 4);
-      store(results + row * panel_channels + i,
-            multiply_add(sum, splat(scale), load<Floats>(bias + i)));
-    }
+  }
+  if (weight.format == Format::int8 && weight.compute == Compute::int8) {
+    scale_rows<true>(tile, epilogue.row_factors, bias, results);
+  } else {
+    scale_rows<false>(tile, epilogue.row_factors, bias, results);
   }
 }
 
@@ -65,28 +76,79 @@ inline void activate_rows(const Tile tile, const Activation activation) {
   }
 }
 
+/// The same for a gate with SiLU, in two loops. In one, the chain of dependent instructions is too
+/// long for a core to overlap more than two vectors.
+inline void activate_gated_silu(const Tile tile, Activation activation) {
+  activation.kind = ActivationKind::silu;  // For the compiler.
+  constexpr int strip_rows = 16;
+  alignas(cache_line) float decays[strip_rows][half_channels];
+  for (int first = 0; first < tile.row_count; first += strip_rows) {
+    const int rows = std::min(strip_rows, tile.row_count - first);
+    float* up = tile.sums + first * panel_channels;
+    float* gate = up + half_channels;
+    for (int row = 0; row < rows; ++row) {
+      for (int i = 0, at = row * panel_channels; i < half_channels; i += lanes, at += lanes) {
+        const Floats g = at_most(load<Floats>(gate + at), activation.gate_limit);
+        store(gate + at, g);
+        store(decays[row] + i, decay(activation.alpha * g));
+      }
+    }
+    for (int row = 0; row < rows; ++row) {
+      for (int i = 0, at = row * panel_channels; i < half_channels; i += lanes, at += lanes) {
+        const auto g = load<Floats>(gate + at);
+        const Floats silu = g * sigmoid(activation.alpha * g, load<Floats>(decays[row] + i));
+        store(up + at,
+              at_most(silu, activation.output_limit) * shape_up(activation, load<Floats>(up + at)));
+      }
+    }
+  }
+}
+
 template <DType Type>
 void write_rows(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs) {
   const int64_t stride = epilogue.stride;
+  std::byte* const* targets = epilogue.targets;
   const float* values = tile.sums;
-  for (int row = 0, rows = tile.row_count; row < rows; ++row, values += panel_channels) {
-    write_floats(Span{epilogue.targets[row], Type, stride}.from(first), values, outputs);
+  const int rows = tile.row_count;
+  if (stride == 1 && outputs == half_channels) {  // Constants make a gated panel's loop short.
+    for (int row = 0; row < rows; ++row, values += panel_channels) {
+      write_floats(Span{targets[row], Type}.from(first), values, half_channels);
+    }
+    return;
+  }
+  for (int row = 0; row < rows; ++row, values += panel_channels) {
+    write_floats(Span{targets[row], Type, stride}.from(first), values, outputs);
   }
 }
 
 inline void finish(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs) {
-  if (epilogue.dtype == DType::int32 || epilogue.dtype == DType::int8) {
+  const DType type = epilogue.dtype;
+  const Activation* activation = epilogue.activation;
+  const int64_t skipped = first - epilogue.first_target;
+  if (type == DType::float32 && activation == nullptr && epilogue.stride == 1 &&
+      outputs == panel_channels) {
+    const auto in_target = [targets = epilogue.targets, skipped](int row) {
+      return targets[row] + skipped * 4;
+    };
+    return scale_and_add_bias(tile, epilogue, first, outputs, in_target);
+  }
+  if (type == DType::int32 || type == DType::int8) {
     finish_integers(tile, epilogue);
   } else {
-    scale_and_add_bias(tile, epilogue, first, outputs);
+    const auto in_place = [sums = tile.sums](int row) {
+      return reinterpret_cast<std::byte*>(sums + row * panel_channels);
+    };
+    scale_and_add_bias(tile, epilogue, first, outputs, in_place);
   }
-  if (epilogue.dense != nullptr) return;
-  if (epilogue.activation != nullptr) activate_rows(tile, *epilogue.activation);
-  switch (epilogue.dtype) {
-    case DType::bfloat16: return write_rows<DType::bfloat16>(tile, epilogue, first, outputs);
-    case DType::float16: return write_rows<DType::float16>(tile, epilogue, first, outputs);
-    case DType::int8: return write_rows<DType::int8>(tile, epilogue, first, outputs);
-    default: return write_rows<DType::float32>(tile, epilogue, first, outputs);
+  if (activation != nullptr) {
+    const bool usual = activation->kind == ActivationKind::silu && tile.product->weight.gated;
+    usual ? activate_gated_silu(tile, *activation) : activate_rows(tile, *activation);
+  }
+  switch (type) {
+    case DType::bfloat16: return write_rows<DType::bfloat16>(tile, epilogue, skipped, outputs);
+    case DType::float16: return write_rows<DType::float16>(tile, epilogue, skipped, outputs);
+    case DType::int8: return write_rows<DType::int8>(tile, epilogue, skipped, outputs);
+    default: return write_rows<DType::float32>(tile, epilogue, skipped, outputs);
   }
 }
 
@@ -110,7 +172,11 @@ inline void combine(const Combination& job) {
     for (int i = 0; i < vectors; ++i) {
       store(totals + i * lanes, has_addend ? sums[i] + load<Floats>(totals + i * lanes) : sums[i]);
     }
-    write_floats(job.target.from(first), totals, count);
+    if (job.target.dtype == DType::bfloat16 && job.target.stride == 1 && count == panel_channels) {
+      write_floats({job.target.data + first * 2, DType::bfloat16}, totals, panel_channels);
+    } else {
+      write_floats(job.target.from(first), totals, count);
+    }
   }
 }
 

@@ -18,8 +18,9 @@ struct RegisterTile {
   static constexpr int strips = half_channels / (pairs * lanes);
   static constexpr int x_step_bytes = Products::parts * 4;
   /// Few rows are bound by memory, which streams best when prefetches come 8 lines at a time.
-  static constexpr int steps_per_prefetch = std::clamp(
-      Rows <= 4 ? 8 * cache_line * strips / Codes::step_bytes : 4, 1, smallest_group / step_inputs);
+  static constexpr int steps_per_prefetch =
+      std::clamp(Rows <= 4 ? 8 * cache_line * strips / Codes::step_bytes : 8, 1,
+                 Products::fewest_inputs / step_inputs);
 
   const std::byte* rows[Rows];
   int64_t first;  ///< The tile's first channel within each half.
@@ -91,10 +92,8 @@ struct RegisterTile {
     }
   }
 
-  TURNOUT_INLINE void run_group(const Chunk& chunk, int group, int64_t term, bool term_is_scale,
-                                float* totals) {
-    typename Products::Sum sums[Rows][vectors];
-    const std::byte* stored_zeros = chunk.zeros_of(group, first);
+  TURNOUT_INLINE void start_group(typename Products::Sum (&sums)[Rows][vectors], int64_t term,
+                                  const std::byte* stored_zeros) {
     TURNOUT_UNROLL
     for (int v = 0; v < vectors; ++v) {
       const std::byte* stored = stored_zeros == nullptr ? nullptr : stored_zeros + channel(v);
@@ -102,8 +101,19 @@ struct RegisterTile {
       TURNOUT_UNROLL
       for (int r = 0; r < Rows; ++r) sums[r][v] = Products::start(rows[r] + term, stored);
     }
-    step = chunk.codes + group * chunk.group_bytes + first * Codes::channel_bytes;
     for_each_pair(sums, Products::before_group);
+  }
+
+  TURNOUT_INLINE void run_group(const Chunk& chunk, int group, int64_t term, bool term_is_scale,
+                                float* totals) {
+    typename Products::Sum sums[Rows][vectors];
+    // Without zero points, a row's sums all start alike, and the compiler can see it.
+    if (chunk.zeros == nullptr) [[likely]] {
+      start_group(sums, term, nullptr);
+    } else {
+      start_group(sums, term, chunk.zeros_of(group, first));
+    }
+    step = chunk.codes + group * chunk.group_bytes + first * Codes::channel_bytes;
     sum_group(sums, chunk.inputs_of(group));
     for_each_pair(sums, Products::after_group);
     const float* group_scales = chunk.scales + group * panel_channels + first;
@@ -130,10 +140,21 @@ struct RegisterTile {
     const int64_t terms = tile.product->terms_offset + chunk.first_group * 4;
     const bool term_is_scale = tile.product->has_block_scales;
     float* totals = tile.sums + first_row * panel_channels;
-    for (self.first = 0; self.first < half_channels; self.first += pairs * lanes) {
+    if (chunk.first_input == 0) {
+      TURNOUT_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        TURNOUT_UNROLL
+        for (int i = 0; i < panel_channels; i += lanes)
+          store(totals + r * panel_channels + i, Ints{});
+      }
+    }
+    for (int strip = 0; strip < strips; ++strip) {
+      self.first = strip * pairs * lanes;
       self.x_offset = chunk.first_input * Products::parts;
       for (int group = 0; chunk.has(group); ++group) {
         self.run_group(chunk, group, terms + group * 4, term_is_scale, totals);
+        // Or GCC keeps the totals in registers that it does not have, and copies them to the stack.
+        std::atomic_signal_fence(std::memory_order_seq_cst);
       }
     }
   }
@@ -153,7 +174,7 @@ TURNOUT_INLINE void run_tile(int rows, const Tile& tile, const Chunk& chunk, int
 
 /// Passes over a chunk with tiles of nearly equal height.
 template <class Products, class Codes, int Most>
-void run_tiles(const Tile& tile, const Chunk& chunk) {
+void run_tiles(const Tile& tile, const Chunk& chunk, UpcomingFetcher& fetcher) {
   const int passes = ceil_div(tile.row_count, Most);
   const int rows = tile.row_count / passes;
   const int taller = tile.row_count % passes;
@@ -162,6 +183,7 @@ void run_tiles(const Tile& tile, const Chunk& chunk) {
   int64_t ahead = chunk.prefetch + (chunk.stored_bytes - share);
   for (int pass = 0, row = 0; pass < passes; ++pass, ahead += share) {
     const int height = rows + (pass < taller ? 1 : 0);
+    fetcher.advance();
     run_tile<Products, Codes, Most>(height, tile, chunk, row, ahead, share);
     row += height;
   }
@@ -172,17 +194,22 @@ void multiply_as(const Tile& tile) {
   constexpr int direct_rows = Codes::is_cheap ? Products::rows : decoding_rows;
   using Expanded = Plain<Products::parts>;
   alignas(cache_line) float scales[scales_in(Products::chunk_inputs)];
-  std::memset(tile.sums, 0, static_cast<size_t>(tile.row_count) * panel_channels * sizeof(float));
-  for (int64_t input = 0; input < tile.product->weight.inputs; input += Products::chunk_inputs) {
-    Chunk chunk = chunk_at(tile, input, Products::chunk_inputs, scales, Codes::unit);
+  // A chunk's scales are decoded first, so with a single pass they must lie behind the prefetches.
+  const int chunk_inputs =
+      std::min(tile.row_count <= direct_rows ? 256 : INT32_MAX, Products::chunk_inputs);
+  const int64_t inputs = tile.product->weight.inputs;
+  UpcomingFetcher fetcher(tile, ceil_div(static_cast<int>(inputs), chunk_inputs) *
+                                    ceil_div(tile.row_count, Products::rows));
+  for (int64_t input = 0; input < inputs; input += chunk_inputs) {
+    Chunk chunk = chunk_at(tile, input, chunk_inputs, scales, Codes::unit);
     if (Codes::is_cheap || tile.row_count <= direct_rows) {
-      run_tiles<Products, Codes, direct_rows>(tile, chunk);
+      run_tiles<Products, Codes, direct_rows>(tile, chunk, fetcher);
     } else if constexpr (!Codes::is_cheap) {
       alignas(cache_line)
           std::byte operands[Products::chunk_inputs / step_inputs * Expanded::step_bytes];
       chunk.prefetch += chunk.stored_bytes;  // Expanding reads the next chunk in one burst.
       expand<Codes, Products::parts>(operands, chunk);
-      run_tiles<Products, Expanded, Products::rows>(tile, chunk);
+      run_tiles<Products, Expanded, Products::rows>(tile, chunk, fetcher);
     }
   }
 }

@@ -15,11 +15,25 @@ inline void read_piece(float* values, const Span& row, int64_t first, int64_t in
   read_floats(values, row.from(first), count, piece_inputs);
 }
 
+TURNOUT_INLINE bool is_plain_bfloat16(const Span& row) {
+  return row.dtype == DType::bfloat16 && row.stride == 1;
+}
+
 /// The largest magnitude in [first, end). As integers, the bits of a NaN are larger than any other.
 inline float magnitude_of(const Span& row, int64_t first, int64_t end) {
   const auto larger = [](auto a, auto b) { return a > b ? a : b; };
   alignas(cache_line) float values[piece_inputs];
   Ints largest{};
+  if (is_plain_bfloat16(row)) {
+    Shorts pairs{};
+    for (; first + 2 * lanes <= end; first += 2 * lanes) {
+      const Shorts bits = load<Shorts>(row.data + first * 2) & 0x7FFF;
+      pairs = bits > pairs ? bits : pairs;
+    }
+    const Ints low = Ints(pairs) << 16;
+    const Ints high = Ints(pairs) & ~0xFFFF;
+    largest = low > high ? low : high;
+  }
   for (; first < end; first += piece_inputs) {
     read_piece(values, row, first, end);
     for (int i = 0; i < piece_inputs; i += lanes) {
@@ -60,22 +74,42 @@ inline void quantize_piece(float* values, Compute compute, float multiplier, flo
   }
 }
 
-inline void write_int8_piece(std::byte* row, const Product& product, const float* values,
-                             int64_t first) {
+/// Writes the codes and terms of inputs [first, end), whole groups. `codes_at(i)` gives a vector.
+template <class Codes>
+TURNOUT_INLINE void write_int8(std::byte* row, const Product& product, int64_t first, int64_t end,
+                               const Codes& codes_at) {
   const Layout& weight = product.weight;
+  const int group_inputs = weight.group_inputs;
   int32_t zero = weight.format == Format::int4 ? 8 : byte_bias;
   if (weight.has_group_zeros || weight.has_row_zeros) zero = 1;
-  std::byte* term = row + product.terms_offset + first / weight.group_inputs * 4;
-  for (int i = 0; i < piece_inputs; term += 4) {
+  std::byte* term = row + product.terms_offset + first / group_inputs * 4;
+  for (int64_t i = first; i < end; term += 4) {
     Ints sums{};
-    for (const int end = i + weight.group_inputs; i < end; i += lanes) {
-      const Ints codes = to_ints(load<Floats>(values + i));
-      store_bytes(row + first + i, codes);
+    for (const int64_t group_end = i + group_inputs; i < group_end; i += lanes) {
+      const Ints codes = to_ints(codes_at(i));
+      store_bytes(row + i, codes);
       sums += codes;
     }
     store(term, -zero * reduce(sums, [](auto a, auto b) { return a + b; }));
   }
 }
+
+struct StoredCodes {
+  const float* values;
+  int64_t first;
+
+  TURNOUT_INLINE Floats operator()(int64_t i) const { return load<Floats>(values + (i - first)); }
+};
+
+struct QuantizedBfloat16 {
+  const std::byte* values;
+  float multiplier;
+  float reciprocal;
+
+  TURNOUT_INLINE Floats operator()(int64_t i) const {
+    return round_to_int8(load_bf16(values + i * 2) * multiplier * reciprocal);
+  }
+};
 
 inline void stage(std::byte* row, const Product& product, const RowSource& source) {
   const Compute compute = product.weight.compute;
@@ -83,8 +117,15 @@ inline void stage(std::byte* row, const Product& product, const RowSource& sourc
   float scale = product.has_block_scales ? 1.0F : scale_of(source, compute, 0, 0, product.inputs);
   store(row + product.scale_offset, scale);
 
+  int64_t first = 0;
+  if (compute == Compute::int8 &&
+      is_plain_bfloat16(source.values)) {  // The usual row, in one pass.
+    first = product.inputs / piece_inputs * piece_inputs;
+    write_int8(row, product, 0, first,
+               QuantizedBfloat16{source.values.data, source.multiplier, 1.0F / scale});
+  }
   alignas(cache_line) float values[piece_inputs];
-  for (int64_t first = 0; first < product.inputs; first += piece_inputs) {
+  for (; first < product.inputs; first += piece_inputs) {
     if (product.has_block_scales) {
       const int64_t block = first / piece_inputs;
       scale =
@@ -94,7 +135,7 @@ inline void stage(std::byte* row, const Product& product, const RowSource& sourc
     read_piece(values, source.values, first, product.inputs);
     if (quantizes) quantize_piece(values, compute, source.multiplier, scale);
     if (product.operand == Operand::int8) {
-      write_int8_piece(row, product, values, first);
+      write_int8(row, product, first, first + piece_inputs, StoredCodes{values, first});
     } else {
       const DType type = product.operand == Operand::bfloat16 ? DType::bfloat16 : DType::float32;
       write_floats(Span{row, type}.from(first), values, piece_inputs);
