@@ -177,7 +177,8 @@ class Experts(PackedModule):
 
         `expert_map` gives each id's local index. An id outside [0, experts), before or after the
         map, adds exactly zero. `out` may be `x`. `x_scales` and `out_dtype` are for an `x` that is
-        already quantized, as in `linear`. `workspace` is a tensor without gaps of at least
+        already quantized, as in `linear`; on the CPU any `x` may have a float32 output, which is
+        the sum before it is narrowed. `workspace` is a tensor without gaps of at least
         `workspace_bytes`; without it, one is taken from torch's allocator.
         """
         plain = x_scales is None and out_dtype is None

@@ -82,9 +82,10 @@ void check_input(CallCheck& check, const TensorView& x, const Experts& experts,
 void finish(CallCheck& check, const TensorView& x, LayerCall& call, const Resources& resources) {
   const TensorView& out = call.out;
   const bool quantized = call.options.x_scales.present();
-  const TypeSet out_types = quantized ? float_types : TypeSet{x.dtype};
+  const DType widest = runs_gpu_kernels(x.device) ? x.dtype : DType::float32;
+  const TypeSet out_types = quantized ? float_types : TypeSet{x.dtype, widest};
   check.output("out", out, {out_types, {x.shape[0], x.shape[1]}, "[tokens, hidden]"});
-  check_layer_type(quantized ? "out" : "x", out.dtype, call.experts);
+  check_layer_type(quantized ? "out" : "x", quantized ? out.dtype : x.dtype, call.experts);
   const size_t bytes = workspace_bytes(call.experts, x.shape[0], call.routing.top_k, out.dtype);
   const Resources lent = check.lend(resources, bytes);
   check.check_overlaps(&x);

@@ -181,3 +181,16 @@ def test_packing_holds_only_a_few_experts_beside_the_result(monkeypatch):
     before = torch.cuda.memory_allocated()
     experts = turnout.Experts(weight, weight, weight, device="cuda")
     assert torch.cuda.max_memory_allocated() - before < 1.1 * experts.nbytes
+
+
+@pytest.mark.parametrize("device", [torch.device("cpu")], ids=["cpu"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("compute", [None, "int8", "fp8"])
+def test_a_float32_output_on_the_cpu_is_the_sum_before_it_is_narrowed(small, dtype, compute):
+    int4 = [turnout.quantize(w, "int4", 32) for w in (small.up, small.down, small.gate)]
+    experts = turnout.Experts(*int4, compute=compute)
+    inputs = small.x.to(dtype), small.ids, small.weights
+    wide = experts(*inputs, out_dtype=torch.float32)
+    assert torch.equal(wide.to(dtype), experts(*inputs))
+    assert not torch.equal(wide.to(dtype).float(), wide)
+    assert torch.equal(experts(*inputs, out=torch.empty_like(wide)), wide)

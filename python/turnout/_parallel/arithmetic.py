@@ -9,7 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from turnout import _calls, _native
+from turnout import _native
 from turnout._experts import Experts
 from turnout._parallel.messages import Tokens
 
@@ -26,23 +26,15 @@ def run(experts: nn.Module, tokens: Tokens, dtype: torch.dtype) -> Tensor:
     return result
 
 
-def run_unrounded(experts: Experts, routes: Tokens, dtype: torch.dtype) -> Tensor:
-    """On the CPU, the FP32 outputs that a call in `dtype` would add. `routes` has one slot."""
+def run_unrounded(experts: Experts, routes: Tokens) -> Tensor:
+    """On the CPU, the FP32 outputs that a call would add. `routes` has one slot."""
     if not experts.weights_on_input:  # The weights belong to the sum, unless they go on the input.
         routes = routes._replace(weights=torch.ones_like(routes.weights))
     x, scales, ids, weights = routes
-    if dtype != torch.bfloat16 or experts.compute == "int8":
-        return run(
-            experts, routes if scales.shape[1] else routes._replace(x=x.float()), torch.float32
-        )
-
-    # The output type also selects the products' arithmetic, so asking for FP32 would change bits.
-    # Three bfloat16 pieces hold an FP32 value, and the addend takes away those already found.
-    first = total = run(experts, routes, dtype).float()
-    for _ in range(2):
-        options = None, (), 1.0, None, -total, scales if scales.shape[1] else None
-        total = total + _calls.layer(x, dtype, ids, weights, *options, *experts._arguments())
-    return total.where(first.isfinite(), first)
+    result: Tensor = experts(
+        x, ids, weights, x_scales=scales if scales.shape[1] else None, out_dtype=torch.float32
+    )
+    return result
 
 
 def _fused_multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:

@@ -198,7 +198,7 @@ class ExpertParallel(nn.Module):
         tokens = layout.view(messages[routes // tokens.ids.shape[1]])
         tokens = tokens._replace(ids=ids[routes, None], weights=weights[routes, None])
         if self._keeps_fp32():
-            return arithmetic.run_unrounded(self.local_experts, tokens, dtype)
+            return arithmetic.run_unrounded(self.local_experts, tokens)
         return arithmetic.run(self.local_experts, tokens, dtype)
 
     def _write(
