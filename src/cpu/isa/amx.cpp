@@ -10,7 +10,8 @@
 #include "cpu/simd/prelude.h"
 
 TURNOUT_BEGIN_TARGET(
-    "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,amx-tile,amx-int8,amx-bf16")
+    "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,amx-tile,amx-int8,amx-bf16,"
+    "prfchw")
 
 #include "cpu/isa/avx512.h"
 #include "cpu/simd/arithmetic.h"
@@ -218,6 +219,8 @@ void multiply_as(const Tile& tile) {
 
   alignas(cache_line) float scales[scales_in(chunk_inputs)];
   alignas(cache_line) std::byte operands[chunk_inputs * panel_channels * Products::parts];
+  const int chunks = ceil_div(static_cast<int>(weight.inputs), chunk_inputs);
+  UpcomingFetcher fetcher(tile, chunks * ceil_div(tiles, 2));
   for (int64_t input = 0; input < weight.inputs; input += chunk_inputs) {
     Chunk chunk = chunk_at(tile, input, chunk_inputs, scales, Codes::unit);
     if constexpr (!std::is_same_v<Codes, Plain<Products::parts>>) {
@@ -228,6 +231,7 @@ void multiply_as(const Tile& tile) {
     for (int row = 0; row < tile.row_count; row += 2 * height, ahead += share) {
       Pass<Products> pass(tile, chunk, row, height, depth_bytes);
       pass.prefetch_from(tile, ahead, share);
+      fetcher.advance();
       is_scaled ? pass.run_scaled() : pass.run_unscaled();
     }
   }

@@ -129,9 +129,17 @@ struct RegisterTile {
     }
   }
 
+  TURNOUT_INLINE static void clear(float* totals) {
+    TURNOUT_UNROLL
+    for (int r = 0; r < Rows; ++r, totals += panel_channels) {
+      TURNOUT_UNROLL
+      for (int i = 0; i < panel_channels; i += lanes) store(totals + i, Ints{});
+    }
+  }
+
   /// Adds the chunk's products to the totals of `Rows` rows, and prefetches `share` bytes.
   __attribute__((noinline)) static void run(const Tile& tile, const Chunk& chunk, int first_row,
-                                            int64_t ahead, int share) {
+                                            int64_t ahead, int share, UpcomingFetcher& fetcher) {
     RegisterTile self;
     TURNOUT_UNROLL
     for (int r = 0; r < Rows; ++r) self.rows[r] = tile.rows[first_row + r];
@@ -140,18 +148,12 @@ struct RegisterTile {
     const int64_t terms = tile.product->terms_offset + chunk.first_group * 4;
     const bool term_is_scale = tile.product->has_block_scales;
     float* totals = tile.sums + first_row * panel_channels;
-    if (chunk.first_input == 0) {
-      TURNOUT_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        TURNOUT_UNROLL
-        for (int i = 0; i < panel_channels; i += lanes)
-          store(totals + r * panel_channels + i, Ints{});
-      }
-    }
+    if (chunk.first_input == 0) clear(totals);
     for (int strip = 0; strip < strips; ++strip) {
       self.first = strip * pairs * lanes;
       self.x_offset = chunk.first_input * Products::parts;
       for (int group = 0; chunk.has(group); ++group) {
+        fetcher.advance();
         self.run_group(chunk, group, terms + group * 4, term_is_scale, totals);
         // Or GCC keeps the totals in registers that it does not have, and copies them to the stack.
         std::atomic_signal_fence(std::memory_order_seq_cst);
@@ -163,13 +165,14 @@ struct RegisterTile {
 /// Runs the tile of exactly `rows` rows, which is at most `Most`.
 template <class Products, class Codes, int Most>
 TURNOUT_INLINE void run_tile(int rows, const Tile& tile, const Chunk& chunk, int first_row,
-                             int64_t ahead, int share) {
+                             int64_t ahead, int share, UpcomingFetcher& fetcher) {
   if constexpr (Most > 1) {
     if (rows < Most) {
-      return run_tile<Products, Codes, Most - 1>(rows, tile, chunk, first_row, ahead, share);
+      return run_tile<Products, Codes, Most - 1>(rows, tile, chunk, first_row, ahead, share,
+                                                 fetcher);
     }
   }
-  RegisterTile<Products, Codes, Most>::run(tile, chunk, first_row, ahead, share);
+  RegisterTile<Products, Codes, Most>::run(tile, chunk, first_row, ahead, share, fetcher);
 }
 
 /// Passes over a chunk with tiles of nearly equal height.
@@ -183,8 +186,7 @@ void run_tiles(const Tile& tile, const Chunk& chunk, UpcomingFetcher& fetcher) {
   int64_t ahead = chunk.prefetch + (chunk.stored_bytes - share);
   for (int pass = 0, row = 0; pass < passes; ++pass, ahead += share) {
     const int height = rows + (pass < taller ? 1 : 0);
-    fetcher.advance();
-    run_tile<Products, Codes, Most>(height, tile, chunk, row, ahead, share);
+    run_tile<Products, Codes, Most>(height, tile, chunk, row, ahead, share, fetcher);
     row += height;
   }
 }
@@ -198,8 +200,8 @@ void multiply_as(const Tile& tile) {
   const int chunk_inputs =
       std::min(tile.row_count <= direct_rows ? 256 : INT32_MAX, Products::chunk_inputs);
   const int64_t inputs = tile.product->weight.inputs;
-  UpcomingFetcher fetcher(tile, ceil_div(static_cast<int>(inputs), chunk_inputs) *
-                                    ceil_div(tile.row_count, Products::rows));
+  const int groups = ceil_div(static_cast<int>(inputs), tile.product->weight.group_inputs);
+  UpcomingFetcher fetcher(tile, groups * ceil_div(tile.row_count, Products::rows));
   for (int64_t input = 0; input < inputs; input += chunk_inputs) {
     Chunk chunk = chunk_at(tile, input, chunk_inputs, scales, Codes::unit);
     if (Codes::is_cheap || tile.row_count <= direct_rows) {
