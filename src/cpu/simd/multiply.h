@@ -10,6 +10,9 @@
 namespace turnout::cpu {
 namespace {
 
+/// With no more rows than this, a group is too little work to bear any bookkeeping.
+constexpr int fewest_rows = 2;
+
 /// `Rows` rows times `Pairs` pairs of vectors. A pair has one vector in each half of the panel.
 template <class Products, class Codes, int Rows>
 struct RegisterTile {
@@ -149,14 +152,15 @@ struct RegisterTile {
     const bool term_is_scale = tile.product->has_block_scales;
     float* totals = tile.sums + first_row * panel_channels;
     if (chunk.first_input == 0) clear(totals);
+    if (Rows <= fewest_rows) fetcher.advance();
     for (int strip = 0; strip < strips; ++strip) {
       self.first = strip * pairs * lanes;
       self.x_offset = chunk.first_input * Products::parts;
       for (int group = 0; chunk.has(group); ++group) {
-        fetcher.advance();
+        if (Rows > fewest_rows) fetcher.advance();
         self.run_group(chunk, group, terms + group * 4, term_is_scale, totals);
         // Or GCC keeps the totals in registers that it does not have, and copies them to the stack.
-        std::atomic_signal_fence(std::memory_order_seq_cst);
+        if (Rows > fewest_rows) std::atomic_signal_fence(std::memory_order_seq_cst);
       }
     }
   }
@@ -195,13 +199,18 @@ template <class Products, class Codes>
 void multiply_as(const Tile& tile) {
   constexpr int direct_rows = Codes::is_cheap ? Products::rows : decoding_rows;
   using Expanded = Plain<Products::parts>;
-  alignas(cache_line) float scales[scales_in(Products::chunk_inputs)];
   // A chunk's scales are decoded first, so with a single pass they must lie behind the prefetches.
-  const int chunk_inputs =
-      std::min(tile.row_count <= direct_rows ? 256 : INT32_MAX, Products::chunk_inputs);
+  constexpr int single_pass_inputs = std::min(256, Products::chunk_inputs);
+  // With AVX-512 on Zen 5, int4 chunks of twice the length were up to 7% faster.
+  constexpr bool doubles = std::is_base_of_v<Nibbles, Codes> && vector_bytes == 64;
+  constexpr int long_inputs = Products::chunk_inputs * (doubles ? 2 : 1);
+  alignas(cache_line) float scales[long_inputs / Products::fewest_inputs * panel_channels];
+  int chunk_inputs = tile.prefetches_into_l1 ? long_inputs : Products::chunk_inputs;
+  if (tile.row_count <= direct_rows) chunk_inputs = single_pass_inputs;
   const int64_t inputs = tile.product->weight.inputs;
   const int groups = ceil_div(static_cast<int>(inputs), tile.product->weight.group_inputs);
-  UpcomingFetcher fetcher(tile, groups * ceil_div(tile.row_count, Products::rows));
+  const int passes = ceil_div(tile.row_count, Products::rows);
+  UpcomingFetcher fetcher(tile, tile.row_count <= fewest_rows ? 1 : groups * passes);
   for (int64_t input = 0; input < inputs; input += chunk_inputs) {
     Chunk chunk = chunk_at(tile, input, chunk_inputs, scales, Codes::unit);
     if (Codes::is_cheap || tile.row_count <= direct_rows) {
