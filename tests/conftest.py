@@ -11,6 +11,9 @@ sys.path.insert(0, str(Path(__file__).parent))
 pytest.register_assert_rewrite("support")
 
 from support.backend import Backend, cpu_instruction_sets, why_no_gpu  # noqa: E402
+from support.runner import Runner  # noqa: E402
+
+from turnout import _native  # noqa: E402
 
 MARKERS = (
     "cpu: runs on the CPU back end, once for each instruction set",
@@ -24,6 +27,7 @@ MARKERS = (
 
 def pytest_addoption(parser):
     parser.addoption("--real-layer", type=Path, help="a file from examples/real_layer.py --save")
+    parser.addoption("--runner", help="with -m cpu: a command that starts tests/cpu/runner.cpp")
     parser.addoption(
         "--no-guards",
         action="store_true",
@@ -34,6 +38,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for marker in MARKERS:
         config.addinivalue_line("markers", marker)
+    if command := config.getoption("--runner"):
+        _native.library = Runner(command)
+        config.add_cleanup(_native.library.close)
     # The cases are small, and parallel workers that each took every core would only wait.
     torch.set_num_threads(
         min(torch.get_num_threads(), 2 if "PYTEST_XDIST_WORKER" in os.environ else 4)

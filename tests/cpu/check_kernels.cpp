@@ -1,5 +1,5 @@
 // Checks every format on each instruction set named on the command line, against FP64.
-// It needs no Python, so it also runs cross-compiled under an emulator: see run.sh.
+// It needs no Python, so it also runs under an emulator: see run.sh.
 #include <cstdio>
 #include <string>
 

@@ -1,14 +1,17 @@
 #!/bin/sh
-# Builds check_kernels.cpp and runs it on instruction sets that this machine may lack.
+# Checks instruction sets that this machine may lack. The first two modes run the Python tests'
+# table of cases through runner.cpp, and pass further arguments to pytest. PYTHON names an
+# interpreter that has Turnout and pytest. The others run check_kernels.cpp, and need no Python.
 #
 #   run.sh neon        Arm, under qemu-user (Debian: g++-aarch64-linux-gnu qemu-user)
-#   run.sh old-x86     x86-64 without AVX, and with AVX2 alone, under qemu-user
 #   run.sh amx-model   the AMX kernels over a model of the instructions; needs AVX-512 with BF16
+#   run.sh old-x86     x86-64 without AVX, and with AVX2 alone, under qemu-user
 #   run.sh native SET...
 set -eu
 cd "$(dirname "$0")/../.."
 mode=$1
 shift
+python=${PYTHON:-.venv/bin/python}
 build=$(mktemp -d)
 trap 'rm -rf "$build"' EXIT
 
@@ -18,24 +21,49 @@ case $mode in
   neon) compiler=aarch64-linux-gnu-g++ isa=neon ;;
   amx-model) isa="avx2 avx512" ;;
 esac
-compile="$(command -v ccache || true) $compiler -std=c++20 -O2 -fopenmp -ffp-contract=off"
+compile="$(command -v ccache || true) $compiler -std=c++20 -fopenmp -ffp-contract=off"
 compile="$compile -Wall -Werror -Iinclude -Isrc -c"
 
-{
-  ls src/cpu/*.cpp src/core/tuning.cpp tests/cpu/check_kernels.cpp
-  for name in portable $isa; do echo "src/cpu/isa/$name.cpp"; done
-} | xargs -P "${JOBS:-1}" -I{} sh -c "$compile {} -o $build/\$(basename {}).o"
+# Usage: build_files FLAGS FILE...
+build_files() {
+  flags=$1
+  shift
+  printf '%s\n' "$@" |
+    xargs -P "${JOBS:-1}" -I{} sh -c "$compile $flags {} -o $build/\$(echo {} | tr / _).o"
+}
+
+build_files -O2 src/cpu/*.cpp src/core/tuning.cpp $(printf 'src/cpu/isa/%s.cpp ' portable $isa)
 if [ "$mode" = amx-model ]; then
-  $compile -include tests/cpu/amx_model.h src/cpu/isa/amx.cpp -o "$build/amx.o"
+  build_files "-O2 -include tests/cpu/amx_model.h" src/cpu/isa/amx.cpp
 fi
-$compiler -fopenmp "$build"/*.o -o "$build/check"
+case $mode in
+  neon | amx-model)
+    tvm_ffi=$("$python" -c "import importlib.util as u; print(u.find_spec('tvm_ffi').origin)")
+    build_files "-isystem ${tvm_ffi%/*}/include '-DTURNOUT_VERSION=\"\"'" \
+      src/api/*.cpp src/ffi/*.cpp tests/cpu/runner.cpp
+    ;;
+  *) build_files -O2 tests/cpu/check_kernels.cpp ;;
+esac
+$compiler -fopenmp -rdynamic "$build"/*.o -ldl -o "$build/program"
+
+# Usage: run_table SELECTION COMMAND PYTEST-ARGUMENT...
+run_table() {
+  selection=$1 command=$2
+  shift 2
+  OMP_WAIT_POLICY=passive "$python" -m pytest -q -m cpu -k "$selection" --runner "$command" \
+    tests/test_*.py "$@"
+}
 
 case $mode in
-  neon) qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1 "$build/check" portable neon ;;
-  old-x86)
-    qemu-x86_64 -cpu qemu64 "$build/check"
-    qemu-x86_64 -cpu max,-avx512f "$build/check" avx2
+  neon)
+    # The largest cases take four minutes in emulated floating point. `-k cpu-neon` adds them.
+    run_table "cpu-neon and (aint8 or not (its_batch[ or many_tiles or no_hidden_cap))" \
+      "qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1 $build/program" "$@"
     ;;
-  amx-model) "$build/check" amx ;;
-  *) "$build/check" "$@" ;;
+  amx-model) run_table cpu-amx "$build/program" "$@" ;;
+  old-x86)
+    qemu-x86_64 -cpu qemu64 "$build/program"
+    qemu-x86_64 -cpu max,-avx512f "$build/program" avx2
+    ;;
+  *) "$build/program" "$@" ;;
 esac
