@@ -1,12 +1,16 @@
 """Times `linear` and `int8_linear` on a square weight, beside torch's own (cuBLAS on a GPU).
 
 python benchmarks/dense.py [--size 8192] [--tokens 1,16,8192]
+
+The sides take turns in a changing order, because a card's clock depends on the power just drawn.
 """
 
 from __future__ import annotations
 
 import argparse
 import functools
+import itertools
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +23,8 @@ from turnout import _reference
 from turnout._bench import timing
 from turnout._bench.cells import device_name
 from turnout._cli.bench import parse_device, parse_tokens, split_list
+
+Side = tuple[Callable[[Tensor, Any], Tensor], list[Any], Tensor]  # product, weights, expected
 
 
 def time_product(
@@ -41,13 +47,18 @@ def exact(x: Tensor, weight: Tensor) -> Tensor:
     return x[_reference.sample_rows(len(x), 16).to(x.device)].double() @ weight.double().T
 
 
-def report(name: str, x: Tensor, result: tuple[float, float], baseline_us: float) -> None:
-    us, error = result
-    rate = 2 * len(x) * x.shape[1] ** 2 / us / 1e6
-    print(
-        f"| {name} | {len(x)} | {us:,.1f} | {rate:,.1f} | {baseline_us / us:.2f} | {error:.2%} |",
-        flush=True,
-    )
+def compare(x: Tensor, sides: dict[str, Side]) -> None:
+    """Prints each side's median over every order of turns. The first is the baseline."""
+    results: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
+    for name in itertools.chain.from_iterable(itertools.permutations(sides)):
+        product, weights, expected = sides[name]
+        results[name].append(time_product(product, x, weights, expected))
+    times = {name: statistics.median(us for us, _ in turns) for name, turns in results.items()}
+    baseline_us = next(iter(times.values()))
+    for name, us in times.items():
+        rate, error = 2 * len(x) * x.shape[1] ** 2 / us / 1e6, max(e for _, e in results[name])
+        figures = f"{us:,.1f} | {rate:,.1f} | {baseline_us / us:.2f} | {error:.2%}"
+        print(f"| {name} | {len(x)} | {figures} |", flush=True)
 
 
 def float_products(size: int, sizes: list[int], device: torch.device) -> None:
@@ -60,11 +71,12 @@ def float_products(size: int, sizes: list[int], device: torch.device) -> None:
     }
     for tokens in sizes:
         x = torch.randn(tokens, size, device=device, dtype=torch.bfloat16)
-        base = time_product(functional.linear, x, plain, exact(x, weight))
-        report("torch linear, bf16", x, base, base[0])
+        sides: dict[str, Side] = {
+            "torch linear, bf16": (functional.linear, plain, exact(x, weight))
+        }
         for name, (packed, values) in ours.items():
-            result = time_product(turnout.linear, x, packed, exact(x, values))
-            report(f"turnout.linear, {name}", x, result, base[0])
+            sides[f"turnout.linear, {name}"] = turnout.linear, packed, exact(x, values)
+        compare(x, sides)
 
 
 def integer_products(size: int, tokens: int, device: torch.device) -> None:
@@ -72,11 +84,13 @@ def integer_products(size: int, tokens: int, device: torch.device) -> None:
     weight = torch.randint(-128, 128, (size, size), device=device, dtype=torch.int8)
     expected = exact(x, weight)
     plain = copies(weight.clone, weight.nbytes, device)
-    base = time_product(lambda a, w: torch._int_mm(a, w.T), x, plain, expected)
-    report("torch._int_mm", x, base, base[0])
     packed = copies(lambda: turnout.prepack(weight, compute="int8"), weight.nbytes, device)
-    report(
-        "turnout.int8_linear", x, time_product(turnout.int8_linear, x, packed, expected), base[0]
+    compare(
+        x,
+        {
+            "torch._int_mm": (lambda a, w: torch._int_mm(a, w.T), plain, expected),
+            "turnout.int8_linear": (turnout.int8_linear, packed, expected),
+        },
     )
 
 

@@ -1,6 +1,7 @@
 #include "cuda/chain.cuh"
 #include "cuda/convert_rows.cuh"
 #include "cuda/runtime.h"
+#include "turnout/tile/ptx/flags.h"
 
 namespace turnout::cuda {
 namespace {
@@ -10,11 +11,30 @@ struct Params {
   bool release_early;
 };
 
+constexpr int blocks_ahead = 256;  // About as many as run at once.
+
+/// A block loads, reduces and stores in turn, which alone leaves memory idle part of the time.
+TURNOUT_DEVICE void prefetch_rows(const ConvertParams& params, int block) {
+  if (params.gather != nullptr || !params.vector_loads) return;
+  const int threads = params.row_warps * tile::warp_threads;
+  const int shift = __ffs(threads) - 1;
+  const int thread = static_cast<int>(threadIdx.x);
+  const int row = block * (convert_warps * tile::warp_threads >> shift) + (thread >> shift);
+  const int bytes = element_bytes(params.source.dtype);
+  const int byte = (thread & (threads - 1)) * 128;
+  if (byte >= params.columns * bytes) return;
+  ptx::prefetch_line(static_cast<const uint8_t*>(params.source.data) +
+                     params.source.index(row, 0) * bytes + byte);
+}
+
 __global__ void __launch_bounds__(convert_warps * 32, 2)
     convert(const __grid_constant__ Params params) {
   if (params.release_early) ptx::launch_dependents();
   follow_previous_kernel();
-  convert_block(params.convert, static_cast<int>(blockIdx.x));
+  // Backwards: the rows written last are still in L2, and those read first will be.
+  const int block = static_cast<int>(gridDim.x - 1 - blockIdx.x);
+  if (block >= blocks_ahead) prefetch_rows(params.convert, block - blocks_ahead);
+  convert_block(params.convert, block);
 }
 
 }  // namespace

@@ -34,7 +34,7 @@ Tokens take_tokens(WorkspaceCutter& workspace, const PackedWeight& weight, DType
   const int64_t scales = has_block_scales(weight) ? ceil_div<int64_t>(columns, fp8_block_size) : 1;
   return {.rows = take_rows(workspace, type, rows, columns),
           .row_count = rows,
-          .scales = {workspace.take<float>(rows * scales), DType::float32, scales, 1}};
+          .scales = {workspace.take<float>(rows * scales), DType::float32, 1, rows}};
 }
 
 bool readable_in_place(const Matrix& source, const PackedWeight& weight) {

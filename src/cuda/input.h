@@ -19,7 +19,8 @@ DType inner_type(const PackedWeight& down, DType given);
 /// Rows that start on multiples of 128 bytes, so that no load straddles two cache lines.
 Matrix take_rows(WorkspaceCutter& workspace, DType dtype, int64_t rows, int64_t columns);
 
-/// Room for `rows` converted rows of `type`, and their scales.
+/// Room for `rows` converted rows of `type`, and their scales. Those of one block lie together, as
+/// a stage wants them.
 Tokens take_tokens(WorkspaceCutter& workspace, const PackedWeight& weight, DType type,
                    int64_t rows);
 

@@ -109,6 +109,11 @@ class Layer {
         by_route ? converted_input(x, rows_, {}, static_scales, experts_.up, buffers_.input_room)
                  : prepare_input(x, tokens_, matrix_of(call_.options.x_scales), static_scales,
                                  experts_.up, buffers_.input_room);
+    if (!by_route && input.convert.conversion == Conversion::block_scale) {
+      // A gather finds a token's next scale in L1 if they lie together.
+      Matrix& scales = input.convert.scales;
+      scales = input.tokens.scales = {scales.data, scales.dtype, up_.layout.blocks, 1};
+    }
     const bool routes = call_.logits.present();
     plan_layer({.ids = routes ? buffers_.ids : matrix_of(call_.ids),
                 .weights = routes ? buffers_.weights : matrix_of(call_.weights),

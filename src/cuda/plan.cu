@@ -29,6 +29,7 @@ struct Params {
   int32_t chunk_tokens = 0;
   int32_t run_warps = 0;
   int32_t route_warps = 0;
+  int32_t first_convert_block = 0;
   int32_t kept_routes = 0;  ///< A single chunk keeps what it routes in shared memory.
 };
 
@@ -79,6 +80,8 @@ class Chunk {
     if (warp() < params_.route_warps) {
       const int first_key = at_.counters + warp() * job_.route.key_count();
       for (int token = first_token_ + warp(); token < end_token_; token += params_.route_warps) {
+        if (token + params_.route_warps < end_token_)
+          prefetch_logits(job_.route, token + params_.route_warps);
         Router(job_.route, reinterpret_cast<uint32_t*>(shared_ + first_key), token)
             .run(ids_, weights_, token);
       }
@@ -228,8 +231,12 @@ __global__ void __launch_bounds__(scan_threads, 2)
   }
 }
 
-__global__ void __launch_bounds__(scan_threads) finish_plan(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(scan_threads, 2)
+    finish_plan(const __grid_constant__ Params params) {
   follow_previous_kernel();
+  const int spare_block = static_cast<int>(blockIdx.x) - params.chunks;
+  if (spare_block >= 0)
+    return convert_block(params.job.convert, params.first_convert_block + spare_block);
   const Chunk chunk(params);
   chunk.sum_chunks();
   chunk.count();
@@ -265,13 +272,18 @@ void plan(const PlanJob& job, cudaStream_t stream) {
     params.route_warps = warps_that_fit(job.route.key_count(), tokens);
     params.kept_routes = params.chunks == 1 && tokens <= 2 * scan_warps ? tokens * job.top_k : 0;
   }
-  LaunchShape shape = {.blocks = params.chunks + shape_conversion(params.job.convert),
+  // Both launches are bound by latency, so each has time for part of a large conversion.
+  const int64_t convert_blocks = shape_conversion(params.job.convert);
+  const int64_t later_blocks =
+      params.chunks > 1 && convert_blocks > max_chunks ? convert_blocks * 2 / 5 : 0;
+  params.first_convert_block = static_cast<int32_t>(convert_blocks - later_blocks);
+  LaunchShape shape = {.blocks = params.chunks + convert_blocks - later_blocks,
                        .threads = scan_threads,
                        .shared_bytes = SharedPlan(params).end * 4,
                        .chained = true};
   launch(begin_plan, shape, params, stream);
   if (params.chunks == 1) return;
-  shape.blocks = params.chunks;
+  shape.blocks = params.chunks + later_blocks;
   launch(finish_plan, shape, params, stream);
 }
 

@@ -2,11 +2,21 @@
 #pragma once
 
 #include "cuda/route.h"
+#include "turnout/tile/ptx/flags.h"
 #include "turnout/tile/ptx/warp.h"
 
 namespace turnout::cuda {
 
 namespace ptx = tile::ptx;
+
+/// A whole warp. Asks L2 for a token's first 1,024 logits.
+TURNOUT_DEVICE void prefetch_logits(const RouteParams& params, int64_t token) {
+  const Matrix& logits = params.logits;
+  const int expert = static_cast<int>(threadIdx.x % 32) * 32;
+  if (expert >= params.experts) return;
+  ptx::prefetch_line(static_cast<const uint8_t*>(logits.data) +
+                     logits.index(token, expert) * element_bytes(logits.dtype));
+}
 
 class Router {
  public:

@@ -39,24 +39,6 @@ struct SwizzledTile {
   }
 };
 
-/// 64 rows of 128 bytes, stored 16 bytes of every row at a time. Unlike a SwizzledTile it may start
-/// on any multiple of 16 bytes, so that scales can lie between tiles.
-template <class T>
-struct ColumnTile {
-  static constexpr int column_bytes = 64 * 16;
-
-  SharedAddress address;
-
-  __host__ __device__ static constexpr int offset(int row, int byte) {
-    return byte / 16 * column_bytes + row * 16 + byte % 16;
-  }
-
-  TURNOUT_DEVICE Descriptor<T> step(int index) const {
-    return {detail::descriptor_bits((address >> 4) + index * (2 * column_bytes >> 4), column_bytes,
-                                    8 * 16, false)};
-  }
-};
-
 /// The storage of a tile: a SwizzledTile for each 128 bytes of a row.
 template <class T, int Rows, int Columns>
 struct alignas(1024) SharedTile {

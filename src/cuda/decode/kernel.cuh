@@ -50,12 +50,7 @@ TURNOUT_DEVICE void warm_caches(const DecodeParams& params, int lane) {
   uint32_t word = reinterpret_cast<const uint32_t*>(
       &params)[min(lane * line_words, static_cast<int>(sizeof(params) / 4) - 1)];
   ptx::shuffle(word, 0);
-  const Matrix& logits = params.route.logits;
-  if (logits.present() && lane * 32 < params.route.experts) {
-    ptx::prefetch_line(static_cast<const uint8_t*>(logits.data) +
-                       logits.index(blockIdx.x % params.tokens, lane * 32) *
-                           element_bytes(logits.dtype));
-  }
+  if (params.route.logits.present()) prefetch_logits(params.route, blockIdx.x % params.tokens);
 }
 
 template <class Policy>

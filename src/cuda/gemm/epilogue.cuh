@@ -48,9 +48,10 @@ class Epilogue {
     }
     place_.sync();  // The tokens' scales are in place, and the last tile has left the staging.
     if (epilogue_.finish == Finish::linear) {
-      run_unrolled<false>(totals);
+      const bool is_bf16 = Element::bytes == 2 ? !is_f16 : epilogue_.out.dtype == DType::bfloat16;
+      is_bf16 ? run_unrolled<false>(totals, true) : run_unrolled<false>(totals, false);
     } else if (!is_f16 && epilogue_.finish == Finish::swiglu) {
-      run_unrolled<true>(totals);
+      run_unrolled<true>(totals, true);
     } else {
       run_general(totals);
     }
@@ -168,9 +169,7 @@ class Epilogue {
   }
 
   template <bool Gated, class Totals>
-  TURNOUT_DEVICE void run_unrolled(const Totals& totals) const {
-    const bool is_bf16 =
-        Gated || (Element::bytes == 2 ? !is_f16 : epilogue_.out.dtype == DType::bfloat16);
+  TURNOUT_DEVICE void run_unrolled(const Totals& totals, bool is_bf16) const {
     const RowWriter<Schedule, Gated> writer(epilogue_, place_);
     stage_from<0>(writer, totals, is_bf16);
     const int last = (place_.rows - 1) & -chunk_tokens;

@@ -115,7 +115,7 @@ class Mainloop {
     open_stage(blocks);
     unpack(fragments[0], blocks, 0);
 #pragma unroll 1
-    for (int block = 0;;) {
+    for (int block = 0; block < params_.weights.layout.blocks;) {
       ptx::pin(block);  // Or the compiler makes a second copy of the loop for the first block.
 #pragma unroll
       for (int batch = 0; batch < batches; ++batch) {
@@ -125,12 +125,12 @@ class Mainloop {
       }
       ring_.advance();
       ptx::wgmma_wait<1>();
-      if (++block == params_.weights.layout.blocks) break;
-      open_stage(blocks);
-      unpack(fragments[0], blocks, 0);
+      if (++block < params_.weights.layout.blocks) {
+        open_stage(blocks);
+        unpack(fragments[0], blocks, 0);
+      }
       finish<Width>(totals);
     }
-    finish<Width>(totals);
   }
 
   TURNOUT_DEVICE void open_stage(Block (&blocks)[panels]) const {

@@ -44,7 +44,7 @@ class RowWriter {
   };
 
   TURNOUT_DEVICE RowWriter(const EpilogueParams& params, const TilePlace& place)
-      : stride_bytes_(static_cast<int>(params.out.row_stride) * 2) {
+      : stride_bytes_(static_cast<uint32_t>(params.out.row_stride) * 2) {
     const uint32_t warp = place.thread / 32;
     const uint32_t half = place.thread / 8 % 2;
 #pragma unroll
@@ -93,9 +93,9 @@ class RowWriter {
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
       const int token = first + pass * pass_tokens;
-      if (token < rows_) {
-        *reinterpret_cast<tile::Quad*>(out_ + int64_t{token} * stride_bytes_) = pieces.piece[pass];
-      }
+      auto* to = reinterpret_cast<tile::Quad*>(out_ + uint64_t{static_cast<uint32_t>(token)} *
+                                                          stride_bytes_);
+      if (token < rows_) *to = pieces.piece[pass];
     }
   }
 
@@ -105,7 +105,7 @@ class RowWriter {
     return token * EpilogueStorage<Schedule>::row_bytes + (piece ^ (token % 8)) * 16;
   }
 
-  int stride_bytes_;
+  uint32_t stride_bytes_;
   int rows_;  ///< From this thread's first token on.
   tile::SharedAddress staged_[panels];
   tile::SharedAddress fetched_;

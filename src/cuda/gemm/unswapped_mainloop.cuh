@@ -40,17 +40,24 @@ class UnswappedMainloop {
     }
     TwinSums partial = {};
     stages_.wait_for_stage();
-    // Whatever else a block needs is done while this warpgroup's own wgmma runs.
+    Scales next = read_scales(0, panels);
+    // Whatever else a block needs is done while this warpgroup's own wgmma runs. Shared memory is
+    // slow then, so scales are read one product ahead.
 #pragma unroll 1
     for (int block = params_.weights.layout.blocks; block > 0; --block) {
 #pragma unroll
       for (int twin = 0; twin < Twins; ++twin) {
         multiply(partial, twin);
         float scales[4];
-        read_scales(scales, twin, min(panels - 2 * twin, 2));
+        multiply_scales(scales, next);
         if (twin == Twins - 1) {
           stages_.advance();
-          if (block > 1) stages_.wait_for_stage();
+          if (block > 1) {
+            stages_.wait_for_stage();
+            next = read_scales(0, panels);
+          }
+        } else {
+          next = read_scales(1, panels);
         }
         ptx::wgmma_wait<0>();
         if (twin == Twins - 1) stages_.release_previous();
@@ -61,6 +68,11 @@ class UnswappedMainloop {
 
  private:
   using Element = typename Policy::Element;
+
+  struct Scales {
+    tile::FloatPair tokens;
+    tile::FloatPair channels;
+  };
 
   TURNOUT_DEVICE int twin_offset(int twin) const {
     return params_.shared.weights.at(stages_.stage()) + twin * 2 * params_.shared.panel_stride;
@@ -81,15 +93,21 @@ class UnswappedMainloop {
     ptx::wgmma_commit();
   }
 
-  /// [gate or up][token half]
-  TURNOUT_DEVICE void read_scales(float (&scales)[4], int twin, int panels) const {
+  TURNOUT_DEVICE Scales read_scales(int twin, int panels) const {
     const auto* tokens = ptx::shared_pointer<const float>(
         base_ + params_.shared.block_scales.at(stages_.stage()) + token_ * 4);
-    const auto channels = *ptx::shared_pointer<const tile::FloatPair>(base_ + twin_offset(twin) +
-                                                                      panels * code_bytes);
+    const int after_codes = twin_offset(twin) + min(panels - 2 * twin, 2) * code_bytes;
+    return {{tokens[0], tokens[8]},
+            *ptx::shared_pointer<const tile::FloatPair>(base_ + after_codes)};
+  }
+
+  /// [gate or up][token half]
+  static TURNOUT_DEVICE void multiply_scales(float (&scales)[4], const Scales& own) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      scales[i] = (i < 2 ? channels.low : channels.high) * tokens[i % 2 * 8];
+    for (int i = 0; i < 4; ++i) {
+      scales[i] = (i < 2 ? own.channels.low : own.channels.high) *
+                  (i % 2 == 0 ? own.tokens.low : own.tokens.high);
+    }
 #pragma unroll
     for (float& scale : scales) ptx::pin(scale);
   }

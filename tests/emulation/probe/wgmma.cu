@@ -1,6 +1,7 @@
 // Probes ptx/wgmma.h and the descriptors of shared_tile.h: every type, source of `a` and width.
 #include <utility>
 
+#include "cuda/panel_tile.h"
 #include "number_format.h"
 #include "probe.h"
 #include "turnout/tile/ptx/barrier.h"
@@ -29,8 +30,8 @@ struct Params {
 };
 
 constexpr int a_offset = max_width * slab_bytes;
-constexpr int column_tile_offset = a_offset + 48;
-constexpr int shared_bytes = column_tile_offset + rows * slab_bytes;
+constexpr int panel_tile_offset = a_offset + 48;
+constexpr int shared_bytes = panel_tile_offset + rows * slab_bytes;
 
 TURNOUT_DEVICE void store_operands(const Params& params) {
   using Swizzled = tile::SwizzledTile<tile::s8>;
@@ -41,7 +42,7 @@ TURNOUT_DEVICE void store_operands(const Params& params) {
   }
   for (int row = 0; row < rows; ++row) {
     const int offset = params.source == Source::columns
-                           ? column_tile_offset + tile::ColumnTile<tile::s8>::offset(row, byte)
+                           ? panel_tile_offset + cuda::PanelTile<tile::s8>::offset(row, byte)
                            : a_offset + Swizzled::offset(row, byte);
     shared[offset] = params.a[row * slab_bytes + byte];
   }
@@ -64,7 +65,7 @@ TURNOUT_DEVICE auto first_operand(const Params& params, int row, int step) {
   } else {
     const tile::SharedAddress base = ptx::shared_address(ptx::shared_memory());
     return params.source == Source::columns
-               ? tile::ColumnTile<T>{base + column_tile_offset}.step(step)
+               ? cuda::PanelTile<T>{base + panel_tile_offset}.step(step)
                : tile::SwizzledTile<T>{base + a_offset}.step(step);
   }
 }
