@@ -131,3 +131,37 @@ def test_routing_and_a_shared_expert(backend, routing):
     )
     x = torch.randn(40, 72).bfloat16()
     assert_same_bits(both_ways(backend, moe, x[:3]), backend.once(moe, x)[:3])
+
+
+@pytest.mark.gpu
+def test_launches_that_share_the_gpu_all_end():
+    """Six streams, of which the GPU holds two grids, beside a product that takes whole SMs."""
+    torch.manual_seed(0)
+    layer = random_layer(INT4, shape=(16, 2048, 768))
+    experts = layer.on_gpu()
+    inputs = [[t.cuda() for t in layer.inputs(1, 8)] for _ in range(6)]
+    expected = [experts(*own) for own in inputs]
+    big = torch.randn(4096, 4096, device="cuda").bfloat16()
+    streams = [torch.cuda.Stream(priority=-(index % 2)) for index in range(len(inputs))]
+    torch.cuda.synchronize()
+    results = []
+    for _ in range(50):
+        torch.mm(big, big)
+        for stream, own in zip(streams * 4, inputs * 4, strict=True):
+            with torch.cuda.stream(stream):
+                results.append(experts(*own))
+    torch.cuda.synchronize()
+    assert_same_bits(torch.cat(results), torch.cat(expected * 200))
+
+
+@pytest.mark.parametrize("byte", [0x00, 0xFF, 0x5A])
+def test_a_workspace_may_hold_anything_and_be_used_again(backend, byte):
+    layer = random_layer(INT4)
+    experts, (x, ids, weights) = layer.build(backend), layer.inputs(3)
+    workspace = torch.full((experts.workspace_bytes(1, 2, x.dtype),), byte, dtype=torch.uint8)
+
+    def token_by_token(x, ids, weights, workspace):
+        parts = zip(x.split(1), ids.split(1), weights.split(1), strict=True)
+        return torch.cat([experts(*part, workspace=workspace) for part in parts])
+
+    layer.check(both_ways(backend, token_by_token, x, ids, weights, workspace), x, ids, weights)

@@ -25,6 +25,20 @@ TURNOUT_DEVICE T warp_scan(T value, Combine combine) {
   return value;
 }
 
+/// A warp with an expert in each lane. Returns how many tiles come before this expert's if the
+/// widest go first. Few experts make few waves of tiles, and the last wave should have the short
+/// ones.
+TURNOUT_DEVICE int wider_tiles(int rows, int tiles, int experts) {
+  const int lane = static_cast<int>(threadIdx.x);
+  const int key = rows / max(tiles, 1) * 32 + 31 - lane;
+  int before = 0;
+  for (int other = 0; other < experts; ++other) {
+    const int count = ptx::shuffle(tiles, other);
+    before += ptx::shuffle(key, other) > key ? count : 0;
+  }
+  return before;
+}
+
 /// A whole block of `scan_threads`. Lays the experts' rows end to end from `first_row`, and returns
 /// the end. One thread calls `rows_of(expert)` and then `place(expert, first row, rows)` for each.
 /// If `table` has tiles, they are written too. Ends with a block-wide barrier.
@@ -55,6 +69,7 @@ TURNOUT_DEVICE int lay_out_experts(int experts, int first_row, const TileTable& 
       first_row += scratch[warp * 2];
       first_tile += scratch[warp * 2 + 1];
     }
+    if (experts <= 32 && thread < 32 && table.width > 64) tile = wider_tiles(rows, tiles, experts);
     if (expert < experts) place(expert, row, rows);
     for (int i = 0; i < tiles; ++i) {
       table.tiles[tile + i] = cut_row_tile(expert, row, rows, table, i);

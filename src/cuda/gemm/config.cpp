@@ -148,7 +148,7 @@ void choose_tiles(TileTable& table, std::initializer_list<Product> products) {
 }
 
 bool gains_from_packed_rows(const GemmShape& shape) {
-  // A gather takes about a tenth of the product's time, and a copy as long as 1,000 channels.
+  // A gather costs up to a tenth of the product's time; a copy, that of 1,000 packed rows.
   return tuning().input == 0 ? shape.layout.panels * panel_rows >= 12288 && mean_rows(shape) >= 256
                              : tuning().input == 2;
 }

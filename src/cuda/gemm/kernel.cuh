@@ -29,7 +29,7 @@ TURNOUT_DEVICE void multiply_tiles(const GemmParams& params, tile::SharedAddress
     if (Schedule::panels > 1 && first_panel >= layout.panels) {
       mainloop.skip(totals);
     } else {
-      mainloop.run(totals, tile.rows);
+      run_mainloop<Schedule>(mainloop, totals, tile.rows);
     }
     epilogue.run(totals);
     ptx::warp_sync();  // Or ptxas takes the loop for divergent, and drops uniform registers.

@@ -3,7 +3,7 @@
 // FP8 sums are added to FP32 totals after every block. While wgmma runs, the registers have room
 // for about one other instruction in four cycles, which those additions fill. With swapped operands
 // each also needs its own product of two scales; here a thread has two tokens, and so four
-// products. The sums are those of mainloop.cuh, bit for bit.
+// products. The sums are those of promoted_loops.cuh, bit for bit.
 #pragma once
 
 #include "cuda/gemm/schedule.h"
@@ -57,7 +57,7 @@ class UnswappedMainloop {
             next = read_scales(0, panels);
           }
         } else {
-          next = read_scales(1, panels);
+          next.channels = read_scales(1, panels).channels;
         }
         ptx::wgmma_wait<0>();
         if (twin == Twins - 1) stages_.release_previous();
