@@ -32,9 +32,11 @@ Tokens take_tokens(WorkspaceCutter& workspace, const PackedWeight& weight, DType
                    int64_t rows) {
   const int64_t columns = weight.spec.in_features;
   const int64_t scales = has_block_scales(weight) ? ceil_div<int64_t>(columns, fp8_block_size) : 1;
+  const int64_t column = round_up<int64_t>(rows, 4);
   return {.rows = take_rows(workspace, type, rows, columns),
           .row_count = rows,
-          .scales = {workspace.take<float>(rows * scales), DType::float32, 1, rows}};
+          .scales = {workspace.take<float>(column * scales), DType::float32, 1, column},
+          .has_scale_columns = has_block_scales(weight)};
 }
 
 bool readable_in_place(const Matrix& source, const PackedWeight& weight) {
@@ -56,16 +58,17 @@ Input converted_input(const Matrix& source, int64_t rows, const Matrix& given_sc
   const bool same_type = source.dtype == room.rows.dtype;
   const Conversion scaled =
       has_block_scales(weight) ? Conversion::block_scale : Conversion::row_scale;
-  return {
-      .convert = {.conversion = same_type ? Conversion::copy : scaled,
-                  .source = source,
-                  .target = room.rows,
-                  .scales = room.scales,
-                  .rows = static_cast<int32_t>(rows),
-                  .columns = static_cast<int32_t>(weight.spec.in_features),
-                  .static_scales = static_scales},
-      .tokens = {
-          .rows = room.rows, .row_count = rows, .scales = same_type ? given_scales : room.scales}};
+  return {.convert = {.conversion = same_type ? Conversion::copy : scaled,
+                      .source = source,
+                      .target = room.rows,
+                      .scales = room.scales,
+                      .rows = static_cast<int32_t>(rows),
+                      .columns = static_cast<int32_t>(weight.spec.in_features),
+                      .static_scales = static_scales},
+          .tokens = {.rows = room.rows,
+                     .row_count = rows,
+                     .scales = same_type ? given_scales : room.scales,
+                     .has_scale_columns = !same_type && room.has_scale_columns}};
 }
 
 }  // namespace turnout::cuda

@@ -62,7 +62,7 @@ SharedLayout lay_out_shared(const GemmShape& shape, const GemmKernel& kernel, in
   shared.tokens = append(stages, shape.kernels.slabs * shared.slab_stride);
   shared.weights = append(stages, warpgroups * kernel.panels * shared.panel_stride);
   shared.epilogue = append(warpgroups, kernel.epilogue_bytes);
-  shared.block_scales = append(stages, shape.kernels.has_block_scales ? columns * 4 : 0);
+  shared.block_scales = append(stages, shape.kernels.has_block_scales ? columns * 4 + 16 : 0);
   shared.queue = append(queued_tiles, queued_tile_bytes + tile::ring_bytes_per_stage).offset;
   shared.inbox = append(queued_tiles, inbox_slot_bytes).offset;
   shared.barriers = append(stages, tile::ring_bytes_per_stage).offset;
@@ -169,7 +169,8 @@ GemmConfig choose_config(const GemmShape& shape, const TileTable& table, bool st
   const int tile_blocks = table.paired ? 2 : 1;
   const bool is_wide =
       width > shape.kernels.streaming.max_width || forced.schedule == wide_schedule;
-  const GemmKernel& kernel = runs_unswapped({shape, forced}, table)
+  const bool is_unswapped = runs_unswapped({shape, forced}, table);
+  const GemmKernel& kernel = is_unswapped
                                  ? shape.kernels.unswapped
                                  : (is_wide ? shape.kernels.wide : shape.kernels.streaming);
   // The wide kernel's registers are shared out for exactly its own number of warpgroups.
@@ -207,6 +208,7 @@ GemmConfig choose_config(const GemmShape& shape, const TileTable& table, bool st
                                     : 8 / tile_blocks),
       .blocks = static_cast<int>(std::min(row_tiles * across, most_blocks)) * tile_blocks,
       .box_rows = is_wide && width % 32 == 0 ? 32 : (width == 8 || busy_rows(shape) <= 16 ? 8 : 16),
+      .is_unswapped = is_unswapped,
       .claims_tiles = row_tiles * across > (is_wide ? 1 : 2) * most_blocks,
       .weights_read_once = one_tile_each,
       .shared = shared};

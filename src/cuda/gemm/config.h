@@ -29,6 +29,7 @@ struct GemmConfig {
   int band;
   int blocks;
   int box_rows;
+  bool is_unswapped;
   bool claims_tiles;
   bool weights_read_once;
   SharedLayout shared;

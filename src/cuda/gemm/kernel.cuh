@@ -50,7 +50,7 @@ TURNOUT_DEVICE void multiply_unswapped_tiles(const GemmParams& params, tile::Sha
     if (tile.rows <= warp / 4 * 64) {
       stages.skip_tile();
     } else {
-      mainloop.run(totals, panels);
+      mainloop.run(totals, tile.first_row, panels);
     }
     epilogue.run(totals);
     ptx::warp_sync();

@@ -96,7 +96,9 @@ void run_gemm(const GemmJob& job, cudaStream_t stream) {
       .tokens = {.rows = global,
                  .gather = job.tokens.gather,
                  .box_rows = config.box_rows,
-                 .scales = job.tokens.scales},
+                 .scales = job.tokens.scales,
+                 .bulk_scales = config.is_unswapped && job.tokens.has_scale_columns &&
+                                job.tokens.gather == nullptr},
       .tiles = {.table = job.table,
                 .rows = static_cast<int32_t>(job.shape.rows),
                 .claims = config.claims_tiles ? job.table.claims(job.product) : nullptr,

@@ -18,7 +18,8 @@ namespace ptx = tile::ptx;
 /// Whether every token thread copies, and so arrives, at each stage.
 template <class Policy>
 TURNOUT_DEVICE bool threads_copy_tokens(const GemmParams& params) {
-  return Policy::has_block_scales || params.tokens.gather != nullptr;
+  return (Policy::has_block_scales && !params.tokens.bulk_scales) ||
+         params.tokens.gather != nullptr;
 }
 
 template <class Policy, class Schedule>
@@ -177,9 +178,17 @@ class BlockScaleCopier {
 /// One thread. Rows past the tile's last belong to columns that are never stored.
 template <class Policy>
 TURNOUT_DEVICE void copy_token_boxes(const GemmParams& params, const Tile& tile, int block,
-                                     tile::SharedAddress stage, tile::SharedAddress full) {
+                                     tile::SharedAddress stage, tile::SharedAddress scales,
+                                     tile::SharedAddress full) {
   const int box_rows = params.tokens.box_rows;
   const int rows = (tile.rows + box_rows - 1) & -box_rows;
+  if (Policy::has_block_scales && params.tokens.bulk_scales) {
+    const int first = tile.first_row & -4;
+    const int bytes = (tile.first_row + tile.rows - first + 3) / 4 * 16;
+    ptx::expect_copied_bytes(full, bytes);
+    ptx::bulk_copy(scales, &params.tokens.scales.template at<float>(first, block), bytes, full,
+                   tile::Eviction::normal);
+  }
   ptx::mbarrier_arrive_expect(full, rows * Policy::slabs * tile::slab_bytes);
 #pragma unroll 1
   for (int row = 0; row < tile.rows; row += box_rows) {
@@ -207,8 +216,10 @@ TURNOUT_DEVICE void load_tokens(const GemmParams& params, tile::SharedAddress ba
       for (int block = 0; block < params.weights.layout.blocks; ++block) {
         ring.wait_until_empty();
         copy_rows(base + params.shared.tokens.at(ring.stage()), block);
-        scales.copy(base + params.shared.block_scales.at(ring.stage()), block);
-        if (threads_copy) ptx::cp_async_arrive(ring.full());
+        if (threads_copy) {
+          scales.copy(base + params.shared.block_scales.at(ring.stage()), block);
+          ptx::cp_async_arrive(ring.full());
+        }
         ring.advance();
       }
     };
@@ -219,7 +230,8 @@ TURNOUT_DEVICE void load_tokens(const GemmParams& params, tile::SharedAddress ba
     } else {
       fill_stages([&](tile::SharedAddress stage, int block) TURNOUT_INLINED {
         if (warp == 0 && ptx::elect_one())
-          copy_token_boxes<Policy>(params, tile, block, stage, ring.full());
+          copy_token_boxes<Policy>(params, tile, block, stage,
+                                   base + params.shared.block_scales.at(ring.stage()), ring.full());
       });
     }
   }

@@ -38,6 +38,8 @@ struct TokenParams {
   const int32_t* gather = nullptr;  ///< row -> row of `rows`. If null, rows load by tensor copy.
   int32_t box_rows = 0;             ///< A power of two.
   Matrix scales = {};               ///< float32 [row of `rows`, 1 or block]
+  /// A stage's scales come by one bulk copy, from the 16 bytes that hold its first row's.
+  bool bulk_scales = false;
 };
 
 /// Tiles are numbered band by band. Within a band the row tile moves fastest, so that the blocks

@@ -34,10 +34,11 @@ class UnswappedMainloop {
 
   /// Adds to the totals of the first `panels`. An odd one's twin gets garbage.
   template <int Twins = 1>
-  TURNOUT_DEVICE void run(Totals& totals, int panels) {
+  TURNOUT_DEVICE void run(Totals& totals, int first_row, int panels) {
     if constexpr (Twins == 1) {
-      if (panels > 2) return run<2>(totals, panels);
+      if (panels > 2) return run<2>(totals, first_row, panels);
     }
+    scales_ = base_ + (token_ + (params_.tokens.bulk_scales ? first_row & 3 : 0)) * 4;
     TwinSums partial = {};
     stages_.wait_for_stage();
     Scales next = read_scales(0, panels);
@@ -94,8 +95,8 @@ class UnswappedMainloop {
   }
 
   TURNOUT_DEVICE Scales read_scales(int twin, int panels) const {
-    const auto* tokens = ptx::shared_pointer<const float>(
-        base_ + params_.shared.block_scales.at(stages_.stage()) + token_ * 4);
+    const auto* tokens =
+        ptx::shared_pointer<const float>(scales_ + params_.shared.block_scales.at(stages_.stage()));
     const int after_codes = twin_offset(twin) + min(panels - 2 * twin, 2) * code_bytes;
     return {{tokens[0], tokens[8]},
             *ptx::shared_pointer<const tile::FloatPair>(base_ + after_codes)};
@@ -126,6 +127,7 @@ class UnswappedMainloop {
   Stages<Policy, Unswapped>& stages_;
   int warpgroup_;
   int token_;  ///< The first of this thread's two.
+  tile::SharedAddress scales_ = 0;
 };
 
 }  // namespace turnout::cuda
