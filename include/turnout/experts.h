@@ -40,8 +40,8 @@ TURNOUT_API size_t experts_workspace_bytes(const Experts& experts, int64_t token
 
 /// out[t] = sum over j of weights[t, j] * expert[ids[t, j]](x[t]), summed in slot order in FP32.
 /// `out` and `x` are [T, H] and have the same float type, unless `x` is already quantized; `out`
-/// may be `x` itself. `ids` is int32 or int64 [T, k] and `weights` float [T, k]. An id outside
-/// [0, E), before or after the map, adds exactly zero.
+/// may be `x` itself, and on the CPU it may be float32. `ids` is int32 or int64 [T, k] and
+/// `weights` float [T, k]. An id outside [0, E), before or after the map, adds exactly zero.
 TURNOUT_API void run_experts(const TensorView& out, const TensorView& x, const TensorView& ids,
                              const TensorView& weights, const Experts& experts,
                              const ExpertsOptions& options, const Resources& resources);
