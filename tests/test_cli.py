@@ -7,6 +7,7 @@ import json
 import runpy
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -178,6 +179,15 @@ def test_the_torch_glue_gives_each_expert_whole_blocks(tokens, block_rows):
     assert used.tolist() == [len(rows)]
     assert row_routes.tolist() == rows + [ids.numel()] * (len(row_routes) - len(rows))
     assert block_experts.tolist() == owners + [-1] * (len(block_experts) - len(owners))
+
+
+def test_a_folder_named_vllm_is_not_taken_for_the_peer(monkeypatch):
+    package = types.ModuleType("vllm")
+    package.__path__ = []
+    monkeypatch.setitem(sys.modules, "vllm", package)
+    monkeypatch.delitem(sys.modules, "vllm.model_executor.layers.fused_moe", raising=False)
+    with pytest.raises(ImportError, match="model_executor"):
+        peers.PEERS["vllm-triton"].load()
 
 
 @pytest.mark.gpu

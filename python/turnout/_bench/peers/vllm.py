@@ -14,9 +14,9 @@ from turnout._bench.peers.matrices import BLOCK, Layer, Matrices
 
 
 def load() -> str:
-    version = importlib.import_module("vllm").__version__
+    # First, because any folder named vllm on the path imports as an empty package.
     importlib.import_module("vllm.model_executor.layers.fused_moe")
-    return f"vLLM {version}"
+    return f"vLLM {importlib.import_module('vllm').__version__}"
 
 
 @functools.cache
