@@ -225,3 +225,24 @@ def test_the_default_folder_is_the_users_own(tmp_path, monkeypatch):
 def test_bad_arguments(cache, arguments, error, message):
     with pytest.raises(error, match=message):
         cubin(cache, **arguments)
+
+
+@pytest.mark.parametrize(
+    ("line", "in_header"),
+    [
+        ('\ufeff#include "value.h"', False),  # NVRTC refuses this mark in a header.
+        ('/* first */ #include "value.h"', False),
+        ('/* first */ #include "value.h"', True),
+        ('#/* first */include/* second */"value.h"', True),
+        ('#inc\\\r\nlude "value.h"', True),
+    ],
+)
+def test_an_edit_is_seen_however_the_include_is_written(cache, tmp_path, line, in_header):
+    (tmp_path / "outer.h").write_bytes(f"{line}\n".encode())
+    source = tmp_path / "fill.cu"
+    first = '#include "outer.h"' if in_header else line
+    source.write_bytes(f"{first}\n{SOURCE}".encode())
+    for value in (2, 3):
+        (tmp_path / "value.h").write_text(f"#define VALUE {value}\n")
+        fresh = cubin(tmp_path / f"empty{value}", source)
+        assert cubin(cache, source) == fresh

@@ -120,3 +120,18 @@ def test_a_spill_warns_also_from_the_cache(tmp_path):
     for _ in range(2):
         with pytest.warns(RuntimeWarning, match="kernel will be slow.*spilled"):
             turnout.tile.compile(source, "kernel", cache_dir=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("// µs\n".encode("cp1252"), r"kernel\.cu is not UTF-8.*save it as UTF-8"),
+        ("// text\n".encode("utf-16"), r"kernel\.cu is not UTF-8.*save it as UTF-8"),
+        (b"\n// \0\n", r"kernel\.cu:2: a NUL character.*remove it"),
+    ],
+)
+def test_a_file_that_is_not_text_is_refused(tmp_path, content, message):
+    source = tmp_path / "kernel.cu"
+    source.write_bytes(content + b"__global__ void kernel() {}")
+    with pytest.raises(ValueError, match=message):
+        turnout.tile.compile(source, "kernel", cache_dir=tmp_path)

@@ -30,7 +30,12 @@ def _read(source: str | os.PathLike[str]) -> tuple[str, str, list[Path]]:
     """The text, the name that errors give it, and the folder that it lies in, if any."""
     if isinstance(source, os.PathLike):
         path = Path(source)
-        return path.read_text(encoding="utf-8"), str(path), [path.absolute().parent]
+        try:
+            return path.read_text(encoding="utf-8-sig"), str(path), [path.absolute().parent]
+        except UnicodeDecodeError as error:
+            raise ValueError(
+                f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8"
+            ) from None
     if not isinstance(source, str):
         raise TypeError(f"source is of type {type(source).__name__}; pass CUDA text or a Path")
     if re.fullmatch(r"[^\n;]+\.cuh?", source):
@@ -67,6 +72,9 @@ def compile(
     """
     _check(name, options, include_dirs)
     text, file_name, beside = _read(source)
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{file_name}:{line}: a NUL character would end the source; remove it")
     text += _SIGNATURE
     folders = [*beside, Path(_headers.include_dir()), *(Path(f).absolute() for f in include_dirs)]
     flags = [*_OPTIONS, *options]

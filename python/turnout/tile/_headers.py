@@ -8,10 +8,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-# The second group is empty for a name that a macro computes.
+# What the preprocessor reads as spaces, a byte order mark included.
+_GAP = rb"(?:[ \t\f\v]|\xef\xbb\xbf|/\*(?:[^*]|\*(?!/))*\*/)*"
+# The group is empty for a name that a macro computes.
 _INCLUDE = re.compile(
-    rb'(^[ \t]*#[ \t]*include(?:_next)?\b|__has_include[ \t]*\()[ \t]*(?:["<]([^">\n]+)[">])?', re.M
+    rb'(?:^%s#%sinclude(?:_next)?\b|__has_include%s\()%s(?:["<]([^">\n]+)[">])?' % ((_GAP,) * 4),
+    re.M,
 )
+_CONTINUATION = re.compile(rb"\\\r?\n")
 
 
 def include_dir() -> str:
@@ -33,7 +37,7 @@ def digest_of_includes(source: str, folders: Sequence[Path]) -> str | None:
     seen: dict[Path, int] = {}
     texts: list[tuple[bytes, list[Path]]] = [(source.encode(), [Path.cwd()])]
     for text, beside in texts:
-        for _, name in _INCLUDE.findall(text):
+        for name in _INCLUDE.findall(_CONTINUATION.sub(b"", text)):
             if not name:
                 return None
             for position, folder in enumerate([*beside, *folders]):
