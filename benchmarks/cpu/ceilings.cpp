@@ -10,9 +10,18 @@
 
 namespace {
 
+#ifdef __AVX512BW__
+constexpr int vector_bytes = 64;
+constexpr int chains = 24;
+#else
+constexpr int vector_bytes = 32;
+constexpr int chains = 12;
+#endif
+
 using Line = int64_t __attribute__((vector_size(64), aligned(1)));
-using Ints = int32_t __attribute__((vector_size(64)));
-using Floats = float __attribute__((vector_size(64)));
+using Shorts = int16_t __attribute__((vector_size(vector_bytes)));
+using Ints = int32_t __attribute__((vector_size(vector_bytes)));
+using Floats = float __attribute__((vector_size(vector_bytes)));
 
 volatile int64_t sink;
 
@@ -43,7 +52,6 @@ double read_streams(const Line* lines, size_t count, int threads) {
 /// `dot(sum, operand)` does `operations` operations. Enough sums are in flight to hide its latency.
 template <class Vector, class Dot>
 double rate_of(const Dot& dot, int operations, int threads) {
-  constexpr int chains = 24;
   constexpr int rounds = 1 << 20;
   const double start = clock_seconds(threads);
 #pragma omp parallel num_threads(threads)
@@ -78,24 +86,39 @@ double read_bandwidth(const void* data, size_t bytes, int threads) {
                   read_streams<4>(lines + half, half, threads));
 }
 
-double int8_rate([[maybe_unused]] int threads) {
+double int8_rate(int threads) {
 #ifdef __AVX512VNNI__
-  const auto dot = [](auto sum, auto x) {
+  const auto dot = [](Ints sum, Ints x) {
     return _mm512_dpbusd_epi32(__m512i(sum), __m512i(x), __m512i(x));
   };
   return rate_of<Ints>(dot, 128, threads);
 #else
-  return 0;
+  const auto dot = [](Shorts sum, Ints x) {
+#ifdef __AVX512BW__
+    return sum + Shorts(_mm512_maddubs_epi16(__m512i(sum), __m512i(x)));
+#else
+    return sum + Shorts(_mm256_maddubs_epi16(__m256i(sum), __m256i(x)));
+#endif
+  };
+  return rate_of<Shorts>(dot, 2 * vector_bytes, threads);
 #endif
 }
 
-double bfloat16_rate([[maybe_unused]] int threads) {
-#ifdef __AVX512BF16__
-  const auto dot = [](auto sum, auto x) {
-    return _mm512_dpbf16_ps(__m512(sum), __m512bh(x), __m512bh(x));
-  };
-  return rate_of<Floats>(dot, 64, threads);
+double bfloat16_rate(int threads) {
+  const auto fma = [](Floats sum, Ints x) {
+#ifdef __AVX512BW__
+    return _mm512_fmadd_ps(__m512(x), __m512(x), sum);
 #else
-  return 0;
+    return _mm256_fmadd_ps(__m256(x), __m256(x), sum);
+#endif
+  };
+  const double in_float32 = rate_of<Floats>(fma, vector_bytes / 2, threads);
+#ifdef __AVX512BF16__
+  const auto dot = [](Floats sum, Ints x) {
+    return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x));
+  };
+  return std::max(in_float32, rate_of<Floats>(dot, 64, threads));
+#else
+  return in_float32;
 #endif
 }

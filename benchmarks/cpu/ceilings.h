@@ -12,7 +12,8 @@ double clock_seconds(int threads);
 /// Bytes a second, reading `data` once. It should be far larger than the caches.
 double read_bandwidth(const void* data, size_t bytes, int threads);
 
-/// Operations a second of the AVX-512 dot products on registers; 0 if the CPU lacks them.
+/// Operations a second on registers, by the CPU's best vector instructions from AVX2 on. AMX is
+/// not counted.
 double int8_rate(int threads);
 double bfloat16_rate(int threads);
 }

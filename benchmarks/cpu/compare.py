@@ -167,7 +167,7 @@ def compare(
             seconds[index] = min(seconds[index], (clock() - start) / len(each))
 
     hit = sum(len(logits.topk(shape.top_k).indices.unique()) for logits in routings) / len(routings)
-    computing = 2 * tokens * shape.top_k * shape.expert_weights / rate if rate else 0.0
+    computing = 2 * tokens * shape.top_k * shape.expert_weights / rate
     best_peer = min(t for side, t in zip(sides, seconds, strict=True) if not side.expert_bytes)
     for side, elapsed, error in zip(sides, seconds, errors, strict=True):
         row = f"| {tokens} | {side.name} | {elapsed * 1e3:.3f} | {error:.1%} |"

@@ -135,7 +135,7 @@ void run_row(std::vector<Cell> cells, Layers& layers, const Model& model, const 
   const double hit = model.experts * (1 - std::pow(1 - 1.0 * model.top_k / model.experts, tokens));
   const double bytes = hit * layers.expert_bytes + 4.0 * tokens * model.hidden;
   const double operations = 6.0 * tokens * model.top_k * model.hidden * model.inner;
-  const double floor = std::max(bytes / bandwidth, rate > 0 ? operations / rate : 0);
+  const double floor = std::max(bytes / bandwidth, operations / rate);
   std::printf("floor %7.3f ms (%3.0f GB/s, %4.0f Gop/s)", floor * 1e3, bandwidth / 1e9, rate / 1e9);
   for (const Cell& cell : cells) {
     std::printf(" | %s x%d %8.3f ms", cell.set.c_str(), cell.threads, cell.seconds * 1e3);
