@@ -6,6 +6,10 @@
 namespace turnout::cpu {
 namespace {
 
+TURNOUT_INLINE bool is_plain_bfloat16(const Span& row) {
+  return row.dtype == DType::bfloat16 && row.stride == 1;
+}
+
 TURNOUT_INLINE Floats load_bf16(const void* source) { return Floats(load_halves(source) << 16); }
 
 TURNOUT_INLINE void store_bf16(void* target, Floats values) {

@@ -172,7 +172,7 @@ inline void combine(const Combination& job) {
     for (int i = 0; i < vectors; ++i) {
       store(totals + i * lanes, has_addend ? sums[i] + load<Floats>(totals + i * lanes) : sums[i]);
     }
-    if (job.target.dtype == DType::bfloat16 && job.target.stride == 1 && count == panel_channels) {
+    if (is_plain_bfloat16(job.target) && count == panel_channels) {
       write_floats({job.target.data + first * 2, DType::bfloat16}, totals, panel_channels);
     } else {
       write_floats(job.target.from(first), totals, count);

@@ -15,10 +15,6 @@ inline void read_piece(float* values, const Span& row, int64_t first, int64_t in
   read_floats(values, row.from(first), count, piece_inputs);
 }
 
-TURNOUT_INLINE bool is_plain_bfloat16(const Span& row) {
-  return row.dtype == DType::bfloat16 && row.stride == 1;
-}
-
 /// The largest magnitude in [first, end). As integers, the bits of a NaN are larger than any other.
 inline float magnitude_of(const Span& row, int64_t first, int64_t end) {
   const auto larger = [](auto a, auto b) { return a > b ? a : b; };
@@ -118,8 +114,8 @@ inline void stage(std::byte* row, const Product& product, const RowSource& sourc
   store(row + product.scale_offset, scale);
 
   int64_t first = 0;
-  if (compute == Compute::int8 &&
-      is_plain_bfloat16(source.values)) {  // The usual row, in one pass.
+  // The usual row, in one pass.
+  if (compute == Compute::int8 && is_plain_bfloat16(source.values)) {
     first = product.inputs / piece_inputs * piece_inputs;
     write_int8(row, product, 0, first,
                QuantizedBfloat16{source.values.data, source.multiplier, 1.0F / scale});
