@@ -1,8 +1,9 @@
 """Prints, as Markdown, how the cells of `turnout bench --json` stand against the best peers.
 
-    python benchmarks/compare.py bench.json [newer.json ...] [--summary] [--plot FILE]
+    python benchmarks/compare.py bench.json [newer.json ...] [--same-run] [--summary] [--plot FILE]
 
 peers-h100.csv holds the fastest of six libraries in each cell, on an H100 SXM 80 GB.
+`--same-run` takes the fastest peer from the files instead.
 """
 
 from __future__ import annotations
@@ -44,6 +45,18 @@ def key_of(row: dict[str, Any]) -> Key:
 def read_peers() -> dict[Key, dict[str, str]]:
     with Path(__file__).with_name("peers-h100.csv").open() as file:
         return {key_of(row): row for row in csv.DictReader(file)}
+
+
+def fastest_peers(cells: Iterable[dict[str, Any]]) -> dict[Key, dict[str, str]]:
+    """As `read_peers`, from the peers among `cells` that gave the right answer."""
+    timed: dict[Key, dict[str, float]] = {}
+    for cell in cells:
+        if cell["impl"] != "turnout" and "error" not in cell:
+            timed.setdefault(key_of(cell), {})[cell["impl"]] = cell["us"]
+    return {
+        key: {"best_peer_us": str(min(times.values())), "peer": min(times, key=times.__getitem__)}
+        for key, times in timed.items()
+    }
 
 
 def print_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
@@ -122,16 +135,14 @@ def save_plot(matches: list[Match], sizes: list[int], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Compare with the best peers on an H100.")
     parser.add_argument("files", type=Path, nargs="+", help="a later file's cells replace others")
+    parser.add_argument("--same-run", action="store_true", help="use the peers in the files")
     parser.add_argument("--summary", action="store_true", help="print only the means")
     parser.add_argument("--plot", type=Path, help="draw time over floor in this image")
     options = parser.parse_args()
-    peers = read_peers()
-    ours = {
-        key_of(cell): cell
-        for path in options.files
-        for cell in json.loads(path.read_text())
-        if cell["impl"] == "turnout" and cell["routing"] == "uniform" and key_of(cell) in peers
-    }
+    cells = [cell for path in options.files for cell in json.loads(path.read_text())]
+    cells = [cell for cell in cells if cell["routing"] == "uniform"]
+    peers = fastest_peers(cells) if options.same_run else read_peers()
+    ours = {key_of(c): c for c in cells if c["impl"] == "turnout" and key_of(c) in peers}
     failed = {key: cell["error"] for key, cell in ours.items() if "error" in cell}
     for key, error in failed.items():
         print(f"Failed, and left out: {key.model} {key.pair} {key.tokens}: {error}\n")
@@ -141,8 +152,10 @@ def main() -> None:
         if key in ours and key not in failed
     ]
     if not matches:
-        sys.exit("error: no measured cell is in peers-h100.csv; run turnout bench --all")
-    for device in {cell["device"] for cell in ours.values() if "H100" not in cell["device"]}:
+        source = "a peer in these files" if options.same_run else "a peer in peers-h100.csv"
+        sys.exit(f"error: no measured cell has {source}; run turnout bench --all")
+    others = {cell["device"] for cell in ours.values() if "H100" not in cell["device"]}
+    for device in () if options.same_run else others:
         print(f"Measured on {device}, not on an H100: the times cannot be compared.\n")
     sizes = sorted({match.key.tokens for match in matches})
     print_means(matches, sizes, peers)

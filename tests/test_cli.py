@@ -264,6 +264,19 @@ def test_compare_takes_geometric_means_and_lists_the_losses(run):
     assert "48 of 48" in text and "28 of 168 cells are more than 5% slower" in text
 
 
+def test_compare_takes_the_fastest_right_peer_of_the_same_run(run):
+    cell = {"device": "cpu", "model": "m", "format": "int4", "compute": "bf16", "tokens": 3}
+    cell |= {"routing": "uniform", "floor_us": 1}
+    times = {"turnout": 10, "slow": 30, "fast": 8}
+    cells = [cell | {"impl": impl, "us": us} for impl, us in times.items()]
+    cells.append(cell | {"impl": "wrong", "us": 2, "error": "a row is off"})
+    cells.append(cell | {"impl": "elsewhere", "us": 2, "routing": "skewed"})
+    Path("cells.json").write_text(json.dumps(cells))
+    status, text = run("compare.py cells.json --same-run")
+    assert status == 0
+    assert "| m | int4/bf16 | 3 | 10 | 8.0 | 1.25 | fast |" in text
+
+
 @each_device
 def test_sweep(run, device):
     kernels = "--kernels" * (device == "cuda")
