@@ -57,6 +57,7 @@ def calls(
         "`layer(x, logits=logits)`": partial(layer, x, logits=logits),
         "`layer(x)`": partial(layer, x),
         "The same with a shared expert": partial(with_shared, x),
+        "For scale, `torch.add(x, x)`": partial(torch.add, x, x),
     }
 
 
