@@ -128,6 +128,24 @@ bool gains_from_pairs(const GemmShape& shape, int width) {
   return tuning().pairs == 0 ? mean_rows(shape) >= 1536 : tuning().pairs == 2;
 }
 
+/// How many tiles the busiest SM gets of a product with one expert.
+int64_t dense_rounds(const GemmShape& shape, int width, int tile_blocks) {
+  const GemmKernel& wide = shape.kernels.wide;
+  const int64_t tiles = ceil_div<int64_t>(shape.rows, int64_t{width} * tile_blocks) *
+                        channel_tiles(shape, wide, wide.max_warpgroups);
+  return ceil_div<int64_t>(tiles, std::max(shape.sm_count / tile_blocks, 1));
+}
+
+/// One expert's tiles are known in advance, so they can narrow until the last round is full.
+bool has_width_to_spare(const Product& product, const TileTable& table) {
+  const auto& [shape, forced] = product;
+  const int narrower = table.width - 16;
+  const int tile_blocks = table.paired ? 2 : 1;
+  return shape.experts == 1 && forced.width == 0 && narrower > shape.kernels.streaming.max_width &&
+         dense_rounds(shape, narrower, tile_blocks) ==
+             dense_rounds(shape, table.width, tile_blocks);
+}
+
 }  // namespace
 
 void choose_tiles(TileTable& table, std::initializer_list<Product> products) {
@@ -137,10 +155,14 @@ void choose_tiles(TileTable& table, std::initializer_list<Product> products) {
     table.width = std::min(table.width, choose_width(shape, forced));
   const bool unswapped = std::ranges::any_of(
       products, [&](const Product& product) { return runs_unswapped(product, table); });
-  table.unit = unswapped ? table.width / 2 : std::min(table.width, 16);
   table.paired = std::ranges::all_of(products, [&](const Product& product) {
     return gains_from_pairs(product.shape, table.width);
   });
+  const auto can_narrow = [&](const Product& product) {
+    return has_width_to_spare(product, table);
+  };
+  while (!unswapped && std::ranges::all_of(products, can_narrow)) table.width -= 16;
+  table.unit = unswapped ? table.width / 2 : std::min(table.width, 16);
   if (table.paired) {
     table.width *= 2;
     table.unit *= 2;
