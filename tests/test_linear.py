@@ -107,6 +107,21 @@ def test_tile_remainders(backend, format, rows, outputs, inputs):
     check_exact(backend, backend.run, format, rows, outputs, inputs)
 
 
+@pytest.mark.sanitize
+@pytest.mark.backends("emulated", "gpu")
+@pytest.mark.parametrize("stages", [3, 6, 7])
+@pytest.mark.parametrize("rows", [5, 13, 40])
+def test_a_long_row_turns_the_ring_many_times(backend, rows, stages):
+    with _native.tuning(both_products(schedule=1, warpgroups=1, stages=stages)):
+        check_exact(backend, backend.once, INT4, rows, 70, 128 * 23)
+
+
+@pytest.mark.backends("emulated", "gpu")
+@pytest.mark.parametrize("rows", [330, 1000, 1700])
+def test_dense_tiles_that_narrow_to_fill_the_last_round(backend, rows):
+    check_exact(backend, backend.once, FLOAT, rows, 8192 if backend.kind == "gpu" else 256, 72)
+
+
 @each_format(PATHS)
 def test_every_tile_width(backend, format):
     counts = [1, 8, 9, *range(17, 162, 16), 63, 160]

@@ -10,7 +10,8 @@ namespace turnout::tile {
 /// One role's position in the ring. Each stage has two barriers:
 ///
 /// - full: loaders arrive and copies count their bytes; math warps wait before they read.
-/// - empty: each math warp arrives once it has read the stage; loaders wait before they refill it.
+/// - empty: math threads arrive once they have read the stage; loaders wait before they refill it.
+///   One arrival for each warp is no faster, and racecheck reports the other lanes' reads.
 class Ring {
  public:
   TURNOUT_DEVICE Ring(SharedAddress barriers, int stages) : barriers_(barriers), stages_(stages) {}
@@ -18,13 +19,15 @@ class Ring {
   /// One thread for each stage, before a block-wide barrier.
   TURNOUT_DEVICE void initialize(int stage, int loader_arrivals, int math_warps) const {
     ptx::mbarrier_init(full(stage), loader_arrivals);
-    ptx::mbarrier_init(empty(stage), math_warps);
+    ptx::mbarrier_init(empty(stage), math_warps * warp_threads);
     ptx::fence_proxy_async();
   }
 
   TURNOUT_DEVICE int stage() const { return stage_; }
   TURNOUT_DEVICE SharedAddress full() const { return full(stage_); }
 
+  /// Does not wait. If true, it stands in for `wait_until_full`.
+  TURNOUT_DEVICE bool is_full() const { return ptx::mbarrier_test(full(stage_), parity_); }
   TURNOUT_DEVICE void wait_until_full() const { ptx::mbarrier_wait(full(stage_), parity_); }
   TURNOUT_DEVICE void wait_until_empty() const { ptx::mbarrier_wait(empty(stage_), parity_ ^ 1); }
 
@@ -37,9 +40,7 @@ class Ring {
 
   /// A whole math warp, once it is done with the stage before the current one.
   TURNOUT_DEVICE void release_previous(bool holds_one = true) const {
-    ptx::warp_sync();
-    const bool arrives = ptx::elect_one();
-    ptx::mbarrier_arrive(empty((stage_ == 0 ? stages_ : stage_) - 1), arrives && holds_one);
+    ptx::mbarrier_arrive(empty((stage_ == 0 ? stages_ : stage_) - 1), holds_one);
   }
 
  private:

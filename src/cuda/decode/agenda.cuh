@@ -25,11 +25,11 @@ struct Job {
 /// Every call is a whole warp's.
 class Agenda {
  public:
-  /// Once the ids are in `storage`.
+  /// Waits for the ids.
   TURNOUT_DEVICE Agenda(DecodeStorage& storage, int lane)
       : storage_(storage),
         lane_(lane),
-        live_routes_(ptx::ballot(storage.ids[lane] >= 0)),
+        live_routes_(wait_for_routes(storage, lane)),
         share_(static_cast<int>(blockIdx.x)) {}
 
   /// A bit for each route that is not skipped.
@@ -74,6 +74,11 @@ class Agenda {
   TURNOUT_DEVICE int crew_size() const { return ptx::shuffle(storage_.crew_size, 0); }
 
  private:
+  static TURNOUT_DEVICE uint32_t wait_for_routes(const DecodeStorage& storage, int lane) {
+    ptx::mbarrier_wait(ptx::shared_address(&storage.routed), 0);
+    return ptx::ballot(storage.ids[lane] >= 0);
+  }
+
   DecodeStorage& storage_;
   int lane_;
   uint32_t live_routes_;

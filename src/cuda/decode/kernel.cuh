@@ -14,30 +14,26 @@
 
 namespace turnout::cuda {
 
-/// The math warps arrive with the ids, and the loader waits with them.
-TURNOUT_DEVICE void sync_on_ids() { ptx::bar_sync(2, decode_math_threads + tile::warp_threads); }
-
-/// The math warps. Route weights follow the ids, before the math warps' next barrier.
+/// The math warp of token `warp`. Route weights follow the ids, before the math warps' next
+/// barrier.
 TURNOUT_DEVICE void find_routes(const DecodeParams& params, DecodeStorage& storage, int warp,
                                 int lane) {
+  const int route = warp * params.top_k + lane;
   if (!params.route.logits.present()) {
-    if (warp < params.tokens && lane < params.top_k) {
-      const int route = warp * params.top_k + lane;
+    if (lane < params.top_k) {
       storage.weights[route] = params.weights.real(warp, lane);
       storage.ids[route] = local_expert(params, params.ids.integer(warp, lane));
     }
-    return sync_on_ids();
+    return ptx::mbarrier_arrive(ptx::shared_address(&storage.routed));
   }
-  if (warp >= params.tokens) return sync_on_ids();
   const int key_bytes = params.route.key_count() * 4;
   Router router(params.route,
                 ptx::shared_pointer<uint32_t>(ptx::shared_address(&storage) + params.shared.keys +
                                               warp * key_bytes),
                 warp);
   const Router::Choice choice = router.choose();
-  const int route = warp * params.top_k + lane;
   if (lane < params.top_k) storage.ids[route] = local_expert(params, choice.experts[0]);
-  sync_on_ids();
+  ptx::mbarrier_arrive(ptx::shared_address(&storage.routed));
   const float weight = router.weigh(choice).low;
   if (lane < params.top_k) storage.weights[route] = weight;
 }
@@ -86,8 +82,11 @@ __global__ void __launch_bounds__(decode_threads, 2)
   if (warp < decode_warpgroups)
     ptx::mbarrier_init(ptx::shared_address(&storage.full[warp][lane]), 1);
   if (warp == loader_warp) {
-    ptx::mbarrier_init(ptx::shared_address(&storage.empty[lane]), 4);
-    if (lane == 0) ptx::mbarrier_init(ptx::shared_address(&storage.mustered), 1);
+    ptx::mbarrier_init(ptx::shared_address(&storage.empty[lane]), tile::warpgroup_threads);
+    if (lane == 0) {
+      ptx::mbarrier_init(ptx::shared_address(&storage.routed), params.tokens * tile::warp_threads);
+      ptx::mbarrier_init(ptx::shared_address(&storage.mustered), 1);
+    }
     storage.ids[lane] = -1;
   }
   ptx::fence_proxy_async();
@@ -98,7 +97,6 @@ __global__ void __launch_bounds__(decode_threads, 2)
 
   if (warp > loader_warp) return muster(params, storage, lane);
   if (warp == loader_warp) {
-    sync_on_ids();
     Agenda agenda(storage, lane);
     if (agenda.live_routes() == 0) return;
     WeightLoader<Policy> loader(params, storage);
@@ -109,7 +107,7 @@ __global__ void __launch_bounds__(decode_threads, 2)
   }
   SharedRow<Policy> row(params, storage);
   row.request(guess);
-  find_routes(params, storage, warp, lane);
+  if (warp < params.tokens) find_routes(params, storage, warp, lane);
   Agenda agenda(storage, lane);
   if (agenda.live_routes() != 0) multiply_jobs(params, storage, agenda, row, warp / 4);
   ptx::cp_async_wait_all();  // A thread must outlive its copies.

@@ -7,6 +7,7 @@
 #include "cuda/decode/row.cuh"
 #include "cuda/decode/stream.cuh"
 #include "cuda/gemm/activate.cuh"
+#include "cuda/gemm/warp_steps.cuh"
 #include "turnout/tile/register_tile.h"
 
 namespace turnout::cuda {
@@ -73,7 +74,6 @@ class PanelProduct {
       std::conditional_t<Policy::in_registers, tile::Fragment<Element>, tile::Descriptor<Element>>;
   static constexpr int width = 8;
   static constexpr int steps = Policy::slabs * tile::slab_steps;
-  static constexpr int batch_steps = Policy::unpacks_lightly ? 4 : 2;
 
   template <int Count>
   TURNOUT_DEVICE void multiply_chunk(WeightReader& reader, int first_block) {
@@ -86,18 +86,19 @@ class PanelProduct {
     const int last_offset = (Count - 1) * product_.layout.block.bytes;
     const Block blocks[2] = {Block(stage, product_.groups, thread_),
                              Block(stage + last_offset, product_.groups, thread_)};
-    if constexpr (Policy::promote_steps == 0) {
-      add_directly<Count>(blocks, first_block);
+    if constexpr (multiplies_by_warp<Policy>) {
+      add_by_warp<Count>(blocks, first_block);
+    } else if constexpr (Policy::promote_steps == 0) {
+      add_in_place<Count>(blocks, first_block);
     } else {
       add_promoted<Count>(blocks, first_block);
     }
     reader.release_chunk();
   }
 
-  template <int Size>
-  static TURNOUT_DEVICE void unpack(Operand (&batch)[Size], const Block& block, int first_step) {
+  static TURNOUT_DEVICE void unpack(Operand (&batch)[steps], const Block& block) {
 #pragma unroll
-    for (int i = 0; i < Size; ++i) batch[i] = block.operand(first_step + i);
+    for (int step = 0; step < steps; ++step) batch[step] = block.operand(step);
     if constexpr (Policy::in_registers) {
 #pragma unroll
       for (Operand& operand : batch) tile::pin(operand);
@@ -105,22 +106,26 @@ class PanelProduct {
   }
 
   template <int Count>
-  TURNOUT_DEVICE void add_directly(const Block (&blocks)[2], int first_block) {
-    Operand operands[2][batch_steps];
+  TURNOUT_DEVICE void add_by_warp(const Block (&blocks)[2], int first_block) {
 #pragma unroll
-    for (int batch = 0; batch < Count * steps / batch_steps; ++batch) {
-      const int step = batch * batch_steps;
-      if (batch > 1) ptx::wgmma_wait<1>();
-      unpack(operands[batch % 2], blocks[step / steps], step % steps);
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < batch_steps; ++i) {
-        tile::warpgroup::multiply<width>(totals_, operands[batch % 2][i],
-                                         row_.step(first_block * steps + step + i),
-                                         step + i > 0 || first_block > 0);
-      }
-      ptx::wgmma_commit();
+    for (int step = 0; step < Count * steps; step += 2) {
+      StepPair<Element, width> pair;
+      pair.read(blocks[step / steps], step % steps, row_.part(first_block * steps + step));
+      pair.add_to(totals_);
     }
+  }
+
+  template <int Count>
+  TURNOUT_DEVICE void add_in_place(const Block (&blocks)[2], int first_block) {
+    static_assert(!Policy::in_registers);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < Count * steps; ++step) {
+      tile::warpgroup::multiply<width>(totals_, blocks[step / steps].operand(step % steps),
+                                       row_.step(first_block * steps + step),
+                                       step > 0 || first_block > 0);
+    }
+    ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
     tile::pin<width>(totals_);
   }
@@ -135,7 +140,7 @@ class PanelProduct {
     for (auto& partial : partials) tile::pin<width>(partial);
 #pragma unroll
     for (int block = 0; block < Count; ++block) {
-      unpack(operands[block], blocks[block], 0);
+      unpack(operands[block], blocks[block]);
       ptx::wgmma_fence();
 #pragma unroll
       for (int step = 0; step < steps; ++step) {

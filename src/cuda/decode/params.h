@@ -38,6 +38,7 @@ struct DecodeProduct {
 struct DecodeStorage {
   uint64_t full[decode_warpgroups][max_decode_stages];
   uint64_t empty[max_decode_stages];
+  uint64_t routed;  ///< The warps that have a token arrive with its ids.
   uint64_t mustered;
   int32_t crew_rank;
   int32_t crew_size;

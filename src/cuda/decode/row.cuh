@@ -61,6 +61,11 @@ class SharedRow {
                                           part_pitch, 0, false)};
   }
 
+  /// This lane's address for `StepPair::read`, which makes every column the row.
+  TURNOUT_DEVICE tile::SharedAddress part(int step) const {
+    return address() + (2 * step + (thread_ >> 3 & 3)) * part_pitch;
+  }
+
   TURNOUT_DEVICE float& block_scale(int block) const {
     return *ptx::shared_pointer<float>(ptx::shared_address(&storage_) +
                                        params_.shared.block_scales + block * 4);

@@ -3,7 +3,7 @@
 // A stage is a chunk of consecutive blocks of one panel. The math warpgroups take a round of
 // panels, one each, and stages go to them in turn, so one busy warpgroup has the whole ring. Each
 // has its own `full` barrier for a stage, since it does not see the phases that the others wait
-// for. The four warps that read a stage arrive on its `empty` barrier, for which the loader waits.
+// for. The threads that read a stage arrive on its `empty` barrier, for which the loader waits.
 #pragma once
 
 #include "cuda/decode/agenda.cuh"
@@ -99,8 +99,7 @@ class WeightReader {
   }
 
   TURNOUT_DEVICE void release_chunk() {
-    ptx::warp_sync();
-    ptx::mbarrier_arrive(ptx::shared_address(&storage_.empty[stage_]), ptx::elect_one());
+    ptx::mbarrier_arrive(ptx::shared_address(&storage_.empty[stage_]));
     parities_ ^= 1U << stage_;
     stage_ = wrapped(stage_ + step_);
   }

@@ -1,15 +1,16 @@
-// The main loops in which wgmma keeps the totals.
+// The main loops in which the tensor cores keep the totals.
 #pragma once
 
 #include "cuda/gemm/stage_reader.cuh"
+#include "cuda/gemm/warp_steps.cuh"
 
 namespace turnout::cuda {
 
 template <class Policy, class Schedule>
 class DirectLoops : StageReader<Policy, Schedule> {
   using Reader = StageReader<Policy, Schedule>;
-  using Reader::block_of, Reader::tokens, Reader::params_, Reader::ring_, Reader::panels,
-      Reader::steps;
+  using Reader::block_of, Reader::tokens, Reader::token_part, Reader::params_, Reader::ring_,
+      Reader::panels, Reader::steps;
   using Element = typename Policy::Element;
   using Block = typename Policy::Block;
 
@@ -19,6 +20,10 @@ class DirectLoops : StageReader<Policy, Schedule> {
 
   template <int Width>
   TURNOUT_DEVICE void run(Totals& totals) {
+    if constexpr (multiplies_by_warp<Policy> && Width <= 16) {
+      // Every warp loads all tokens, which for 16 pays only if its warpgroup is alone.
+      if (Width == 8 || params_.warpgroups == 1) return run_by_warp<Width>(totals[0]);
+    }
     if constexpr (Policy::in_registers) {
       run_unpacked<Width>(totals);
     } else {
@@ -55,6 +60,41 @@ class DirectLoops : StageReader<Policy, Schedule> {
       ring_.advance();
     }
     finish<Width>(totals);
+  }
+
+  /// A turn's last steps are held back, to be multiplied while the next one's loads are under way.
+  template <int Width, class Sums>
+  TURNOUT_DEVICE void run_by_warp(Sums& sums) {
+    static_assert(panels == 1);
+    tile::zero(sums);
+    StepPair<Element, Width> held = {};
+    int left = params_.weights.layout.blocks;
+    // Taking two stages at once would leave a short ring too few to load.
+    if (params_.shared.stages >= 6) {
+#pragma unroll 1
+      for (; left >= 2; left -= 2) add_blocks<2>(sums, held);
+    }
+#pragma unroll 1
+    for (; left > 0; --left) add_blocks<1>(sums, held);
+    held.add_to(sums);
+  }
+
+  template <int Count, int Width, class Sums>
+  TURNOUT_DEVICE void add_blocks(Sums& sums, StepPair<Element, Width>& held) {
+    ring_.template wait_for_stages<Count>();
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      const Block block = block_of(0);
+#pragma unroll
+      for (int step = 0; step < steps; step += 2) {
+        StepPair<Element, Width> next;
+        next.read(block, step, token_part(step));
+        held.add_to(sums);
+        held = next;
+      }
+      ring_.advance();
+      ring_.release_previous();
+    }
   }
 
   /// One batch of fragments is unpacked while the tensor cores read the other. Nothing is in flight

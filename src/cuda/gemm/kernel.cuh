@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(max_threads<Schedule>, 1)
     if constexpr (Schedule::moves_registers) ptx::shrink_registers<40>();
     if (loader_warp != 0 || !params.weights.load_early) follow_previous_kernel();
     if (loader_warp == 0) {
-      load_weights<Schedule>(params, base, ring, paired);
+      if (ptx::elect_one()) load_weights<Schedule>(params, base, ring, paired);
     } else {
       load_tokens<Policy, Schedule>(params, base, ring, loader_warp - 1,
                                     thread % tile::warp_threads);

@@ -16,8 +16,8 @@ struct Tokens {
   int64_t row_count = 0;
   Matrix scales = {};
   const int32_t* gather = nullptr;
-  bool has_scale_columns =
-      false;  ///< Each block's scales are a run, aligned and padded to 16 bytes.
+  /// Each block's scales are a run, aligned and padded to 16 bytes.
+  bool has_scale_columns = false;
 };
 
 struct GemmJob {

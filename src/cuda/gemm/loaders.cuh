@@ -28,6 +28,8 @@ TURNOUT_DEVICE int loader_arrivals(const GemmParams& params) {
          (threads_copy_tokens<Policy>(params) ? Schedule::token_warps * tile::warp_threads : 0);
 }
 
+/// One thread. An instruction takes it about four cycles, and a lone panel of 4-bit weights needs a
+/// block every 300, so all that can be is worked out once a tile.
 template <class Schedule>
 TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress base,
                                  tile::Ring ring, bool paired) {
@@ -36,34 +38,34 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
   // Unswapped tiles take panels in twos, without the first one's scales between them.
   constexpr bool twins = tile::same_type<Schedule, Unswapped>;
   const int scale_bytes = layout.block.bytes - code_bytes;
-  const int64_t panel_bytes = layout.block_at(0, 1, 0);
+  const int first_own = paired ? static_cast<int>(blockIdx.x % 2) : 0;
+  const int own_step = paired ? 2 : 1;
+  const int64_t step_bytes = layout.block_at(0, own_step, 0);
   // Late, so that work goes to whoever is free, but with the ring full to hide the claim's latency.
-  const int claim_block = min(max(layout.blocks - 3, params.shared.stages - 1), layout.blocks - 1);
-  const int ask_block = max(claim_block - 2, 0);
+  const int claim_at = min(max(layout.blocks - 2, params.shared.stages), layout.blocks);
+  const int ask_at = max(claim_at - 3, 0);
   TileQueue queue(params, base, paired);
   for (Tile tile = queue.claim_first(); tile.rows != 0;) {
     const int first_panel = tile.channel_tile * tile_panels;
     // Math warps multiply whatever lies in the place of a missing panel, and store none of it.
     const int panels = min(tile_panels, layout.panels - first_panel);
-
-    int64_t source = layout.block_at(tile.expert, first_panel, 0);
+    const int stage_bytes = panels * layout.block.bytes - (twins ? panels / 2 : 0) * scale_bytes;
+    const uint8_t* source =
+        params.weights.data + layout.block_at(tile.expert, first_panel + first_own, 0);
+    const auto load_blocks = [&](int count) TURNOUT_INLINED {
 #pragma unroll 1
-    for (int block = 0; block < layout.blocks; ++block, source += layout.block.bytes) {
-      if (block == ask_block) queue.ask();
-      ring.wait_until_empty();
-      if (ptx::elect_one()) {
-        ptx::mbarrier_arrive_expect(
-            ring.full(), panels * layout.block.bytes - (twins ? panels / 2 : 0) * scale_bytes);
+      for (; count > 0; --count, source += layout.block.bytes, ring.advance()) {
         const tile::SharedAddress stage = base + params.shared.weights.at(ring.stage());
+        ring.wait_until_empty();
+        ptx::mbarrier_arrive_expect(ring.full(), stage_bytes);
+        const uint8_t* from = source;
 #pragma unroll 1
-        for (int panel = paired ? static_cast<int>(blockIdx.x % 2) : 0; panel < panels;
-             panel += paired ? 2 : 1) {
+        for (int panel = first_own; panel < panels; panel += own_step, from += step_bytes) {
           const tile::SharedAddress to =
               stage + (twins ? panel / 2 * 2 * params.shared.panel_stride + panel % 2 * code_bytes
                              : panel * params.shared.panel_stride);
           const int bytes =
               twins && panel % 2 == 0 && panel + 1 < panels ? code_bytes : layout.block.bytes;
-          const uint8_t* from = params.weights.data + source + panel * panel_bytes;
           if (paired) {
             ptx::bulk_copy_to_pair(to, from, bytes, ring.full(), params.weights.eviction);
           } else {
@@ -71,9 +73,12 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
           }
         }
       }
-      ring.advance();
-      if (block == claim_block) tile = queue.claim_next();
-    }
+    };
+    load_blocks(ask_at);
+    queue.ask();
+    load_blocks(claim_at - ask_at);
+    tile = queue.claim_next();
+    load_blocks(layout.blocks - claim_at);
   }
   // The block must outlive the other one's arrivals.
 #pragma unroll 1

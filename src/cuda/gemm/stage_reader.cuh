@@ -36,6 +36,14 @@ class StageReader {
     return tile::SwizzledTile<Element>{within_block(base_) + offset}.step(step % tile::slab_steps);
   }
 
+  /// This lane's address for `StepPair::read`.
+  TURNOUT_DEVICE tile::SharedAddress token_part(int step) const {
+    const int own = tile::SwizzledTile<Element>::offset(thread_ & 7, thread_ * 2 & 48);
+    return base_ + params_.shared.tokens.at(ring_.stage()) +
+           step / tile::slab_steps * params_.shared.slab_stride +
+           (own ^ step % tile::slab_steps * tile::step_bytes);
+  }
+
   const GemmParams& params_;
   tile::SharedAddress base_;
   Stages<Policy, Schedule>& ring_;

@@ -22,14 +22,35 @@ class Stages : public tile::Ring {
     if (params_.tokens.gather != nullptr) ptx::fence_proxy_async();
   }
 
+  /// For ordinary loads from the next `Count` stages. A barrier takes about 40 cycles to answer, so
+  /// all are asked at once.
+  template <int Count>
+  TURNOUT_DEVICE void wait_for_stages() const {
+    if constexpr (Count > 1) {
+      bool all_full = true;
+      tile::Ring ahead = *this;
+#pragma unroll
+      for (int i = 0; i < Count; ++i, ahead.advance()) all_full &= ahead.is_full();
+      if (all_full) return;
+    }
+    tile::Ring ahead = *this;
+#pragma unroll
+    for (int i = 0; i < Count; ++i, ahead.advance()) ahead.wait_until_full();
+  }
+
   /// In a pair, either block's loader fills the stage of both.
   TURNOUT_DEVICE void release_previous(bool holds_one = true) const {
     tile::Ring::release_previous(holds_one);
     if constexpr (may_pair<Policy, Schedule>) {
       const int back = stage() == 0 ? 1 - params_.shared.stages : 1;
       const tile::SharedAddress empty = full() - back * tile::ring_bytes_per_stage + 8;
-      const bool arrives = ptx::elect_one();
-      ptx::arrive_at_peer(empty, arrives && holds_one && params_.tiles.table.paired);
+#ifdef ELECTED
+      ptx::warp_sync();
+      const bool arrives = ptx::elect_one() && holds_one && params_.tiles.table.paired;
+      ptx::arrive_at_peer(empty, arrives, tile::warp_threads);
+#else
+      ptx::arrive_at_peer(empty, holds_one && params_.tiles.table.paired);
+#endif
     }
   }
 

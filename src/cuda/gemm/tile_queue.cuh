@@ -1,4 +1,4 @@
-// Hands out tiles. The warp that loads weights claims the block's next tile and queues it for the
+// Hands out tiles. The thread that loads weights claims the block's next tile and queues it for the
 // other warps. Claiming in order keeps the blocks that share an expert's weights close in time;
 // with a fixed share each, they drift apart until L2 no longer serves them.
 #pragma once
@@ -51,8 +51,8 @@ TURNOUT_DEVICE Tile half_of(Tile tile, bool second) {
   return {tile.expert, tile.first_row + (second ? tile.rows - rows : 0), rows, tile.channel_tile};
 }
 
-/// One warp's end of the queue. Its ring is full once the weight warp has written a tile, and empty
-/// once every other working warp has read it.
+/// One role's end of the queue. Its ring is full once the weight loader has written a tile, and
+/// empty once every other working warp has read it.
 ///
 /// A pair's first block claims for both, and sends each number to the second one's inbox. No slot
 /// is overwritten early, because the stages that they share keep them fewer than `queued_tiles`
@@ -71,12 +71,12 @@ class TileQueue {
     ring_.initialize(slot, 1, readers);
   }
 
-  /// The weight warp. A block's first tile is its own number, and needs no claim.
+  /// The weight loader. A block's first tile is its own number, and needs no claim.
   TURNOUT_DEVICE Tile claim_first() { return publish(blockIdx.x >> pair_bits()); }
 
   /// Starts the claim that `claim_next` completes.
   TURNOUT_DEVICE void ask() {
-    if (params_.claims == nullptr || threadIdx.x % 32 != 0 || is_second()) return;
+    if (params_.claims == nullptr || is_second()) return;
     // The compiler would turn an atomicAdd into code that waits for the result at once.
     claimed_ = atomicInc(reinterpret_cast<unsigned*>(params_.claims), 0x7FFFFFFF);
   }
@@ -107,18 +107,17 @@ class TileQueue {
   TURNOUT_DEVICE bool is_second() const { return paired_ && blockIdx.x % 2 == 1; }
 
   TURNOUT_DEVICE unsigned shared_claim() {
-    unsigned claimed = ptx::shuffle(claimed_, 0);
-    if (!paired_) return claimed;
+    if (!paired_) return claimed_;
     const tile::SharedAddress barrier = inbox_ + messages_ % queued_tiles * inbox_slot_bytes;
     if (is_second()) {
-      if (ptx::elect_one()) ptx::mbarrier_arrive_expect(barrier, 4);
+      ptx::mbarrier_arrive_expect(barrier, 4);
       ptx::mbarrier_wait(barrier, messages_ / queued_tiles % 2);
-      claimed = ptx::shuffle(*ptx::shared_pointer<const uint32_t>(barrier + 8), 0);
-    } else if (ptx::elect_one()) {
-      ptx::send_to_peer(barrier + 8, claimed, barrier);
+      claimed_ = *ptx::shared_pointer<const uint32_t>(barrier + 8);
+    } else {
+      ptx::send_to_peer(barrier + 8, claimed_, barrier);
     }
     ++messages_;
-    return claimed;
+    return claimed_;
   }
 
   TURNOUT_DEVICE Tile publish(unsigned number) {
@@ -126,10 +125,8 @@ class TileQueue {
     Tile tile = look_up_tile(params_, number);
     if (paired_) tile = half_of(tile, is_second());
     ring_.wait_until_empty();
-    if (ptx::elect_one()) {
-      slot() = tile;
-      ptx::mbarrier_arrive(ring_.full());
-    }
+    slot() = tile;
+    ptx::mbarrier_arrive(ring_.full());
     ring_.advance();
     return tile;
   }

@@ -37,9 +37,9 @@ void pair_sync() {
   }
 }
 
-void arrive_at_peer(SharedAddress barrier, bool arrives) {
+void arrive_at_peer(SharedAddress barrier, bool arrives, int count) {
   if (!arrives) return;
-  arrive(find_mbarrier(peer("arrive_at_peer"), barrier));
+  for (int i = 0; i < count; ++i) arrive(find_mbarrier(peer("arrive_at_peer"), barrier));
   step_aside();
 }
 

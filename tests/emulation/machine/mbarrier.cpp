@@ -93,6 +93,10 @@ void mbarrier_arrive_expect(SharedAddress barrier, uint32_t bytes) {
   arrive(state);
 }
 
+bool mbarrier_test(SharedAddress barrier, uint32_t parity) {
+  return find_mbarrier(*current->block, barrier).phase % 2 != parity;
+}
+
 void mbarrier_wait(SharedAddress barrier, uint32_t parity) {
   if (parity > 1) fault("mbarrier_wait got parity ", parity, ", and takes 0 or 1");
   Block& block = *current->block;

@@ -1,4 +1,4 @@
-// Addresses of shared memory, and stmatrix.
+// Addresses of shared memory, ldmatrix and stmatrix.
 #include "turnout/tile/ptx/shared.h"
 
 #include <cstring>
@@ -22,6 +22,24 @@ uint8_t* shared_memory() { return shared_pointer<uint8_t>(SharedMemory::first_ad
 
 SharedAddress shared_address(const void* pointer) {
   return current->block->shared.address_of(pointer);
+}
+
+Quad ldmatrix(SharedAddress from) {
+  Warp& warp = *current->warp;
+  Quad matrices;
+  warp.operands[current->lane] = from;
+  warp.targets[current->lane] = &matrices;
+  if (!gather_lanes("ldmatrix")) return matrices;
+
+  for (int lane = 0; lane < warp_threads; ++lane) {
+    const uint8_t* row = current->block->shared.at(warp.operands[lane], 16, 16, "ldmatrix");
+    for (int pair = 0; pair < 4; ++pair) {
+      auto* to = static_cast<Quad*>(warp.targets[lane % 8 * 4 + pair]);
+      std::memcpy(&to->word[lane / 8], row + 4 * pair, 4);
+    }
+  }
+  release_lanes();
+  return matrices;
 }
 
 void stmatrix_transposed(SharedAddress to, const Quad& matrices) {

@@ -89,7 +89,9 @@ struct Warp {
   uint32_t gathered = 0;
   Thread* leader = nullptr;
   PerLane<uint32_t> operands = {};
+  PerLane<uint32_t> second_operands = {};
   PerLane<uint32_t> results = {};
+  PerLane<void*> targets = {};
   PerLane<tile::Quad> matrices = {};
 
   std::deque<Product> products;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 
 #include "turnout/tile/ptx/wgmma.h"
 
@@ -19,6 +20,14 @@ struct alignas(32) OperandRow {
 struct alignas(64) SumColumn {
   uint32_t row[warp_rows];
 };
+
+/// Puts one lane's registers of a first operand into the warp's rows.
+inline void place_fragment(OperandRow* rows, int lane, const tile::Quad& quad) {
+  for (int word = 0; word < 4; ++word) {
+    OperandRow& row = rows[lane / 4 + word % 2 * 8];
+    std::memcpy(row.bytes + word / 2 * 16 + lane % 4 * 4, &quad.word[word], 4);
+  }
+}
 
 /// sums[n].row[m] += a[m] . b[n], for each n below `width`.
 void multiply_add(SumColumn* sums, const OperandRow* a, const OperandRow* b, int width,

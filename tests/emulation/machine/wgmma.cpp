@@ -71,10 +71,7 @@ void read_fragment(OperandRow* to, const Product& product) {
     if (std::memcmp(&quad, &product.a_at_start[lane], sizeof(quad)) != 0) {
       fault("lane ", lane, " changed a wgmma's register operand before the wait that covers it");
     }
-    for (int word = 0; word < 4; ++word) {
-      OperandRow& row = to[lane / 4 + word % 2 * 8];
-      std::memcpy(row.bytes + word / 2 * 16 + lane % 4 * 4, &quad.word[word], 4);
-    }
+    place_fragment(to, lane, quad);
   }
 }
 

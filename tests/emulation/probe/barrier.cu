@@ -81,8 +81,11 @@ __global__ void __launch_bounds__(threads, 1) hand_over(const Params params) {
   } else {
     ptx::grow_registers<232>();
     for (int round = 0; round < rounds; ++round) {
-      ptx::mbarrier_wait(full, round % 2);
-      params.out[round * 256 + thread] = mailbox.values[thread * 5 % 128];
+      if (!ptx::mbarrier_test(full, round % 2)) ptx::mbarrier_wait(full, round % 2);
+      // The next phase needs this warp's arrival.
+      const bool tests_agree =
+          ptx::mbarrier_test(full, round % 2) && !ptx::mbarrier_test(full, round % 2 ^ 1);
+      params.out[round * 256 + thread] = tests_agree ? mailbox.values[thread * 5 % 128] : 0;
       ptx::warp_sync();
       ptx::mbarrier_arrive(empty, thread % 32 == round);
     }

@@ -54,6 +54,7 @@ int main() {
     probe_clusters();
     probe_copies();
     probe_wgmma();
+    probe_mma();
   } catch (const std::exception& error) {
     std::printf("%s\n", error.what());
     return 2;

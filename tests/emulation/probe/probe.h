@@ -81,5 +81,6 @@ void probe_flags();
 void probe_clusters();
 void probe_copies();
 void probe_wgmma();
+void probe_mma();
 
 }  // namespace turnout::probe

@@ -51,6 +51,21 @@ TURNOUT_DEVICE void mbarrier_wait(SharedAddress barrier, uint32_t parity) {
       : "memory");
 }
 
+/// Any thread. Whether `mbarrier_wait` would return at once. If so, this acquires the same.
+TURNOUT_DEVICE bool mbarrier_test(SharedAddress barrier, uint32_t parity) {
+  uint32_t done;
+  asm volatile(
+      "{\n"
+      ".reg .pred done;\n"
+      "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+      "selp.b32 %0, 1, 0, done;\n"
+      "}"
+      : "=r"(done)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return done != 0;
+}
+
 /// One thread. Orders the shared-memory writes that it has made or acquired, those of `cp_async`
 /// and `mbarrier_init` included, before later bulk copies, tensor copies and wgmma.
 TURNOUT_DEVICE void fence_proxy_async() {

@@ -29,6 +29,19 @@ TURNOUT_DEVICE T* shared_pointer(SharedAddress address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+/// A whole warp. Loads four 8 x 8 matrices of 16-bit values. Lane 8m + g gives the 16-byte aligned
+/// address of row g of matrix m, and lane 4g + t gets that row's columns 2t and 2t + 1 in
+/// `word[m]`.
+TURNOUT_DEVICE Quad ldmatrix(SharedAddress from) {
+  Quad matrices;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices.word[0]), "=r"(matrices.word[1]), "=r"(matrices.word[2]),
+                 "=r"(matrices.word[3])
+               : "r"(from)
+               : "memory");
+  return matrices;
+}
+
 /// A whole warp. Stores four 8 x 8 matrices of 16-bit values, each transposed. Lane 4g + t holds
 /// (row g, columns 2t and 2t + 1) of matrix m in `matrices.word[m]`, and lane 8m + c gives the
 /// 16-byte aligned address that receives column c of matrix m.

@@ -11,6 +11,7 @@ void mbarrier_init(SharedAddress barrier, int arrivals);
 void mbarrier_arrive(SharedAddress barrier, bool arrives = true);
 void mbarrier_arrive_expect(SharedAddress barrier, uint32_t bytes);
 void mbarrier_wait(SharedAddress barrier, uint32_t parity);
+bool mbarrier_test(SharedAddress barrier, uint32_t parity);
 void fence_proxy_async();
 void wait_for_previous_kernel();
 inline void launch_dependents() {}

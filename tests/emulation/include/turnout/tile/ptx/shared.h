@@ -26,6 +26,7 @@ T* static_shared_memory() {
   return reinterpret_cast<T*>(shared_memory());
 }
 
+Quad ldmatrix(SharedAddress from);
 void stmatrix_transposed(SharedAddress to, const Quad& matrices);
 
 }  // namespace turnout::tile::ptx

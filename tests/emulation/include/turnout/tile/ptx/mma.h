@@ -1,0 +1,21 @@
+// Stands in for the header of the same name under include/, which has the contracts.
+#pragma once
+
+#include "turnout/tile/ptx/wgmma.h"
+#include "turnout/tile/types.h"
+
+namespace turnout::emulation {
+
+void run_mma(Element element, float* d, const tile::Quad& a, uint32_t b_low, uint32_t b_high);
+
+}  // namespace turnout::emulation
+
+namespace turnout::tile::ptx {
+
+template <class T>
+void mma(float* d, const Quad& a, uint32_t b_low, uint32_t b_high) {
+  static_assert(same_type<T, bf16> || same_type<T, f16>);
+  emulation::run_mma(emulation::element_of<T>, d, a, b_low, b_high);
+}
+
+}  // namespace turnout::tile::ptx
