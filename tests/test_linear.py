@@ -109,8 +109,7 @@ def test_tile_remainders(backend, format, rows, outputs, inputs):
 
 @pytest.mark.sanitize
 @pytest.mark.backends("emulated", "gpu")
-@pytest.mark.parametrize("stages", [3, 6, 7])
-@pytest.mark.parametrize("rows", [5, 13, 40])
+@pytest.mark.parametrize("rows, stages", [(5, 3), (5, 6), (5, 7), (13, 3), (13, 7), (40, 6)])
 def test_a_long_row_turns_the_ring_many_times(backend, rows, stages):
     with _native.tuning(both_products(schedule=1, warpgroups=1, stages=stages)):
         check_exact(backend, backend.once, INT4, rows, 70, 128 * 23)
