@@ -44,13 +44,7 @@ class Stages : public tile::Ring {
     if constexpr (may_pair<Policy, Schedule>) {
       const int back = stage() == 0 ? 1 - params_.shared.stages : 1;
       const tile::SharedAddress empty = full() - back * tile::ring_bytes_per_stage + 8;
-#ifdef ELECTED
-      ptx::warp_sync();
-      const bool arrives = ptx::elect_one() && holds_one && params_.tiles.table.paired;
-      ptx::arrive_at_peer(empty, arrives, tile::warp_threads);
-#else
       ptx::arrive_at_peer(empty, holds_one && params_.tiles.table.paired);
-#endif
     }
   }
 

@@ -37,9 +37,9 @@ void pair_sync() {
   }
 }
 
-void arrive_at_peer(SharedAddress barrier, bool arrives, int count) {
+void arrive_at_peer(SharedAddress barrier, bool arrives) {
   if (!arrives) return;
-  for (int i = 0; i < count; ++i) arrive(find_mbarrier(peer("arrive_at_peer"), barrier));
+  arrive(find_mbarrier(peer("arrive_at_peer"), barrier));
   step_aside();
 }
 

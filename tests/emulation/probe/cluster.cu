@@ -33,7 +33,7 @@ __global__ void share(const Params params) {
   const uint32_t block = blockIdx.x;
   if (threadIdx.x == 0) {
     ptx::mbarrier_init(full, 1);
-    ptx::mbarrier_init(done, 4);
+    ptx::mbarrier_init(done, 1);
     ptx::fence_proxy_async();
   }
   ptx::pair_sync();
@@ -46,7 +46,6 @@ __global__ void share(const Params params) {
   ptx::mbarrier_wait(full, 0);
   if (threadIdx.x < words) params.out[block * words + threadIdx.x] = storage.received[threadIdx.x];
   ptx::arrive_at_peer(done, threadIdx.x == 37);
-  ptx::arrive_at_peer(done, threadIdx.x == 2, 3);
   ptx::mbarrier_wait(done, 0);
 }
 

@@ -10,17 +10,17 @@ TURNOUT_DEVICE void pair_sync() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-/// One thread. As `count` of `mbarrier_arrive`, in the other block, which must not have ended.
-TURNOUT_DEVICE void arrive_at_peer(SharedAddress barrier, bool arrives, int count = 1) {
+/// One thread. As `mbarrier_arrive`, in the other block, which must not have ended.
+TURNOUT_DEVICE void arrive_at_peer(SharedAddress barrier, bool arrives) {
   asm volatile(
       "{\n"
       ".reg .pred arrives;\n"
       ".reg .b32 remote;\n"
       "setp.ne.b32 arrives, %1, 0;\n"
       "mapa.shared::cluster.u32 remote, %0, %2;\n"
-      "@arrives mbarrier.arrive.shared::cluster.b64 _, [remote], %3;\n"
+      "@arrives mbarrier.arrive.shared::cluster.b64 _, [remote];\n"
       "}" ::"r"(barrier),
-      "r"(static_cast<int>(arrives)), "r"(~blockIdx.x & 1), "r"(count)
+      "r"(static_cast<int>(arrives)), "r"(~blockIdx.x & 1)
       : "memory");
 }
 
