@@ -42,6 +42,13 @@ def key_of(row: dict[str, Any]) -> Key:
     return Key(row["model"], f"{row['format']}/{row['compute']}", int(row["tokens"]))
 
 
+def read_cells(path: Path) -> list[dict[str, Any]]:
+    try:
+        return list(json.loads(path.read_bytes()))
+    except (OSError, ValueError) as failure:
+        sys.exit(f"error: cannot read {path}: {failure}; write it with turnout bench --json")
+
+
 def read_peers() -> dict[Key, dict[str, str]]:
     with Path(__file__).with_name("peers-h100.csv").open() as file:
         return {key_of(row): row for row in csv.DictReader(file)}
@@ -139,7 +146,7 @@ def main() -> None:
     parser.add_argument("--summary", action="store_true", help="print only the means")
     parser.add_argument("--plot", type=Path, help="draw time over floor in this image")
     options = parser.parse_args()
-    cells = [cell for path in options.files for cell in json.loads(path.read_text())]
+    cells = [cell for path in options.files for cell in read_cells(path)]
     cells = [cell for cell in cells if cell["routing"] == "uniform"]
     peers = fastest_peers(cells) if options.same_run else read_peers()
     ours = {key_of(c): c for c in cells if c["impl"] == "turnout" and key_of(c) in peers}

@@ -277,6 +277,14 @@ def test_compare_takes_the_fastest_right_peer_of_the_same_run(run):
     assert "| m | int4/bf16 | 3 | 10 | 8.0 | 1.25 | fast |" in text
 
 
+@pytest.mark.parametrize("content", [None, "", '[\n{"device": "H1'])
+def test_compare_names_a_missing_or_cut_file(run, content):
+    if content is not None:
+        Path("cells.json").write_text(content)
+    message, _ = run("compare.py cells.json")  # Python prints it, and exits with status 1.
+    assert "cannot read cells.json" in message and "turnout bench --json" in message
+
+
 @each_device
 def test_sweep(run, device):
     kernels = "--kernels" * (device == "cuda")
