@@ -6,9 +6,20 @@ import os
 from importlib.util import find_spec
 from typing import Any
 
+from turnout._terminal import escape
+
 
 class CheckpointError(ValueError):
     """A checkpoint is damaged, contradicts itself, or is in a format that Turnout does not read."""
+
+    def __str__(self) -> str:
+        """The message quotes names and values from the files, so it has no control characters."""
+        return escape(super().__str__())
+
+
+def reason(error: BaseException) -> str:
+    """All that a library's exception says, on one line."""
+    return " ".join(str(error).split()) or type(error).__name__
 
 
 def require_transformers() -> None:
@@ -25,11 +36,12 @@ def from_pretrained(
     """A transformers model whose experts and quantized dense layers run on Turnout, still packed.
 
     `quantize` is a format for the experts that the checkpoint has in floating point. `compute` is
-    "auto", None, "int8" or "fp8". `options` are `device` and those of transformers' own
-    `from_pretrained`, such as `dtype`, `revision`, `attn_implementation` and config fields.
+    "auto", None, "int8", "int8_group" or "fp8". `options` are `device` and those of transformers'
+    own `from_pretrained`, such as `dtype`, `revision`, `attn_implementation` and config fields.
 
-    Under torchrun each rank loads its share of the experts. `expert_parallel` overrides that: False
-    for a whole model, True for the default process group, or another group.
+    Every process loads the whole model, unless `expert_parallel` is True, for the default process
+    group, or another group. Then each rank loads its share of the experts, and the ranks check that
+    they hold the same model.
     """
     require_transformers()
     from turnout._checkpoint.load import load

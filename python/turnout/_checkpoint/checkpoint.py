@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
+from transformers.modeling_utils import _get_dtype
 
 from turnout._arguments import FLOAT_TYPES
 from turnout._checkpoint import CheckpointError, methods, skeleton
-from turnout._checkpoint.files import HUB_OPTIONS, Tensors, find_folder, read_json
+from turnout._checkpoint.files import Tensors
+from turnout._checkpoint.source import HUB_OPTIONS, Source
 from turnout._checkpoint.stored import Stored, ceil_div, check_scales
 from turnout._quantized import QuantizedWeight
 from turnout._spec import Weight
@@ -30,6 +35,24 @@ ROLE_NAMES = {
 _PARTS = re.compile(r"\.(qweight|qzeros|scales|weight_packed|weight_scale|weight_scale_inv)$")
 # Tables that models now compute, and the scales of an 8-bit cache, which stays in 16 bits here.
 _NOT_NEEDED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(k|v|q|kv|prob)_scale$")
+_LAYER = re.compile(r"\.layers\.(\d{1,9})\.")
+
+
+class _Fits(Exception):
+    """Ends the reading of a projection whose first matrix has the right shape."""
+
+
+class _Headers(Tensors):
+    """The same tensors, of which only the smallest can be read."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        vars(self).update(vars(tensors), unread=set())
+
+    def read(self, name: str, shapes: Sequence[Sequence[int]] = (), *rest: Any, **_: Any) -> Tensor:
+        self.check_shape(name, shapes)
+        if self.shape(name) not in ((), (1,), (2,), (1, 1)):
+            raise _Fits
+        return super().read(name, shapes, *rest)
 
 
 class Checkpoint:
@@ -42,37 +65,62 @@ class Checkpoint:
         /,
         **options: Any,
     ) -> None:
-        """`options` are the Hub's, `dtype`, `config` and its fields.
+        """`options` are those of transformers that choose the files, the type and the config.
 
-        Without `dtype` the model has the config's type if that is among `types`, else bfloat16.
+        Without `dtype` the model has the type that transformers would give it if that is among
+        `types`, and else bfloat16.
         """
-        hub_options = {
-            key: options.pop(key) for key in (*HUB_OPTIONS, "subfolder") & options.keys()
-        }
-        self.folder = find_folder(name, **hub_options)
-        file = self.folder / "config.json"
-        fields = read_json(file)
+        source = Source(name, **{key: options.pop(key) for key in HUB_OPTIONS & options.keys()})
+        dtype, config, named, variant, use_safetensors = (
+            options.pop(key, None)
+            for key in ("dtype", "config", "transformers_weights", "variant", "use_safetensors")
+        )
+        self.folder, self.config_file = source.folder, source.folder / "config.json"
+        fields: dict[str, Any] = {}
+        if config is None or self.config_file.exists():
+            self.config_file, fields = skeleton.read_config(self.folder)
         quantization = skeleton.take_quantization(fields)
-        self.method_name, self.method = methods.find_method(self.folder, quantization)
-        self.tensors = Tensors(self.folder)
-
-        dtype, config = options.pop("dtype", None), options.pop("config", None)
         if config is None:
-            config = skeleton.make_config(file, fields, len(self.tensors.names), options)
+            skeleton.check_model_type(
+                self.config_file, options.get("model_type", fields.get("model_type"))
+            )
+        else:
+            config = skeleton.given_config(config, options)
+            fields = config.to_dict()
+            quantization = skeleton.take_quantization(fields) or quantization
+        self.method_name, self.method = methods.find_method(self.folder, quantization)
+        named = named or fields.get("transformers_weights")
+        self.tensors = source.tensors(named, variant, use_safetensors)
+
+        if config is None:
+            config = skeleton.make_config(self.config_file, fields, self.tensors, options)
         config.name_or_path = str(name)
-        self.dtype = dtype or (config.dtype if config.dtype in types else torch.bfloat16)
-        self.model = skeleton.make_model(file, config, self.dtype)
+        self.dtype: torch.dtype = dtype or self._stock_type(config)
+        if dtype is None and self.dtype not in types:
+            self.dtype = torch.bfloat16
+        self.model = skeleton.make_model(self.config_file, config, self.dtype, self.tensors)
         self.sites = find_sites(self.model)
         if any(0 in (site.count, site.hidden, site.inner) for site in self.sites):
-            raise CheckpointError(f"{file} describes experts of size zero; correct it")
-        inside = tuple(f"{site.path}." for site in self.sites)
+            raise CheckpointError(f"{self.config_file} describes experts of size zero; correct it")
+        self._site_paths = {site.path for site in self.sites}
         # Everything but the routed experts, on the meta device.
         self.others: dict[str, Tensor] = {
             key: value
             for key, value in self.model.state_dict().items()
-            if not key.startswith(inside)
+            if not self._is_experts(key)
         }
         self._names = self._match_names()
+
+    def _stock_type(self, config: Any) -> Any:
+        types = () if config.dtype else dict.fromkeys(self.tensors.first_types())
+        samples = {str(dtype): torch.empty(0, dtype=dtype) for dtype in types}
+        try:
+            return _get_dtype("auto", None, config, self.tensors.metadata, samples, True)[1]
+        except (AttributeError, TypeError) as error:
+            raise CheckpointError(f"{self.tensors.table} names no type: {error}") from error
+
+    def _is_experts(self, key: str) -> bool:
+        return not self._site_paths.isdisjoint(accumulate(key.split("."), "{}.{}".format))
 
     def _match_names(self) -> dict[str, str]:
         """Names in the file, by the names that transformers' rules for the family give them."""
@@ -108,6 +156,11 @@ class Checkpoint:
 
     def _stored(self, key: str, shape: tuple[int, ...]) -> Stored:
         return Stored(self.tensors, self.name(key).removesuffix(".weight"), *shape)
+
+    def is_quantized(self, key: str) -> bool:
+        return self.name(key).endswith(".weight") and methods.is_quantized(
+            self._stored(key, (0, 0))
+        )
 
     def read_other(self, key: str) -> Tensor | Projection:
         """A tensor that is not a routed expert's: as it is, or a projection if it is quantized."""
@@ -194,22 +247,48 @@ class Checkpoint:
                 self._skip_zero_bias(stored)
         return expert
 
-    def unused(self) -> list[str]:
-        """Call after reading all of the model."""
+    def _refuse_surplus(self, names: list[str]) -> None:
         patterns = [*_NOT_NEEDED, *(self.model._keys_to_ignore_on_load_unexpected or ())]
+        expected = re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
+        names = [name for name in names if not expected.search(name)]
         config = self.model.config.get_text_config()
         extra_layers = getattr(config, "num_nextn_predict_layers", None)
         if isinstance(extra_layers, int):  # For speculative decoding, after the model's own.
-            first = config.num_hidden_layers
-            patterns += [rf"\.layers\.{first + i}\." for i in range(min(extra_layers, first))]
-        expected = re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
-        return sorted(name for name in self.tensors.unread if not expected.search(name))
-
-    def check_all_used(self) -> None:
-        if unused := self.unused():
-            more = f" (nor have {len(unused) - 1} more)" if len(unused) > 1 else ""
+            drafts = range(config.num_hidden_layers, config.num_hidden_layers + extra_layers)
+            names = [n for n in names if not any(int(i) in drafts for i in _LAYER.findall(n))]
+        if names:
+            more = f" (nor have {len(names) - 1} more)" if len(names) > 1 else ""
             self.tensors.fail(
-                unused[0],
+                min(names),
                 f"has no place in the model that config.json describes{more}; ignoring it could "
                 "give wrong results, so correct the config or remove the tensor",
             )
+
+    def check_all_used(self) -> None:
+        """Call after reading all of the model."""
+        self._refuse_surplus(list(self.tensors.unread))
+
+    def check_sizes(self) -> None:
+        """Raises if the files' headers contradict the config. No weight is read."""
+        dry = copy.copy(self)
+        dry.tensors = _Headers(self.tensors)
+        for key in self.others:
+            if self.has(key) or not self.tied_to(key):
+                with suppress(_Fits):
+                    dry.read_other(key)
+        for site in self.sites:
+            for index in (0, site.count - 1):
+                with suppress(_Fits):
+                    dry.read_expert(site, index)
+        placeless = {
+            name
+            for key, name in self._names.items()
+            if name.endswith(".weight") and key not in self.others and not self._is_experts(key)
+        }
+        self._refuse_surplus(
+            [
+                name
+                for name in self.tensors.names
+                if name not in self.others and _PARTS.sub(".weight", name) in placeless
+            ]
+        )

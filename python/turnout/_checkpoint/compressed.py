@@ -7,6 +7,7 @@ from torch import Tensor
 
 from turnout._arguments import FLOAT_TYPES
 from turnout._checkpoint import CheckpointError
+from turnout._checkpoint.patterns import Patterns
 from turnout._checkpoint.settings import Settings
 from turnout._checkpoint.stored import BLOCK, E4M3, Stored, ceil_div, flip_sign, unpack_words
 from turnout._quantized import QuantizedWeight
@@ -29,7 +30,8 @@ class _Group:
     """One entry of `config_groups`."""
 
     def __init__(self, group: Settings) -> None:
-        self.settings, self.inputs = group, group.section("input_activations")
+        self.inputs = group.section("input_activations")
+        self.scheme = repr([group.fields.get(name) for name in ("weights", "input_activations")])
         self.targets = [str(target) for target in group.get("targets", list, [])]
         group.choose("format", FORMATS, "dense")
         weights = group.section("weights")
@@ -46,12 +48,6 @@ class _Group:
                 weights.fail(f"block_structure is {block!r}; Turnout reads FP8 in [128, 128]")
         elif self.is_float and self.bits == 8 and self.strategy not in ("tensor", "channel"):
             weights.fail("FP8 in groups is not supported; use tensor, channel or block scales")
-
-    def names(self, stem: str) -> bool:
-        return any(
-            self.settings.matches(target[3:], stem) if target.startswith("re:") else target == stem
-            for target in self.targets
-        )
 
     def _float_weight(self, stored: Stored) -> QuantizedWeight:
         if self.bits == 4:
@@ -135,15 +131,26 @@ class CompressedTensors:
         sections = [groups.section(name) for name in groups.fields]
         self.groups = [_Group(group) for group in sections if group.get("weights", dict, None)]
         self.settings = settings
+        self._distinct = list({group.scheme: group for group in self.groups}.values())
+        self._by_name: dict[str, list[int]] = {}
+        self._by_pattern: list[tuple[str, int]] = []
+        for number, group in enumerate(self.groups):
+            for target in group.targets:
+                if target.startswith("re:"):
+                    self._by_pattern.append((target[3:], number))
+                else:
+                    self._by_name.setdefault(target, []).append(number)
+        self._patterns = Patterns(settings, (pattern for pattern, _ in self._by_pattern))
 
     def read(self, stored: Stored) -> Projection:
         """Targets name modules as their writer's model did, which need not be as the file does.
 
         So if none names this one, it takes the first group that its tensors fit.
         """
-        named = [group for group in self.groups if group.names(stored.stem)]
+        numbers = {self._by_pattern[place][1] for place in self._patterns.matching(stored.stem)}
+        numbers.update(self._by_name.get(stored.stem, ()))
         errors = []
-        for group in named or self.groups:
+        for group in [self.groups[number] for number in sorted(numbers)] or self._distinct:
             try:
                 return group.read(stored)
             except CheckpointError as error:

@@ -1,54 +1,33 @@
-"""A checkpoint's folder, and the tensors in its files."""
+"""The tensors in a checkpoint's files."""
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
-import huggingface_hub
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from turnout._checkpoint import CheckpointError
 
-HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 INDEX = "model.safetensors.index.json"
-# The config, the tokenizer and the chat template.
-SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 NOT_FINITE = "holds a NaN or an infinity, so it cannot be quantized"
 AGAIN = "download or write the checkpoint again"
+_OPEN_FILES = 8
+_MAPPED_BYTES = 2**20
 
 
-def find_folder(name: str | os.PathLike[str], subfolder: str = "", **hub_options: Any) -> Path:
-    """A local folder, or a model on the Hub, of which one set of weights is downloaded."""
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path / subfolder
-    if path.exists():
-        raise CheckpointError(f"{path} is a file; pass the folder that holds config.json")
+def find_folder(name: str | os.PathLike[str]) -> Path:
+    """A local folder, or that of a model on the Hub, which is downloaded with its weights."""
+    from turnout._checkpoint.checkpoint import Checkpoint
 
-    def download(patterns: Sequence[str]) -> Path:
-        folder = huggingface_hub.snapshot_download(
-            str(name),
-            allow_patterns=[str(Path(subfolder, pattern)) for pattern in patterns],
-            ignore_patterns=[str(Path(subfolder, "*/*"))],
-            **hub_options,
-        )
-        return Path(folder, subfolder)
-
-    try:
-        folder = download([*SMALL_FILES, "model*.safetensors", "gptq_model*.safetensors"])
-        return folder if any(folder.glob("*.safetensors")) else download(["pytorch_model*.bin"])
-    except Exception as error:  # The HTTP client, and so its exceptions, differ between releases.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise CheckpointError(
-            f"{name} is not a folder, and could not be fetched from the Hub ({reason}); check the "
-            "name, the network and your access to the model"
-        ) from error
+    return Checkpoint(name).folder
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -70,23 +49,53 @@ def is_finite(tensor: Tensor) -> bool:
     return not tensor.numel() or all(end.isfinite() for end in (tensor.amin(), tensor.amax()))
 
 
+def _identity(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
 class _Safetensors:
     """Reads with pread: the pages of a mapped shard would count as the process's memory."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, keep_open: Callable[[Path, Any], Any]) -> None:
+        self.path, self._keep_open = path, keep_open
+        self._mapped: Any = None
+        self._mapped_bytes = 0
         try:
-            self.file = safe_open(path, "pt", backend="pread")
-        except (SafetensorError, OSError) as error:
+            self._identity = _identity(path)
+            file = keep_open(path, self._identity)
+        except SafetensorError as error:
             raise CheckpointError(f"{path} {_damage(path) or error}; {AGAIN}") from error
-        names = self.file.keys()
-        self.shapes = {name: tuple(self.file.get_slice(name).get_shape()) for name in names}
+        except OSError as error:
+            raise CheckpointError(f"{path} cannot be read: {error}") from error
+        names = file.keys()
+        self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+
+    def types(self) -> list[torch.dtype]:
+        from transformers.modeling_utils import str_to_torch_dtype as known
+
+        file = self._keep_open(self.path, self._identity)
+        codes = [file.get_slice(name).get_dtype() for name in self.shapes]
+        return [known[code] for code in codes if code in known]
 
     def read(self, name: str, index: int | None) -> Any:
         if index is None:
-            return self.file.get_tensor(name)
-        with safe_open(self.path, "pt") as mapped:
-            return mapped.get_slice(name)[index].clone()
+            return self._keep_open(self.path, self._identity).get_tensor(name)
+        # pread would read every row. A mapping is kept until enough of its pages are resident.
+        mapped = self._mapped or _open(self.path, self._identity, "mmap")
+        row = mapped.get_slice(name)[index].clone()
+        self._mapped, self._mapped_bytes = mapped, self._mapped_bytes + row.nbytes
+        if self._mapped_bytes > _MAPPED_BYTES:
+            self._mapped, self._mapped_bytes = None, 0
+        return row
+
+
+def _open(path: Path, identity: tuple[int, ...], backend: str = "pread") -> Any:
+    """A file may be opened several times, and must be the same one each time."""
+    file = safe_open(path, "pt", backend=backend)
+    if _identity(path) != identity:
+        raise OSError("the file changed while it was being loaded")
+    return file
 
 
 def _damage(path: Path) -> str | None:
@@ -116,7 +125,8 @@ class _Pickle:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            self.tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            mmap = zipfile.is_zipfile(path)  # Files from before torch 1.6 cannot be mapped.
+            self.tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
             self.shapes = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
         except Exception as error:  # A damaged pickle can raise anything.
             raise CheckpointError(
@@ -124,12 +134,15 @@ class _Pickle:
                 "safetensors copy of the model"
             ) from error
 
+    def types(self) -> list[torch.dtype]:
+        return [tensor.dtype for tensor in self.tensors.values()]
+
     def read(self, name: str, index: int | None) -> Any:
         return (self.tensors[name] if index is None else self.tensors[name][index]).clone()
 
 
-def _weight_map(index: Path) -> dict[str, str]:
-    files = read_json(index).get("weight_map")
+def _weight_map(index: Path, fields: dict[str, Any]) -> dict[str, str]:
+    files = fields.get("weight_map")
     if not isinstance(files, dict) or not files:
         raise CheckpointError(f"{index} has no weight_map; {AGAIN}")
     for name, file in files.items():
@@ -141,42 +154,67 @@ def _weight_map(index: Path) -> dict[str, str]:
     return files
 
 
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    return torch.equal(*(each.flatten().view(torch.uint8) for each in (first, second)))
+
+
 class Tensors:
     """Every tensor of a checkpoint by name, and which of them have been read."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, table: Path, fetch: Callable[[list[str]], None]) -> None:
+        """`table` is an index or the only file. `fetch` brings shards into `folder`."""
+        self.folder, self.table = folder, table
         self.unread: set[str]
         self._files: dict[str, _Safetensors | _Pickle] = {}
-        self.table = self._find_table()
-        listed = _weight_map(self.table) if self.table.suffix == ".json" else {}
-        for file, example in ({f: n for n, f in listed.items()} or {self.table.name: ""}).items():
-            path = folder / file
+        index = read_json(table) if table.suffix == ".json" else None
+        self.metadata = (
+            metadata if isinstance(metadata := (index or {}).get("metadata"), dict) else {}
+        )
+        listed = {} if index is None else _weight_map(table, index)
+        examples = {folder / file: name for name, file in listed.items()} or {table: "the weights"}
+        if listed:
+            fetch(sorted(set(listed.values())))
+        keep_open = lru_cache(_OPEN_FILES)(_open)
+        copies = {}
+        for path in sorted(examples, key=str):
             if not os.path.isfile(path):
-                raise CheckpointError(f"{path}, which should hold {example}, is missing; {AGAIN}")
-            opened = _Pickle(path) if path.suffix == ".bin" else _Safetensors(path)
+                raise CheckpointError(
+                    f"{path}, which should hold {examples[path]}, is missing; {AGAIN}"
+                )
+            opened = _Pickle(path) if path.suffix == ".bin" else _Safetensors(path, keep_open)
             for name in opened.shapes:
-                if listed.get(name) == file or name not in self._files:
+                held = self._files.get(name)
+                if held and name in listed and held.path == folder / listed[name]:
+                    copies[name] = opened
+                else:
                     self._files[name] = opened
         for name, file in listed.items():
             if name not in self._files or self._files[name].path != folder / file:
                 raise CheckpointError(
                     f"{folder / file} lacks {name}, which {self.table.name} puts there; {AGAIN}"
                 )
+        for name, other in copies.items():  # transformers takes the last, whatever the index says.
+            if not same_bits(self._files[name].read(name, None), other.read(name, None)):
+                self.fail(name, f"is also in {other.path.name}, with other values; remove one")
         self.names = list(self._files)
         self.unread = set(self.names)
+        self.file_bytes = sum(path.stat().st_size for path in examples)
 
-    def _find_table(self) -> Path:
-        for pattern in (
-            INDEX,
-            "model.safetensors",
-            "gptq_model*.safetensors",
-            "pytorch_model.bin.index.json",
-            "pytorch_model.bin",
-        ):
-            if len(found := list(self.folder.glob(pattern))) == 1:
-                return found[0]
-        raise CheckpointError(f"{self.folder} has neither model.safetensors nor {INDEX}; {AGAIN}")
+    def first_types(self) -> list[torch.dtype]:
+        """Of the tensors in the first file."""
+        return self._files[self.names[0]].types() if self.names else []
+
+    def has_only(self, path: Path) -> bool:
+        return all(file.path.samefile(path) for file in set(self._files.values()))
+
+    def equals(self, other: Tensors) -> bool:
+        """Stops at the first tensor that differs, and leaves all of them unread."""
+        return self._files.keys() == other._files.keys() and all(
+            same_bits(file.read(name, None), other._files[name].read(name, None))
+            for name, file in self._files.items()
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -190,6 +228,13 @@ class Tensors:
             self.fail(name, f"is missing; {AGAIN}")
         return self._files[name].shapes[name]
 
+    def check_shape(self, name: str, shapes: Sequence[Sequence[int]]) -> None:
+        """It must have one of `shapes`, if any are given."""
+        shape = self.shape(name)
+        if shapes and shape not in map(tuple, shapes):
+            wanted = " or ".join(dict.fromkeys(str(list(each)) for each in shapes))
+            self.fail(name, f"has shape {list(shape)}, but the config implies {wanted}")
+
     def read(
         self,
         name: str,
@@ -198,11 +243,8 @@ class Tensors:
         index: int | None = None,
     ) -> Tensor:
         """A tensor of one of these shapes and types, if any are given, or one row of it."""
-        shape = self.shape(name)
         self.unread.discard(name)
-        if shapes and shape not in map(tuple, shapes):
-            wanted = " or ".join(dict.fromkeys(str(list(each)) for each in shapes))
-            self.fail(name, f"has shape {list(shape)}, but the config implies {wanted}")
+        self.check_shape(name, shapes)
         try:
             tensor: Tensor = self._files[name].read(name, index)
         except (SafetensorError, RuntimeError, OSError) as error:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from turnout._arguments import FLOAT_TYPES
+from turnout._checkpoint.patterns import Patterns
 from turnout._checkpoint.settings import Settings
 from turnout._checkpoint.stored import Stored, ceil_div, unpack_words
 from turnout.integrations._projection import Projection
@@ -24,14 +25,18 @@ class Gptq:
         self.zeros_are_lowered = version == "gptq"
         writer = settings.section("meta").fields.get("quantizer")
         self.lowered_by_word = "gptqmodel" in str(writer).lower()
+        dynamic = settings.section("dynamic")
+        patterns = [pattern for pattern in dynamic.fields if not pattern.startswith("-:")]
+        self._patterns = Patterns(settings, (pattern.removeprefix("+:") for pattern in patterns))
+        self._overrides = [dynamic.fields[pattern] for pattern in patterns]
 
     def _settings_of(self, stem: str) -> Settings:
         """`dynamic` overrides fields for the modules that a pattern matches. The first wins."""
-        dynamic = self.settings.section("dynamic")
-        for pattern in dynamic.fields:
-            if not pattern.startswith("-:") and dynamic.matches(pattern.removeprefix("+:"), stem):
-                fields = {**self.settings.fields, **dynamic.section(pattern).fields}
-                return Settings(dynamic.file, fields)
+        for place in self._patterns.matching(stem):
+            overrides = Settings(
+                self.settings.file, self._overrides[place] or {}, "an entry of dynamic"
+            )
+            return Settings(self.settings.file, {**self.settings.fields, **overrides.fields})
         return self.settings
 
     def _zeros(self, stored: Stored, bits: int, groups: int, symmetric: bool) -> Tensor | None:

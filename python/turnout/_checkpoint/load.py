@@ -11,60 +11,34 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
-from turnout._arguments import FLOAT_TYPES, check_device, choose
-from turnout._checkpoint import CheckpointError
+from turnout._arguments import FLOAT_TYPES, choose
+from turnout._checkpoint import routers, skeleton
 from turnout._checkpoint.checkpoint import Checkpoint
-from turnout._checkpoint.files import NOT_FINITE, is_finite, read_json
+from turnout._checkpoint.compute import with_compute
+from turnout._checkpoint.files import NOT_FINITE, is_finite
+from turnout._devices import default_device, usable_device
 from turnout._formats import FORMATS
 from turnout._module import PackedModule
 from turnout._parallel.loading import load_shares, take_group
 from turnout._quantize import quantize
-from turnout._quantized import QuantizedWeight
-from turnout._spec import FLOAT_FORMATS
+from turnout._spec import COMPUTE_CODES, FLOAT_FORMATS
+from turnout._terminal import escape
 from turnout.integrations._modules import RoutedExperts
 from turnout.integrations._packing import pack_experts, pack_linear
-from turnout.integrations._projection import Projection
+from turnout.integrations._projection import PackedLinear, Projection
 from turnout.integrations._sites import Expert, Site
 from turnout.integrations.transformers import _mark_packed
 
 log = logging.getLogger("turnout")
 
 # Options of transformers that ask for what this loader always does.
-_ALWAYS = ("low_cpu_mem_usage", "use_safetensors", "weights_only", "trust_remote_code")
-
-
-def _compute_types(weight: QuantizedWeight) -> tuple[str, ...]:
-    if weight.format == "int8":
-        return () if weight.group_size or weight.zeros is not None else ("int8",)
-    return {"int4": ("int8", "fp8"), "fp8": ("fp8",), "fp8_block": ("fp8",)}.get(weight.format, ())
-
-
-def with_compute(
-    name: str, projection: Projection, compute: str | None, device: torch.device, dtype: torch.dtype
-) -> Projection:
-    """Settles "auto", and gives a float weight the model's type."""
-    weight, declared = projection.weight, projection.compute
-    if isinstance(weight, Tensor):
-        return Projection(weight.to(dtype), projection.bias)
-    possible = _compute_types(weight)
-    if compute == "auto":
-        compute = "int8" if device.type == "cpu" else declared
-        compute = compute if compute in possible else None
-    elif compute is not None and compute not in possible:
-        raise ValueError(
-            f"compute is {compute!r}, but {name} is {weight!r}; use one of "
-            f"{', '.join(map(repr, ('auto', None, *possible)))}"
-        )
-    keeps_scale = compute == declared and weight.format != "fp8_block"
-    scale = projection.input_scale if keeps_scale else None
-    return Projection(weight, projection.bias, projection.order, compute, scale)
+_ALWAYS = ("low_cpu_mem_usage", "weights_only", "trust_remote_code")
 
 
 @dataclass
-class _Loader:
+class Loader:
     checkpoint: Checkpoint
     device: torch.device
     format: str | None
@@ -95,65 +69,104 @@ class _Loader:
             value = nn.Parameter(value, requires_grad=False)
         setattr(owner, leaf, value)
 
+    def read_other(self, key: str, dtype: torch.dtype, is_routing: bool) -> Tensor | PackedLinear:
+        """On the device, and packed or of `dtype`."""
+        value, path = self.checkpoint.read_other(key), key.rpartition(".")[0]
+        if isinstance(value, Projection):
+            if type(self.checkpoint.model.get_submodule(path)) is nn.Linear:
+                return pack_linear(
+                    self._with_compute(path, value), self.checkpoint.dtype, self.device
+                )
+            value = value.dequantize()  # A router, whose module reads the weight itself.
+        elif is_routing and value.dtype == torch.float32:
+            dtype = torch.float32
+        return value.to(self.device, dtype)
+
+    def _tie(self, missing: dict[str, str]) -> None:
+        """As in transformers, two tied tensors in the file are shared only if they are equal."""
+        model = self.checkpoint.model
+        for key, source in missing.items():
+            if (weight := model.get_parameter_or_buffer(source)).is_meta:
+                self.checkpoint.tensors.fail(
+                    key, f"is missing, and cannot share the quantized {source}"
+                )
+            self._set(key, weight)
+        for key, source in list(model.all_tied_weights_keys.items()):
+            if key in self.checkpoint.others and source in self.checkpoint.others:
+                own, shared = map(model.get_parameter_or_buffer, (key, source))
+                if own is shared or (not (own.is_meta or shared.is_meta) and own.equal(shared)):
+                    self._set(key, shared)
+                else:
+                    del model.all_tied_weights_keys[key]
+
     def load_others(self) -> None:
         checkpoint, model = self.checkpoint, self.checkpoint.model
-        wide = list(model._get_dtype_plan(checkpoint.dtype))
-        linears, ties = {}, {}
+        checkpoint.check_sizes()
+        skeleton.compute_tables(checkpoint.config_file, model, checkpoint.tensors)
+        wide = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(checkpoint.dtype)]
+        routing = dict(routers.routing_tensors(model, checkpoint.sites))
+        quantized = {
+            router for key, router in routing.items() if router and checkpoint.is_quantized(key)
+        }
+        routing = {key: router for key, router in routing.items() if router not in quantized}
+        linears, ties, widened = {}, {}, set()
         for key, like in checkpoint.others.items():
             if not checkpoint.has(key) and (source := checkpoint.tied_to(key)):
                 ties[key] = source
                 continue
-            value, path = checkpoint.read_other(key), key.rpartition(".")[0]
-            if isinstance(value, Projection):
-                if type(model.get_submodule(path)) is nn.Linear:
-                    linears[path] = pack_linear(
-                        self._with_compute(path, value), checkpoint.dtype, self.device
-                    )
-                    continue
-                value = value.dequantize()  # A router, whose module reads the weight itself.
-            is_wide = any(re.search(pattern.replace("*", ".*"), key) for pattern in wide)
-            self._set(key, value.to(self.device, torch.float32 if is_wide else like.dtype))
-        for key, source in ties.items():
-            if (weight := model.get_parameter_or_buffer(source)).is_meta:
-                checkpoint.tensors.fail(key, f"is missing, and cannot share the quantized {source}")
-            self._set(key, weight)
+            is_wide = any(re.search(pattern, key) for pattern in wide)
+            dtype = torch.float32 if is_wide else like.dtype
+            value = self.read_other(key, dtype, key in routing)
+            if isinstance(value, PackedLinear):
+                linears[key.rpartition(".")[0]] = value
+                continue
+            self._set(key, value)
+            if value.dtype != dtype and (router := routing[key]):
+                widened.add(router)
+        self._tie(ties)
         for path, linear in linears.items():
             if (bias := model.get_submodule(path).bias) is not None:
                 linear._add_tensor("bias", bias[None], self.device)
             model.set_submodule(path, linear)
         for key, buffer in list(model.named_non_persistent_buffers()):
             self._set(key, buffer.to(self.device))
+        for router in widened:
+            routers.run_in_float32(model.get_submodule(router))
+
+
+def _take(options: dict[str, Any], name: str, other_name: str) -> Any:
+    value, other = options.pop(name, None), options.pop(other_name, None)
+    return other if value is None else value
 
 
 def _take_device(options: dict[str, Any]) -> torch.device:
-    device = options.pop("device_map", None)
-    device = options.pop("device", device)
+    device = _take(options, "device", "device_map")
     if isinstance(device, dict):
         if len(places := set(device.values())) != 1:
             raise ValueError(f"device_map is {device}; a model loads on one device, so name one")
         (device,) = places
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    return check_device("cpu" if device is None else device)
+        return default_device()
+    return usable_device("cpu" if device is None else device)
 
 
 def _take_dtype(options: dict[str, Any]) -> torch.dtype | None:
-    dtype = options.pop("torch_dtype", None)
-    dtype = options.pop("dtype", dtype)
+    dtype = _take(options, "dtype", "torch_dtype")
     if dtype in (None, "auto"):
         return None
     return choose("dtype", str(dtype).removeprefix("torch."), FLOAT_FORMATS)
 
 
-def _generation_config(checkpoint: Checkpoint) -> Any:
-    file = checkpoint.folder / "generation_config.json"
-    if not file.exists():
-        return checkpoint.model.generation_config
-    fields = read_json(file)
-    try:
-        return transformers.GenerationConfig.from_dict(fields)
-    except (ValueError, TypeError) as error:
-        raise CheckpointError(f"{file} is not valid: {error}") from error
+def check_formats(format: str | None, compute: str | None) -> None:
+    choose("quantize", format, dict.fromkeys((None, *FORMATS)))
+    choose("compute", compute, dict.fromkeys(("auto", *COMPUTE_CODES)))
+
+
+def open_checkpoint(
+    name: str | os.PathLike[str], device: torch.device, **options: Any
+) -> Checkpoint:
+    """The GPU's kernels take no float32 activations."""
+    return Checkpoint(name, FLOAT_TYPES if device.type == "cpu" else FLOAT_TYPES[1:], **options)
 
 
 def describe(model: nn.Module) -> str:
@@ -170,28 +183,18 @@ def describe(model: nn.Module) -> str:
 
 
 @torch.inference_mode(False)
-def load(
-    name: str | os.PathLike[str], format: str | None, compute: str | None, options: dict[str, Any]
-) -> Any:
-    choose("quantize", format, dict.fromkeys((None, *FORMATS)))
-    choose("compute", compute, dict.fromkeys(("auto", None, "int8", "fp8")))
-    options = {key: value for key, value in options.items() if key not in _ALWAYS}
-    choose(
-        "experts_implementation", options.pop("experts_implementation", "turnout"), {"turnout": 0}
-    )
-    group = take_group(options)
-    device, dtype = _take_device(options), _take_dtype(options)
-    generation_config = options.pop("generation_config", None)
-    options["config"] = copy.deepcopy(options.get("config"))
-    types = FLOAT_TYPES if device.type == "cpu" else FLOAT_TYPES[1:]
-    checkpoint = Checkpoint(name, types, dtype=dtype, **options)
-    model = checkpoint.model
-    if format and not checkpoint.sites:
+def fill(loader: Loader, group: Any = None, generation_config: Any = None) -> Any:
+    """Turns the checkpoint's skeleton into the model. With a group, this rank takes its share."""
+    checkpoint, model = loader.checkpoint, loader.checkpoint.model
+    if loader.format and not checkpoint.sites:
         raise ValueError(
-            f"quantize is {format!r}, but {type(model).__name__} has no experts; leave it out"
+            f"quantize is {loader.format!r}, but {type(model).__name__} has no experts; "
+            "leave it out"
         )
-
-    loader = _Loader(checkpoint, device, format, compute)
+    if model.can_generate():
+        model.generation_config = copy.deepcopy(generation_config) or skeleton.generation_config(
+            checkpoint.config_file
+        )
     if group is None:
         loader.load_others()
         for site in checkpoint.sites:
@@ -199,9 +202,23 @@ def load(
     else:
         load_shares(checkpoint, group, loader.load_others, loader.pack_experts)
     checkpoint.check_all_used()
-
-    if model.can_generate():
-        model.generation_config = generation_config or _generation_config(checkpoint)
     _mark_packed(model)
-    log.info("%s on %s: %s", name, device, describe(model))
     return model.eval()
+
+
+@torch.inference_mode(False)
+def load(
+    name: str | os.PathLike[str], format: str | None, compute: str | None, options: dict[str, Any]
+) -> Any:
+    check_formats(format, compute)
+    options = {key: value for key, value in options.items() if key not in _ALWAYS}
+    choose(
+        "experts_implementation", options.pop("experts_implementation", "turnout"), {"turnout": 0}
+    )
+    group = take_group(options)
+    device, dtype = _take_device(options), _take_dtype(options)
+    generation_config = options.pop("generation_config", None)
+    checkpoint = open_checkpoint(name, device, dtype=dtype, **options)
+    model = fill(Loader(checkpoint, device, format, compute), group, generation_config)
+    log.info("%s on %s: %s", escape(str(name)), device, describe(model))
+    return model

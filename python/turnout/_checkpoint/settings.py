@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -45,9 +44,3 @@ class Settings:
 
     def section(self, name: str) -> Settings:
         return Settings(self.file, self.get(name, dict, {}), name)
-
-    def matches(self, pattern: str, name: str) -> bool:
-        try:
-            return re.match(pattern, name) is not None
-        except re.error as error:
-            self.fail(f"{pattern!r} is not a regular expression: {error}")

@@ -5,25 +5,72 @@ from __future__ import annotations
 import time
 from typing import Any
 
-import jinja2
+import torch
 import transformers
 from torch import Tensor
 
-from turnout._checkpoint import CheckpointError
+from turnout._checkpoint import CheckpointError, reason
+
+
+def _formats_chats(tokenizer: Any) -> bool:
+    """Mistral's tokenizers do so in code, and have no template."""
+    usual = transformers.PreTrainedTokenizerBase.apply_chat_template
+    return bool(tokenizer.chat_template) or type(tokenizer).apply_chat_template is not usual
 
 
 def encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> Tensor:
     """[1, token]"""
-    is_chat = bool(tokenizer.chat_template) and not raw
-    if is_chat:
+    if raw or not _formats_chats(tokenizer):
+        encoded = tokenizer(prompt, return_tensors="pt")
+    else:
         try:
-            prompt = tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
+            encoded = tokenizer.apply_chat_template(
+                [{"role": "user", "content": prompt}],
+                add_generation_prompt=True,
+                return_dict=True,
+                return_tensors="pt",
             )
-        except jinja2.TemplateError as error:
-            raise CheckpointError(f"the chat template failed ({error}); pass --raw") from error
-    ids: Tensor = tokenizer(prompt, add_special_tokens=not is_chat, return_tensors="pt").input_ids
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise CheckpointError(
+                f"the chat template failed ({reason(error)}); pass --raw"
+            ) from error
+    ids: Tensor = encoded["input_ids"]
+    if not ids.numel():
+        raise CheckpointError("the tokenizer makes no tokens of the prompt; restore all its files")
     return ids
+
+
+def check_vocabulary(model: Any, ids: Tensor) -> None:
+    rows = getattr(model.config.get_text_config(), "vocab_size", None)
+    if rows and (highest := int(ids.max())) >= max(rows, len(model.get_input_embeddings().weight)):
+        raise CheckpointError(
+            f"the tokenizer gives token {highest}, but the model has only {rows}; use the model's "
+            "own tokenizer"
+        )
+
+
+def answer(
+    model: Any, tokenizer: Any, ids: Tensor, max_tokens: int, temperature: float, streamer: Any
+) -> None:
+    """Generates with the model's own settings, but for these. `tokenizer` may be None."""
+    check_vocabulary(model, ids)
+    ids, settings = ids.to(model.device), model.generation_config
+    # Some chat models name the token that ends a turn only in their tokenizer.
+    ends = [settings.eos_token_id, getattr(tokenizer, "eos_token_id", None)]
+    ends = [end for each in ends for end in (each if isinstance(each, list) else [each])]
+    options: dict[str, Any] = {"temperature": temperature} if temperature else {}
+    options |= {"stop_strings": None} if tokenizer is None else {"tokenizer": tokenizer}
+    model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=max_tokens,
+        do_sample=bool(temperature),
+        num_beams=1,
+        num_return_sequences=1,
+        eos_token_id=list(dict.fromkeys(end for end in ends if end is not None)) or None,
+        streamer=streamer,
+        **options,
+    )
 
 
 class TimedStreamer(transformers.TextStreamer):

@@ -2,48 +2,34 @@
 
 from __future__ import annotations
 
-import codecs
+import re
 from pathlib import Path
 from typing import Any
 
-import transformers
 from torch import Tensor
 
-from turnout._checkpoint import CheckpointError
+from turnout._checkpoint.tokenizer import load_tokenizer
+
+__all__ = ["default_text", "load_tokenizer", "logits_of", "read_text", "windows"]
 
 WINDOW = 512
-# UTF-32's marks begin with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_LETTERS_A_TOKEN = 32  # No tokenizer's tokens are this long on average.
+# Bytes that are not UTF-8 are read as these surrogates. UTF-16 and binary files are full of zeros.
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    even, odd = data[::2].count(0), data[1::2].count(0)
-    if abs(even - odd) > len(data) // 32:  # UTF-16 without a mark: spaces have a zero byte.
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
-
-
-def read_text(path: Path) -> str:
-    data = path.read_bytes()
-    try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+def read_text(path: Path, tokens: int = 2**17) -> str:
+    """The start of a file, long enough for that many tokens."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        text = file.read(_LETTERS_A_TOKEN * tokens)
+    if found := _NOT_TEXT.search(text):
+        line = text.count("\n", 0, found.start()) + 1
         raise ValueError(
-            f"{path} is not UTF-8 or UTF-16: line {line} has the byte {data[error.start]:#04x}; "
-            "save it as UTF-8"
-        ) from error
-    text = text.replace("\r\n", "\n").replace("\r", "\n").strip()
-    if not text or "\0" in text:
-        raise ValueError(f"{path} is {'not text' if text else 'empty'}; pass a file of plain text")
+            f"{path} is not text in UTF-8: line {line} has the byte {ord(found[0]) & 0xFF:#04x}; "
+            "if it is in UTF-16 or another encoding, save it as UTF-8"
+        )
+    if not (text := text.strip()):
+        raise ValueError(f"{path} is empty, or blank as far as it is used; pass a file of text")
     return text
 
 
@@ -54,25 +40,10 @@ def default_text() -> str:
     return "\n\n".join(topics[name] for name in ("execmodel", "objects", "types", "specialnames"))
 
 
-def has_tokenizer(folder: Path) -> bool:
-    names = "tokenizer.json", "tokenizer.model", "vocab.json", "spiece.model", "tekken.json"
-    return any((folder / name).exists() for name in names)
-
-
-def load_tokenizer(folder: Path) -> Any:
-    if not has_tokenizer(folder):
-        raise CheckpointError(f"{folder} has no tokenizer.json; copy the model's tokenizer there")
-    try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises plain Exceptions.
-        reason = " ".join(str(error).split())
-        raise CheckpointError(f"{folder}: the tokenizer cannot be loaded: {reason}") from error
-
-
 def windows(text: str, folder: Path, tokens: int) -> list[Tensor]:
     """The text's first `tokens` tokens, in pieces [1, at most WINDOW]."""
-    # No tokenizer's tokens are this long on average, so a huge file costs no more than its start.
-    ids = load_tokenizer(folder)(text[: 32 * tokens], return_tensors="pt", verbose=False).input_ids
+    start = text[: _LETTERS_A_TOKEN * tokens]
+    ids = load_tokenizer(folder)(start, return_tensors="pt", verbose=False).input_ids
     pieces = [piece for piece in ids[:, :tokens].split(WINDOW, dim=1) if piece.shape[1] > 1]
     if not pieces:
         raise ValueError("the text has fewer than two tokens; pass a longer one")

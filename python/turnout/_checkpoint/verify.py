@@ -18,6 +18,8 @@ from turnout._checkpoint.text import logits_of
 from turnout.integrations._projection import Projection
 from turnout.integrations._sites import Site
 
+_MOST_FAILURES = 1000  # A config may claim any number of experts that are not there.
+
 
 def _has_finite_values(value: Tensor | Projection) -> bool:
     if isinstance(value, Tensor):
@@ -41,29 +43,37 @@ def _check_expert(checkpoint: Checkpoint, site: Site, index: int) -> None:
             checkpoint.tensors.fail(name, f"holds a NaN or an infinity, in expert {index}")
 
 
-def checks(checkpoint: Checkpoint) -> Sequence[Callable[[], None]]:
+def _checks(checkpoint: Checkpoint) -> Iterator[Callable[[], None]]:
     """Each raises a CheckpointError for one weight or expert."""
-    return [partial(_check_other, checkpoint, key) for key in checkpoint.others] + [
-        partial(_check_expert, checkpoint, site, index)
-        for site in checkpoint.sites
-        for index in range(site.count)
-    ]
+    for key in checkpoint.others:
+        yield partial(_check_other, checkpoint, key)
+    for site in checkpoint.sites:
+        for index in range(site.count):
+            yield partial(_check_expert, checkpoint, site, index)
 
 
-def problems(checkpoint: Checkpoint, advance: Callable[[], None]) -> list[str]:
+def count_checks(checkpoint: Checkpoint) -> int:
+    return len(checkpoint.others) + sum(site.count for site in checkpoint.sites)
+
+
+def problems(checkpoint: Checkpoint, advance: Callable[[], None]) -> tuple[list[str], bool]:
+    """What is wrong with the tensors, and whether all of them were checked."""
     found: dict[str, None] = {}
-    for check in checks(checkpoint):
+    failures = 0
+    for check in _checks(checkpoint):
         try:
             check()
         except CheckpointError as error:
             found[str(error)] = None
+            if (failures := failures + 1) == _MOST_FAILURES:
+                return list(found), False
         advance()
     if not found:  # A weight that failed leaves its other tensors unread.
         try:
             checkpoint.check_all_used()
         except CheckpointError as error:
             found[str(error)] = None
-    return list(found)
+    return list(found), True
 
 
 def check_comparable(checkpoint: Checkpoint, original: Checkpoint) -> None:

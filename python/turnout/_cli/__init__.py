@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 
 import typer
 
@@ -11,6 +12,7 @@ from turnout._cli.generate import generate
 from turnout._cli.info import info
 from turnout._cli.quantize import quantize
 from turnout._cli.verify import verify
+from turnout._terminal import escaping_output
 
 app = typer.Typer(
     help="Mixture-of-experts layers on quantized weights.",
@@ -21,14 +23,17 @@ app = typer.Typer(
 )
 app.command()(info)
 app.command()(bench)
-app.command()(generate)
-app.command()(quantize)
-app.command()(verify)
+for command in (generate, quantize, verify):  # These read what strangers wrote.
+    app.command()(escaping_output()(command))
 
 
 def main() -> None:
     try:
         app(prog_name="turnout")
-    except (ValueError, TypeError, RuntimeError, OSError, ImportError) as failure:
-        print(f"error: {failure}", file=sys.stderr)
+    except Exception as failure:
+        with escaping_output():
+            if isinstance(failure, ValueError | TypeError | RuntimeError | OSError | ImportError):
+                print(f"error: {failure}", file=sys.stderr)
+            else:
+                traceback.print_exc()
         sys.exit(2 if isinstance(failure, ValueError) else 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import resource
 import sys
 from typing import Annotated
@@ -11,7 +10,7 @@ import torch
 import typer
 from typer import Option
 
-from turnout._checkpoint import from_pretrained, require_transformers
+from turnout._checkpoint import require_transformers
 from turnout._cli.progress import Compute, Device, Model, pick_compute, pick_device
 
 
@@ -37,34 +36,22 @@ def generate(
     if not prompt.strip():
         raise ValueError("the prompt is empty; pass some text")
     require_transformers()
-    from turnout._checkpoint.files import find_folder
-    from turnout._checkpoint.load import describe
-    from turnout._checkpoint.streaming import TimedStreamer, encode_prompt
-    from turnout._checkpoint.text import load_tokenizer
+    from turnout._checkpoint.load import Loader, check_formats, describe, fill, open_checkpoint
+    from turnout._checkpoint.streaming import TimedStreamer, answer, encode_prompt
+    from turnout._checkpoint.tokenizer import load_tokenizer
 
-    device, folder = pick_device(device), find_folder(model)
+    device, formats = pick_device(device), (quantize and quantize.lower(), pick_compute(compute))
+    check_formats(*formats)
+    checkpoint = open_checkpoint(model, torch.device(device))
+    if not checkpoint.model.can_generate():
+        raise ValueError(f"{model} is a {type(checkpoint.model).__name__}, which writes no text")
+    tokenizer = load_tokenizer(checkpoint.folder, checkpoint.model.config)
+    ids = encode_prompt(tokenizer, prompt, raw)
     print(f"Loading {model} on {device}", file=sys.stderr)
-    loaded = from_pretrained(
-        folder, quantize and quantize.lower(), pick_compute(compute), device=device
-    )
-    if not loaded.can_generate():
-        raise ValueError(f"{model} is a {type(loaded).__name__}, which writes no text")
-    tokenizer = load_tokenizer(folder)
+    loaded = fill(Loader(checkpoint, torch.device(device), *formats))
     print(describe(loaded), file=sys.stderr)
 
-    inputs = encode_prompt(tokenizer, prompt, raw).to(device)
     streamer = TimedStreamer(tokenizer)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack some of the model's letters.
-        sys.stdout.reconfigure(errors="replace")
     torch.manual_seed(seed)
-    sampling = {"temperature": temperature} if temperature else {}
-    loaded.generate(
-        input_ids=inputs,
-        attention_mask=torch.ones_like(inputs),
-        max_new_tokens=max_tokens,
-        do_sample=bool(temperature),
-        num_beams=1,
-        streamer=streamer,
-        **sampling,
-    )
-    print(f"{streamer.summary(inputs.shape[1])}; {_memory(device)}", file=sys.stderr)
+    answer(loaded, tokenizer, ids, max_tokens, temperature, streamer)
+    print(f"{streamer.summary(ids.shape[1])}; {_memory(device)}", file=sys.stderr)

@@ -6,26 +6,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated
 
-import torch
 import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from turnout._arguments import check_device
+from turnout._devices import default_device, usable_device
+from turnout._terminal import raw_stderr
 
 Model = Annotated[str, typer.Argument(help="A folder, or a model's name on the Hugging Face Hub.")]
-Device = Annotated[str, typer.Option(help="cpu, cuda, cuda:1, or auto for a GPU if there is one.")]
-Compute = Annotated[str, typer.Option(help="The activations' type: auto, none, int8 or fp8.")]
+Device = Annotated[
+    str, typer.Option(help="cpu, cuda, cuda:1, or auto for a GPU if Turnout runs on it.")
+]
+Compute = Annotated[
+    str, typer.Option(help="The activations' type: auto, none, int8, int8_group or fp8.")
+]
 
 
 def pick_device(name: str) -> str:
-    if name.lower() == "auto":
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    return str(check_device(name.lower()))
+    return str(default_device() if name.lower() == "auto" else usable_device(name.lower()))
 
 
 def pick_compute(name: str) -> str | None:
-    return None if name.lower() == "none" else name.lower()
+    return None if name.lower() == "none" else name.lower().replace("-", "_")
 
 
 class Report:
@@ -48,7 +50,13 @@ class Report:
 
 @contextmanager
 def reporting() -> Iterator[Report]:
-    console = Console(stderr=True)
-    hidden = not console.is_terminal
-    with Progress(console=console, transient=True, redirect_stdout=False, disable=hidden) as bars:
+    console = Console(file=raw_stderr())
+    # If rich took over the streams, it would pass on the control codes that others write to them.
+    with Progress(
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not console.is_terminal,
+    ) as bars:
         yield Report(bars)

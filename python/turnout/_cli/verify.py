@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import torch
 from typer import Option
 
 from turnout._checkpoint import CheckpointError, from_pretrained, require_transformers
@@ -24,15 +25,25 @@ if TYPE_CHECKING:
 MOST_PROBLEMS = 20
 
 
-def _check(name: str, checkpoint: Checkpoint, report: Report) -> None:
-    from turnout._checkpoint.verify import checks, problems
+def _check(
+    name: str, checkpoint: Checkpoint, device: torch.device, compute: str | None, report: Report
+) -> None:
+    from turnout._checkpoint.trial import run_trial
+    from turnout._checkpoint.verify import count_checks, problems
 
-    found = problems(checkpoint, report.stage("Checking", len(checks(checkpoint))))
+    found, is_all = problems(checkpoint, report.stage("Checking", count_checks(checkpoint)))
+    if not found:
+        report.stage("Running", 1)
+        try:
+            run_trial(checkpoint, device, compute, report.line)
+        except CheckpointError as error:
+            found.append(str(error))
     for problem in found[:MOST_PROBLEMS]:
         report.line(problem)
     if found:
+        count = f"{'' if is_all else 'at least '}{len(found)} problem{'s' * (len(found) > 1)}"
         shown = f", of which {MOST_PROBLEMS} are shown" if len(found) > MOST_PROBLEMS else ""
-        raise CheckpointError(f"{name} has {len(found)} problem{'s' * (len(found) > 1)}{shown}")
+        raise CheckpointError(f"{name} has {count}{shown}")
     report.line(
         f"{name} is sound: {len(checkpoint.tensors.names):,} tensors, "
         f"{checkpoint.method_name or 'not quantized'}"
@@ -67,17 +78,20 @@ def verify(
     compute: Compute = "auto",
     device: Device = "auto",
 ) -> None:
-    """Check every tensor of a checkpoint, and say what is wrong."""
+    """Check every tensor of a checkpoint, run it briefly, and say what is wrong."""
     require_transformers()
     from turnout._checkpoint.checkpoint import Checkpoint
-    from turnout._checkpoint.load import describe
-    from turnout._checkpoint.text import default_text, has_tokenizer, read_text, windows
+    from turnout._checkpoint.load import check_formats, describe
+    from turnout._checkpoint.streaming import check_vocabulary
+    from turnout._checkpoint.text import default_text, read_text, windows
+    from turnout._checkpoint.tokenizer import has_tokenizer
     from turnout._checkpoint.verify import perplexity
 
-    sample, device = read_text(text) if text else default_text(), pick_device(device)
+    sample, device = read_text(text, tokens) if text else default_text(), pick_device(device)
+    check_formats(None, pick_compute(compute))
     checkpoint = Checkpoint(model)
     with reporting() as report:
-        _check(model, checkpoint, report)
+        _check(model, checkpoint, torch.device(device), pick_compute(compute), report)
         folders = {model: checkpoint.folder}
         if against is not None:
             original = Checkpoint(against)
@@ -90,6 +104,7 @@ def verify(
             report.line("No perplexity: that needs a decoder-only model with a tokenizer")
             return
         pieces = windows(sample, with_tokenizer, tokens)
+        check_vocabulary(checkpoint.model, torch.cat(pieces, dim=1))
         count = sum(piece.shape[1] for piece in pieces)
         report.line(f"Perplexity on {count:,} tokens of {text or 'the Python language reference'}:")
         for name, folder in folders.items():
