@@ -119,6 +119,8 @@ def save_plot(matches: list[Match], sizes: list[int], path: Path) -> None:
     """Time over floor for each format, as a geometric mean over the models."""
     from matplotlib.figure import Figure
 
+    from turnout._bench.plot import save_figure
+
     pairs = list(dict.fromkeys(match.key.pair for match in matches))
     figure = Figure(figsize=(1 + 1.8 * len(pairs), 3.2), layout="constrained")
     panels = figure.subplots(1, len(pairs), sharey=True, squeeze=False)[0]
@@ -136,7 +138,7 @@ def save_plot(matches: list[Match], sizes: list[int], path: Path) -> None:
         axes.tick_params(axis="x", labelrotation=60)
     panels[0].set_ylabel("time over floor")
     panels[0].legend()
-    figure.savefig(path, dpi=90)
+    save_figure(figure, path, dpi=90)
 
 
 def main() -> None:
@@ -170,7 +172,10 @@ def main() -> None:
         print_cells(matches, sizes)
         print_losses(matches)
     if options.plot:
-        save_plot(matches, sizes, options.plot)
+        try:
+            save_plot(matches, sizes, options.plot)
+        except (OSError, ValueError) as failure:
+            sys.exit(f"error: {failure}")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import copy
 import json
+import os
 import statistics
 import sys
 import time
@@ -16,13 +17,16 @@ from pathlib import Path
 from typing import Any
 
 import pretrained
+import safetensors.torch
 import torch
 import transformers
-from safetensors.torch import save_file
 from torch import Tensor
 
 import turnout
 from turnout._checkpoint.text import read_text
+from turnout._devices import default_device, usable_device
+from turnout._saving import save_file
+from turnout._terminal import escape, escaping_output
 
 BATCH_SIZES = (1, 8, 64, 512)
 SAVED_BYTES = 20_000_000
@@ -101,19 +105,9 @@ def save(layer: pretrained.Layer, path: Path) -> None:
         "activation": layer.activation,
         "routing": json.dumps(routing),
     }
-    save_file(tensors | {"x": layer.x.contiguous()}, path, metadata)
+    data = safetensors.torch.save(tensors | {"x": layer.x.contiguous()}, metadata)
+    save_file(path, data, mode=0o600)  # The model and the text may be private.
     print(f"Saved {kept} of {len(layer.router)} experts and {len(layer.x)} activations to {path}")
-
-
-def default_device() -> str:
-    if not torch.cuda.is_available():
-        return "cpu"
-    try:
-        turnout.route(torch.zeros(1, 1, device="cuda"), 1)
-    except (RuntimeError, ValueError) as refusal:
-        print(f"Using the CPU: {refusal}")
-        return "cpu"
-    return "cuda"
 
 
 def main() -> None:
@@ -124,8 +118,8 @@ def main() -> None:
     parser.add_argument("--save", type=Path, help="also write the layer to a safetensors file")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
-    device = torch.device(options.device or default_device())
-    text = " ".join(read_text(options.text).split())
+    device = usable_device(options.device) if options.device else default_device()
+    text = " ".join(read_text(options.text, pretrained.TOKENS).split())
     layer = (
         pretrained.load(options.model, text) if options.model else pretrained.first_available(text)
     )
@@ -139,7 +133,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (OSError, ValueError, RuntimeError) as failure:
-        sys.exit(f"error: {failure}")
+    with escaping_output():
+        try:
+            main()
+        except (OSError, ValueError, RuntimeError) as failure:
+            sys.exit(f"error: {escape(str(failure), keep=os.linesep)}")

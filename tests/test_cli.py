@@ -1,9 +1,11 @@
 """The `turnout` command and the scripts in benchmarks/."""
 
 import csv
+import errno
 import importlib
 import itertools
 import json
+import os
 import runpy
 import subprocess
 import sys
@@ -14,8 +16,9 @@ import pytest
 import torch
 
 import turnout
-from turnout import _cli
+from turnout import _cli, _native
 from turnout._bench import baseline, catalog, peers, timing, workload
+from turnout._cli.bench import parse_device
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 TINY = "--model 4x2x128x128"
@@ -110,6 +113,57 @@ def test_a_failing_cell_spares_the_rest(run, monkeypatch):
     assert (raised["us"], raised["error"]) == (None, "out of memory")
     assert wrong["rel_err"] == 1 and "off by" in wrong["error"]
     assert right.keys() == FIELDS
+
+
+QUICK = f"turnout bench {TINY} --format int4 --tokens 1,2,3 --device cpu --no-baseline"
+
+
+@pytest.mark.parametrize("earlier", [None, '["earlier"]'])
+def test_a_stopped_bench_loses_no_results(run, monkeypatch, earlier):
+    forward = turnout.MoE.forward
+
+    def stopped(self, x, **options):
+        if len(x) == 3:
+            raise KeyboardInterrupt
+        return forward(self, x, **options)
+
+    monkeypatch.setattr(turnout.MoE, "forward", stopped)
+    if earlier:
+        Path("cells.json").write_text(earlier)
+    assert run(f"{QUICK} --json cells.json")[0] == 130
+    assert cells() == ["earlier"] if earlier else [cell["tokens"] for cell in cells()] == [1, 2]
+    assert os.listdir() == ["cells.json"]
+
+
+def test_on_a_full_disk_bench_keeps_the_old_files_and_prints_its_cells(run, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = {"cells.json": "[]", "cells.png": "a plot"}
+    for name, content in before.items():
+        Path(name).write_text(content)
+    monkeypatch.setattr(os, "fsync", full)
+    status, text = run(f"{QUICK} --json cells.json --plot cells.png")
+    assert status == 1 and "could not be written: No space left" in text
+    printed = json.loads(text[text.index("[\n{") : text.index("\n]\n") + 2])
+    assert [cell["tokens"] for cell in printed] == [1, 2, 3]
+    assert {path.name: path.read_text() for path in Path().iterdir()} == before
+
+
+def test_bench_passes_over_a_gpu_that_it_cannot_use(run, monkeypatch):
+    describe = _native.describe
+
+    def only_cpu(device):
+        if device.type == "cuda":
+            raise RuntimeError("this GPU is not a Hopper")
+        return describe(device)
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(_native, "describe", only_cpu)
+    assert parse_device(None) == torch.device("cpu")
+    assert "not a Hopper; --device cpu" in run("turnout bench --device cuda")[1]
 
 
 def plain_peer(gate_up, down, compute):
@@ -219,6 +273,7 @@ def test_an_installed_peer_runs_and_is_right(run, name):
         ("--device tpu", "cuda:N"),
         ("--device cuda:99", "use cpu"),
         ("--json missing/cells.json", "existing folder"),
+        ("--json a.png --plot a.png", "a file of its own"),
         ("--plot cells.txt", ".png"),
     ],
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,10 +13,17 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from turnout._bench.cells import Cell
+from turnout._saving import save_file
 
 
 def file_types() -> list[str]:
     return sorted(FigureCanvasBase.get_supported_filetypes())
+
+
+def save_figure(figure: Figure, path: Path, dpi: int) -> None:
+    image = io.BytesIO()
+    figure.savefig(image, format=path.suffix[1:] or None, dpi=dpi)
+    save_file(path, image.getvalue())
 
 
 def _draw_panel(axes: Axes, cells: Sequence[Cell]) -> None:
@@ -47,4 +55,4 @@ def save(cells: Sequence[Cell], path: Path) -> None:
     figure.suptitle(cells[0].device)
     for index, (title, panel) in enumerate(panels.items()):
         _draw_panel(figure.add_subplot(rows, columns, index + 1, title=title), panel)
-    figure.savefig(path, dpi=110)
+    save_figure(figure, path, dpi=110)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +17,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from turnout import _native
 from turnout._bench import catalog, ceilings, cells, peers
 from turnout._bench.cells import Cell, Request
+from turnout._devices import default_device
+from turnout._saving import is_writable, save_file
 
 _ROW = "{:<15}{:>7}  {:<8}{:>11}{:>11}{:>8}{:>8}  {}"
 
@@ -32,8 +36,9 @@ def parse_tokens(values: list[str]) -> list[int]:
 
 
 def parse_device(name: str | None) -> torch.device:
-    """A device that Turnout runs on: the one named, or else the first GPU, or else the CPU."""
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    """A device that Turnout runs on: the one named, or else the default one."""
+    if not name:
+        return default_device()
     kind, _, index = name.partition(":")
     if name == "cpu":
         return torch.device("cpu")
@@ -52,12 +57,15 @@ def parse_device(name: str | None) -> torch.device:
 def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
     """Refuses now what would otherwise fail after the measurements."""
     for option, path in (("--json", json_path), ("--plot", plot_path)):
-        if path and (path.is_dir() or not path.parent.is_dir()):
+        if path and not is_writable(path):
             raise ValueError(
-                f"{option} {path} cannot be written; name a file in an existing folder"
+                f"{option} {path} cannot be written; name a file that you may write, in an "
+                "existing folder"
             )
     if plot_path is None:
         return
+    if json_path and json_path.resolve() == plot_path.resolve():
+        raise ValueError(f"--json and --plot both name {plot_path}; give each a file of its own")
     if importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib; run: pip install matplotlib")
     from turnout._bench.plot import file_types
@@ -121,7 +129,21 @@ def _load_peers(names: list[str], device: torch.device) -> list[str]:
     return loaded
 
 
-def _run(request: Request, json_path: Path | None) -> list[Cell]:
+def _as_json(done: list[Cell]) -> bytes:
+    lines = ",\n".join(json.dumps(cell.record()) for cell in done if not cell.untested)
+    return f"[\n{lines}\n]\n".encode()
+
+
+def _save_json(done: list[Cell], path: Path) -> None:
+    try:
+        save_file(path, _as_json(done))
+    except OSError as failure:
+        print(_as_json(done).decode(), end="", file=sys.stderr)
+        raise OSError(f"{failure}; its cells are printed above") from failure
+
+
+def _run(request: Request, new_json: Path | None) -> list[Cell]:
+    """`new_json` gets each cell as it is measured, so that a run that is stopped keeps them."""
     console = Console(highlight=False, soft_wrap=True)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
     # Redrawn only between measurements: a thread that animates would disturb them.
@@ -148,9 +170,9 @@ def _run(request: Request, json_path: Path | None) -> list[Cell]:
                 baselines[batch] = cell.us
             done.append(cell)
             progress.advance(task)
-            if json_path:
-                lines = ",\n".join(json.dumps(each.record()) for each in done if not each.untested)
-                json_path.write_text(f"[\n{lines}\n]\n")
+            if new_json:
+                with suppress(OSError):  # The last attempt, after the run, reports it.
+                    save_file(new_json, _as_json(done))
     return done
 
 
@@ -180,7 +202,7 @@ def bench(
         bool, typer.Option("--all", help="The 168 standard cells; other options narrow them.")
     ] = False,
     device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a GPU if there is one")
+        str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a usable GPU, or cpu")
     ] = None,
     baseline: Annotated[
         bool, typer.Option(help="Also time torch's grouped_mm in bf16, and installed peers.")
@@ -214,12 +236,17 @@ def bench(
             target, models, pairs, sizes, routings, baseline, _load_peers(wanted, target)
         )
         _print_ceilings(request)
-        done = _run(request, json_path)
+        # Earlier results give way only to those of a whole run.
+        done = _run(request, None if json_path and json_path.exists() else json_path)
     passed = [cell for cell in done if not cell.error]
-    if plot_path and passed:
-        from turnout._bench import plot
+    try:
+        if json_path:
+            _save_json(done, json_path)
+    finally:
+        if plot_path and passed:
+            from turnout._bench import plot
 
-        plot.save(passed, plot_path)
+            plot.save(passed, plot_path)
     ours = [cell for cell in done if cell.impl == "turnout"]
     if failed := sum(cell.error is not None for cell in ours):
         raise RuntimeError(f"{failed} of {len(ours)} cells failed")
