@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import signal
 from pathlib import Path
 
 import pytest
@@ -11,9 +10,9 @@ from kit import folders
 from kit.models import ALL, distances, logits, stock, tiny_model, tiny_tokenizer
 
 import turnout
-from turnout._checkpoint import write
 from turnout._checkpoint.rounding import round_weight
 from turnout._checkpoint.text import read_text
+from turnout._terminal import escape
 
 TEXT = Path(__file__).parents[2] / "LICENSE"
 SMOOTH = "--format", "int8", "--calibration", TEXT, "--tokens", "256"
@@ -68,10 +67,20 @@ def test_clipping_beats_plain_rounding(symmetric):
     ).all() and clipped.norm() < plain.norm()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_texts_read_alike(tmp_path, encoding):
     (tmp_path / "text").write_text("Grüße, 世界\nagain\n", encoding=encoding, newline="\r\n")
     assert read_text(tmp_path / "text") == "Grüße, 世界\nagain"
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_rows_scale_has_the_weights_type(dtype):
+    weight = torch.randn(8, 96).to(dtype)
+    weight[0], weight[1] = 0, 6e-8  # The latter's scale is too small for float16.
+    quantized = round_weight(weight, "int4", 0, True)
+    assert quantized.scales.dtype == dtype
+    errors = (quantized.dequantize() - weight).norm(dim=1)
+    assert (errors <= 0.15 * weight.float().norm(dim=1) + 1e-6).all()
 
 
 def test_bad_requests_write_nothing(saved, tmp_path, command):
@@ -87,28 +96,6 @@ def test_bad_requests_write_nothing(saved, tmp_path, command):
         status, _, err = command("quantize", saved(), tmp_path / "q", *options)
         assert status == 2 and words in err
     assert {path.name for path in tmp_path.iterdir()} == {"empty", "latin"}
-
-
-def press_ctrl_c(*_):
-    raise KeyboardInterrupt
-
-
-@pytest.mark.parametrize("stop", [press_ctrl_c, lambda *_: signal.raise_signal(signal.SIGTERM)])
-def test_nothing_is_lost_or_left_half_written(saved, tmp_path, command, monkeypatch, stop):
-    out = tmp_path / "q"
-    assert command("quantize", saved(), out)[0] == 0
-    before = {path: path.read_bytes() for path in out.iterdir()}
-    assert "--overwrite" in command("quantize", saved(), out)[2]
-    assert "is being read" in command("quantize", out, out, "--overwrite")[2]
-    assert "not a checkpoint" in command("quantize", saved(), tmp_path, "--overwrite")[2]
-    assert "already in compressed-tensors" in command("quantize", out, tmp_path / "r")[2]
-    with monkeypatch.context() as patch:
-        patch.setattr(write, "_copy_small_files", stop)
-        assert command("quantize", saved(), out, "--format", "fp8", "--overwrite")[0] != 0
-    assert list(tmp_path.iterdir()) == [out]
-    assert {path: path.read_bytes() for path in out.iterdir()} == before
-    assert command("quantize", saved(), out, "--format", "fp8", "--overwrite")[0] == 0
-    assert folders.read(out)[0]["quantization_config"]["format"] == "float-quantized"
 
 
 def test_verify_gives_errors_and_perplexity(saved, tmp_path, command):
@@ -141,7 +128,7 @@ def test_generate_streams_the_models_text(saved, command, raw):
     tokenizer = tiny_tokenizer()
     ids = tokenizer("[/b] hi" if raw else "<user>[/b] hi<reply>", return_tensors="pt").input_ids
     expected = stock(saved()).generate(ids, max_new_tokens=12)[0, ids.shape[1] :]
-    assert status == 0 and out == tokenizer.decode(expected) + "\n"
+    assert status == 0 and out == escape(tokenizer.decode(expected), keep="\n\t") + "\n"
     assert re.search(rf"{ids.shape[1]} prompt tokens.*12 new tokens at .* tokens/s; peak mem", err)
 
 

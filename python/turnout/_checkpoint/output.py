@@ -1,13 +1,9 @@
-"""Writes a checkpoint's folder so that it appears whole or not at all."""
+"""Writes a checkpoint's tensors in shards, with their index."""
 
 from __future__ import annotations
 
 import json
-import os
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,43 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-
-from turnout._checkpoint.files import INDEX
-
-
-def check_target(out: Path, source: Path | None, overwrite: bool) -> None:
-    if source is not None and source.resolve().is_relative_to(out.resolve()):
-        raise ValueError(f"{out} holds the model that is being read; choose another folder")
-    if Path.cwd().is_relative_to(out.resolve()):
-        raise ValueError(f"{out} is or holds the current folder; choose a new one")
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    if not (out / "config.json").is_file():
-        raise ValueError(f"{out} exists and is not a checkpoint; choose another folder")
-    if not overwrite:
-        raise ValueError(f"{out} exists; choose another folder, or pass --overwrite to replace it")
-
-
-@contextmanager
-def staged_folder(out: Path, overwrite: bool) -> Iterator[Path]:
-    """A folder beside `out`, which takes its name only when the block has finished."""
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f"{out.name}.partial-", dir=out.parent) as scratch:
-        new, old = Path(scratch, "new"), Path(scratch, "old")
-        new.mkdir()
-        yield new
-        for path in new.iterdir():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-        check_target(out, None, overwrite)
-        try:
-            if out.exists():
-                out.rename(old)
-            new.rename(out)
-        finally:
-            if old.exists() and not out.exists():
-                old.rename(out)
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -82,7 +42,7 @@ class Shards:
         try:
             save_file(self._held, path, {"format": "pt"})
         except SafetensorError as error:
-            raise OSError(f"a shard could not be written in {self.folder}: {error}") from error
+            raise OSError(f"a shard could not be written ({error}); free some space") from error
         self._written.append(list(self._held))
         self._held, self._held_bytes = {}, 0
 
@@ -94,8 +54,6 @@ class Shards:
             (self.folder / f"{number}.part").rename(self.folder / file)
             weight_map |= dict.fromkeys(names, file)
         index = {"metadata": {"total_size": self.total_bytes}, "weight_map": weight_map}
-        write_json(self.folder / INDEX, index)
-        for file in set(
-            weight_map.values()
-        ):  # safetensors makes files that only their owner reads.
-            shutil.copymode(self.folder / INDEX, self.folder / file)
+        write_json(self.folder / SAFE_WEIGHTS_INDEX_NAME, index)
+        for file in set(weight_map.values()):  # safetensors ignores the umask.
+            shutil.copymode(self.folder / SAFE_WEIGHTS_INDEX_NAME, self.folder / file)

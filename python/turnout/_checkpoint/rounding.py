@@ -45,10 +45,13 @@ def round_weight(weight: Tensor, format: str, group_size: int, symmetric: bool) 
     result = quantize(torch.cat(clipped).view(weight.shape), format, group_size, symmetric)
     if format == "int8" or not symmetric:
         return result
+    # transformers decodes experts into the type of their scales, so a row's gets the weight's too.
+    scales = result.scales.to(weight.dtype)
+    scales = scales.masked_fill(scales == 0, 1)
     # The lowest code lies half a step outside a symmetric range, so clipped weights could miss it.
-    steps = groups / result.scales.float().view(-1, 1)
+    steps = groups / scales.float().view(-1, 1)
     codes = steps.round_().add_(8).clamp_(0, 15).byte().view(weight.shape)
-    return replace(result, codes=pack_halves(codes))
+    return replace(result, codes=pack_halves(codes), scales=scales)
 
 
 class RelativeError:

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from torch import Tensor, nn
+import huggingface_hub
+from torch import Tensor
+from transformers.utils import CONFIG_NAME
 
 from turnout._arguments import choose
 from turnout._checkpoint import CheckpointError, calibration, smoothing, text
-from turnout._checkpoint.checkpoint import ROLE_NAMES, Checkpoint
-from turnout._checkpoint.encoding import FILE_FORMATS, Scheme, encode
-from turnout._checkpoint.files import NOT_FINITE, SMALL_FILES, is_finite, read_json
+from turnout._checkpoint.checkpoint import Checkpoint
+from turnout._checkpoint.companions import find_companions
+from turnout._checkpoint.encoding import FILE_FORMATS, Scheme
+from turnout._checkpoint.files import NOT_FINITE, is_finite, read_json
+from turnout._checkpoint.layouts import Layout, choose_layout
 from turnout._checkpoint.load import load
-from turnout._checkpoint.methods import CONFIG_FILES
-from turnout._checkpoint.output import Shards, check_target, staged_folder, write_json
+from turnout._checkpoint.output import Shards, write_json
+from turnout._checkpoint.permissions import Originals, restrict
 from turnout._checkpoint.rounding import RelativeError, round_weight
+from turnout._checkpoint.target import Target, weight_files
 from turnout._formats import GROUP_SIZES
 from turnout.integrations._sites import Expert, Site
 
@@ -63,13 +68,6 @@ class Recipe:
             )
         size = self.group_size or sizes[-1]
         return Scheme(self.format, size if self.format == "int4" else 0, self.symmetric)
-
-
-def _expert_stem(source: Checkpoint, site: Site, index: int, role: str) -> str:
-    """The family's own name. Stacked experts are split, which is what other programs expect."""
-    if key := source.expert_key(site, index, role):
-        return source.name(key).removesuffix(".weight")
-    return f"{site.path}.{index}.{ROLE_NAMES[role][0]}"
 
 
 def _read_floats(source: Checkpoint, site: Site, index: int) -> Expert:
@@ -116,76 +114,131 @@ def _copy_others(source: Checkpoint, shards: Shards, factors: dict[str, Tensor])
             )
 
 
-def _write_expert(
-    stems: dict[str, str], expert: Expert, scheme: Scheme, error: RelativeError
-) -> dict[str, Tensor]:
-    result: dict[str, Tensor] = {}
-    for role, projection in expert.items():
-        weight = projection.weight
-        assert isinstance(weight, Tensor)
-        quantized = round_weight(weight, scheme.format, scheme.group_size, scheme.symmetric)
-        error.add(quantized.dequantize(), weight)
-        tensors = encode(quantized) | ({} if projection.bias is None else {"bias": projection.bias})
-        result |= {f"{stems[role]}.{suffix}": tensor for suffix, tensor in tensors.items()}
-    return result
+def _quantize_layer(
+    layout: Layout,
+    site: Site,
+    choice: smoothing.Smoothing | None,
+    advance: Callable[[], None],
+    report: Report,
+) -> Iterator[Expert]:
+    scheme, error = layout.scheme, RelativeError()
+    for index in range(site.count):
+        expert = _read_floats(layout.source, site, index)
+        expert = choice.apply(index, expert) if choice else expert
+        for role, projection in expert.items():
+            weight = projection.weight
+            assert isinstance(weight, Tensor)
+            quantized = round_weight(weight, scheme.format, scheme.group_size, scheme.symmetric)
+            error.add(quantized.dequantize(), weight)
+            expert[role] = replace(projection, weight=quantized)
+        yield expert
+        advance()
+    report.line(f"{site.path}: weight error {error.value:.2%}")
 
 
-def _unquantized(source: Checkpoint, extras: list[str]) -> list[str]:
-    """Linear layers and routers, as both the model and the file name them."""
-    keys = [key for key, like in source.others.items() if like.dim() == 2]
-    keys = [
-        key
-        for key in keys
-        if not isinstance(source.model.get_submodule(key.rpartition(".")[0]), nn.Embedding)
-    ]
-    extras = [name for name in extras if len(source.tensors.shape(name)) == 2]
-    return sorted({name.rpartition(".")[0] for name in (*keys, *map(source.name, keys), *extras)})
+def _write_model(
+    layout: Layout, folder: Path, recipe: Recipe, windows: list[Tensor], report: Report
+) -> int:
+    """Writes the tensors and the config, and returns the bytes of the tensors."""
+    source, shards = layout.source, Shards(folder, recipe.shard_bytes)
+    choices, factors = _smooth(source, windows, recipe.device, report) if windows else ({}, {})
+    advance = report.stage("Quantizing", sum(site.count for site in source.sites))
+    _copy_others(source, shards, factors)
+    for site in source.sites:
+        experts = _quantize_layer(layout, site, choices.get(site.path), advance, report)
+        for tensors in layout.tensors(site, experts):
+            shards.add(tensors)
+    source.check_all_used()
+    extras = sorted(source.tensors.unread)  # Such as layers for speculative decoding.
+    for extra in extras:
+        shards.add({extra: source.tensors.read(extra)})
+    shards.finish()
+    config = read_json(source.config_file)
+    for field in ("transformers_weights", "configuration_files"):  # These name the source's files.
+        config.pop(field, None)
+    write_json(folder / CONFIG_NAME, config | {"quantization_config": layout.config(extras)})
+    return shards.total_bytes
 
 
-def _copy_small_files(source: Path, folder: Path) -> None:
-    for pattern in (*SMALL_FILES, "LICENSE*", "NOTICE*"):
-        for path in source.glob(pattern):
-            replaced = path.name in ("config.json", *CONFIG_FILES) or ".index." in path.name
-            if path.is_file() and not replaced:
-                shutil.copyfile(path, folder / path.name)
+def _download_companions(name: str, snapshot: Path, report: Report) -> list[str]:
+    def fetch(patterns: Sequence[str]) -> None:
+        try:
+            huggingface_hub.snapshot_download(
+                name, revision=snapshot.name, allow_patterns=list(patterns)
+            )
+        except Exception as error:  # The HTTP client's exceptions differ between releases.
+            raise CheckpointError(
+                f"the tokenizer and other files of {name} could not be fetched ({error}); try "
+                "again, or set HF_HUB_OFFLINE=1 to take only those in the cache"
+            ) from error
+
+    if huggingface_hub.is_offline_mode():
+        report.line(f"Offline, so only the files of {name} that are in the cache are copied.")
+        return find_companions(snapshot)
+    return find_companions(snapshot, fetch)
+
+
+def _keep_private(
+    folder: Path, source: Checkpoint, companions: list[str], target: Target, is_local: bool
+) -> bool:
+    """Returns whether the source's permissions closed anything to anyone."""
+    # The folders of the Hub's cache are not the model's, and those around both guard both.
+    ignored = [target.folder, *target.folder.parents] if is_local else None
+    table = source.tensors.table
+    shards = read_json(table)["weight_map"].values() if table.suffix == ".json" else [table.name]
+    weights = Originals([source.folder / shard for shard in set(shards)], ignored)
+    replaced, closed = target.check(), False
+    old_weights = weight_files(target.folder) if replaced else []
+    old_shard = min(old_weights, key=lambda path: path.suffix == ".json", default=None)
+    for path in [folder, *folder.rglob("*")]:
+        name, originals = str(path.relative_to(folder)), weights
+        if name == CONFIG_NAME:
+            originals = Originals([source.config_file], ignored)
+        elif path.is_dir() or name in companions:
+            originals = Originals([source.folder / name], ignored)
+        before = target.folder / name if name in replaced else old_shard
+        closed |= restrict(path, originals, before if path.is_file() else None)
+    return closed
+
+
+def _readers(layout: Layout) -> str:
+    if obstacle := layout.obstacle():
+        return (
+            "Load it with turnout.from_pretrained, or an engine such as vLLM if it reads this "
+            f"family in {layout.name}. Stock transformers will refuse it, as {obstacle}."
+        )
+    return (
+        "Load it with turnout.from_pretrained, stock transformers, or an engine such as vLLM if it "
+        f"reads this family in {layout.name}."
+    )
 
 
 def write_quantized(name: str, out: Path, recipe: Recipe, overwrite: bool, report: Report) -> int:
     """Returns the bytes of the tensors written."""
-    check_target(out, Path(name) if Path(name).is_dir() else None, overwrite)
-    sample = text.read_text(recipe.calibration) if recipe.calibration else None
+    target, local = Target(out, overwrite), Path(name).expanduser()
+    is_local = local.is_dir()
+    target.check(local if is_local else None)
+    sample = text.read_text(recipe.calibration, recipe.tokens) if recipe.calibration else None
     source = Checkpoint(name)
-    check_target(out, source.folder, overwrite)
     if source.method_name:
         raise CheckpointError(f"{name} is already in {source.method_name}; use the 16-bit model")
     if not source.sites:
         raise ValueError(f"{name} has no experts, which are what Turnout quantizes; pass an MoE")
-    scheme = recipe.scheme(source.sites)
-    with staged_folder(out, overwrite) as folder:
-        choices: dict[str, smoothing.Smoothing] = {}
-        factors: dict[str, Tensor] = {}
-        if sample:
-            windows = text.windows(sample, source.folder, recipe.tokens)
-            choices, factors = _smooth(source, windows, recipe.device, report)
-        shards = Shards(folder, recipe.shard_bytes)
-        advance = report.stage("Quantizing", sum(site.count for site in source.sites))
-        _copy_others(source, shards, factors)
-        for site in source.sites:
-            error = RelativeError()
-            for index in range(site.count):
-                expert = _read_floats(source, site, index)
-                expert = choices[site.path].apply(index, expert) if choices else expert
-                stems = {role: _expert_stem(source, site, index, role) for role in expert}
-                shards.add(_write_expert(stems, expert, scheme, error))
-                advance()
-            report.line(f"{site.path}: weight error {error.value:.2%}")
-        source.check_all_used()
-        extras = sorted(source.tensors.unread)  # Such as layers for speculative decoding.
-        for extra in extras:
-            shards.add({extra: source.tensors.read(extra)})
-        shards.finish()
-        _copy_small_files(source.folder, folder)
-        config = read_json(source.folder / "config.json")
-        config["quantization_config"] = scheme.config(_unquantized(source, extras))
-        write_json(folder / "config.json", config)
-    return shards.total_bytes
+    layout = choose_layout(source, recipe.scheme(source.sites))
+    if is_local:
+        companions = find_companions(source.folder)
+    else:
+        companions = _download_companions(name, source.folder, report)
+    target.check(source.folder, companions)
+    with target.staged() as folder:
+        for file in companions:
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source.folder / file, folder / file)
+        windows = text.windows(sample, source.folder, recipe.tokens) if sample else []
+        size = _write_model(layout, folder, recipe, windows, report)
+        if companions:
+            report.line(f"Copied {', '.join(companions)}")
+        if _keep_private(folder, source, companions, target, is_local):
+            report.line(f"Not everyone may read all of {name}, so the same holds for {out}.")
+        report.line(_readers(layout))
+    return size

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +10,7 @@ from typer import Option
 
 from turnout._checkpoint import require_transformers
 from turnout._cli.progress import Device, Model, pick_device, reporting
+from turnout._saving import exit_on_signals
 
 
 def quantize(
@@ -29,20 +28,15 @@ def quantize(
     tokens: Annotated[int, Option(min=2, help="How much of that text to use.")] = 4096,
     shard_mb: Annotated[float, Option(min=0, help="The size of each file, in MB.")] = 2000,
     device: Device = "auto",
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a checkpoint at OUT.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a checkpoint in OUT.")] = False,
 ) -> None:
-    """Quantize a model's experts, and write it as compressed-tensors."""
+    """Quantize a model's experts, and write it as a new checkpoint."""
     require_transformers()
     from turnout._checkpoint.write import Recipe, write_quantized
 
     format = format.lower().replace("-", "_").replace("w8a8", "int8")
     sizes = tokens, int(shard_mb * 1e6)
     recipe = Recipe(format, group_size, not asymmetric, calibration, *sizes, pick_device(device))
-    # Being terminated, like Ctrl-C, must remove the unfinished folder.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with reporting() as report:
-            size = write_quantized(model, out, recipe, overwrite, report)
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    with exit_on_signals(), reporting() as report:
+        size = write_quantized(model, out, recipe, overwrite, report)
     print(f"Wrote {out}: {size / 1e6:,.1f} MB")
