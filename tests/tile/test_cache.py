@@ -153,6 +153,13 @@ def test_a_header_saved_during_the_build_is_not_cached(tmp_path, cache, monkeypa
     assert not cache.exists()
 
 
+def test_options_and_folders_may_come_from_generators(cache, tmp_path):
+    (tmp_path / "value.h").write_text("#define VALUE FACTOR")
+    source, options = f'#include "value.h"\n{SOURCE}', ["-DFACTOR=2"]
+    found = cubin(cache, source, options=iter(options), include_dirs=iter([tmp_path]))
+    assert found == cubin(cache, options=["-DVALUE=2"]) != cubin(cache)
+
+
 def test_flags_compiler_and_gpu_count(cache, builds, monkeypatch):
     first = cubin(cache)
     assert cubin(cache, options=["-DVALUE=2"]) != first

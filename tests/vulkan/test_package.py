@@ -9,8 +9,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from turnout import vulkan
+from turnout.vulkan import _passes
 
 ROOT = Path(__file__).parents[2]
 
@@ -69,6 +71,17 @@ for error in (ImportError, RuntimeError):
     assert result.returncode == 0, result.stderr
     assert "pip install 'turnout[vulkan]'" in result.stdout
     assert "mesa-vulkan-drivers" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("need", "name"),
+    [("_THREADS", "threads in a workgroup"), ("_STORAGE_BUFFERS", "storage buffers")],
+)
+def test_a_device_below_the_shaders_needs_is_refused(device, monkeypatch, need, name):
+    monkeypatch.setattr(_passes, need, 2**32)
+    monkeypatch.setattr(_passes, "_compiled", {})
+    with pytest.raises(RuntimeError, match=rf"allows \d+ {name}, and the plan's shader needs"):
+        vulkan.plan(torch.tensor([[0]]), 1)
 
 
 def test_example(device, capsys):

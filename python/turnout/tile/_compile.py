@@ -7,11 +7,14 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from turnout.tile import _cache, _headers, _nvrtc
 from turnout.tile._kernel import Kernel
+
+T = TypeVar("T")
 
 # At the end, so that the user's lines keep their numbers.
 _SIGNATURE = '\n\n#include "turnout/tile/detail/signature.h"\n'
@@ -43,12 +46,16 @@ def _read(source: str | os.PathLike[str]) -> tuple[str, str, list[Path]]:
     return source, "<source>", []
 
 
-def _check(name: str, options: Sequence[str], include_dirs: Sequence[object]) -> None:
+def _as_list(argument: str, values: Iterable[T]) -> list[T]:
+    """A generator can be read only once."""
+    if isinstance(values, str | os.PathLike):
+        raise TypeError(f"{argument} is one value; pass a list, such as [{values!r}]")
+    return list(values)
+
+
+def _check(name: str, options: list[str]) -> None:
     if not isinstance(name, str):
         raise TypeError(f"name is of type {type(name).__name__}; pass the kernel's name as a str")
-    for argument, value in (("options", options), ("include_dirs", include_dirs)):
-        if isinstance(value, str | os.PathLike):
-            raise TypeError(f"{argument} is one value; pass a list, such as [{value!r}]")
     for option in options:
         if _FINDS_HEADERS.match(option):
             raise ValueError(
@@ -61,8 +68,8 @@ def compile(
     source: str | os.PathLike[str],
     name: str,
     *,
-    options: Sequence[str] = (),
-    include_dirs: Sequence[str | os.PathLike[str]] = (),
+    options: Iterable[str] = (),
+    include_dirs: Iterable[str | os.PathLike[str]] = (),
     cache_dir: str | os.PathLike[str] | None = None,
 ) -> Kernel:
     """Compiles the `__global__` function `name`, such as "scale<128>", for Hopper. Needs no GPU.
@@ -70,7 +77,8 @@ def compile(
     `source` is CUDA text or a Path. `options` go to NVRTC. Results are kept in `cache_dir`, by
     default turnout/tile in the user's cache folder.
     """
-    _check(name, options, include_dirs)
+    options, include_dirs = _as_list("options", options), _as_list("include_dirs", include_dirs)
+    _check(name, options)
     text, file_name, beside = _read(source)
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1

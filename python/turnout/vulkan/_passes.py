@@ -1,11 +1,11 @@
-"""Compiles plan.slang for a device, and records its three passes. Checks nothing."""
+"""Compiles plan.slang for a device, and records its three passes. Checks no argument."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from turnout.vulkan._device import int32_buffer
+from turnout.vulkan._device import check_limits, int32_buffer
 
 if TYPE_CHECKING:
     from slangpy import Buffer, CommandEncoder, Device
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 # As in plan.slang.
 MAX_EXPERTS = 4096
 _SCAN_EXPERTS = 8
+_THREADS = 256
+_STORAGE_BUFFERS = 8
 
 # Chosen with benchmarks/vulkan_plan.py --chunks.
 _CHUNK_ROUTES = 256
@@ -54,6 +56,7 @@ def chunk_count(sizes: Sizes) -> int:
 
 class _Passes:
     def __init__(self, device: Device) -> None:
+        check_limits(device, _THREADS, _STORAGE_BUFFERS)
         module = device.load_module_from_source("turnout_plan", shader_path().read_text())
         self._pipelines = {
             name: device.create_compute_pipeline(
