@@ -1,4 +1,4 @@
-"""The checks that only Python can make: kinds of object, names and leading shapes.
+"""The checks that only Python can make: kinds of object, memory, names and leading shapes.
 
 Everything else is checked once, in the C++ API.
 """
@@ -10,6 +10,12 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch._C import _get_tracing_state, _len_torch_dispatch_stack
+from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.compiler import is_compiling
+
+from turnout._derivatives import refuse_derivative
+from turnout._memory import check_memory, is_wrapper
 
 T = TypeVar("T")
 K = TypeVar("K")
@@ -23,16 +29,50 @@ def choose(name: str, value: K, choices: Mapping[K, T]) -> T:
     raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}")
 
 
-def check_tensor(name: str, value: Tensor) -> Tensor:
+def check_input(name: str, value: Tensor) -> Tensor:
+    """For an argument of a call. One that a kernel would misread is left to the op, in _ops.py."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is of type {type(value).__name__}; pass a torch.Tensor")
     if not (value.is_cuda or value.is_cpu):
         raise ValueError(f"{name} is on {value.device}; move it to the CPU or a CUDA device")
+    if value.is_nested:
+        raise TypeError(f"{name} is a nested tensor; join its parts with torch.cat")
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} has the layout {value.layout}; pass its to_dense()")
+    if type(value) is not Tensor and hasattr(value, "device_mesh"):
+        raise TypeError(
+            f"{name} is a DTensor; pass its full_tensor(), or its to_local() for this rank's part"
+        )
+    return value
+
+
+def check_tensor(name: str, value: Tensor) -> Tensor:
+    """For a tensor that reaches a kernel through no op, as a weight does."""
+    check_input(name, value)
+    if is_compiling() or _get_tracing_state():
+        return value
+    refuse_derivative(name, value)
+    if not is_wrapper(value):
+        check_memory(name, value)
+    elif not _len_torch_dispatch_stack():  # A tracer's stand-ins are wrappers too.
+        raise TypeError(
+            f"{name} is of type {type(value).__name__}, whose values are not in its own memory; "
+            "convert it to a plain tensor"
+        )
+    return value
+
+
+def check_storage(name: str, value: Tensor) -> Tensor:
+    """For a tensor that torch will copy from or to. It honours negation, but trusts any storage."""
+    if is_compiling() or _get_tracing_state():
+        return value
+    if not (is_wrapper(value) or is_functorch_wrapped_tensor(value) or value.is_neg()):
+        check_memory(name, value)
     return value
 
 
 def check_optional(name: str, value: Tensor | None) -> Tensor | None:
-    return None if value is None else check_tensor(name, value)
+    return None if value is None else check_input(name, value)
 
 
 def check_device(device: torch.device | str | int) -> torch.device:
@@ -52,17 +92,19 @@ def check_device(device: torch.device | str | int) -> torch.device:
 
 def as_rows(name: str, value: Tensor) -> Tensor:
     """[..., n] as [rows, n]."""
-    rank = check_tensor(name, value).dim()
+    rank = check_input(name, value).dim()
     if rank == 2:
         return value
     if rank == 0:
         raise ValueError(f"{name} has shape []; it needs at least one dimension")
-    return value.unsqueeze(0) if rank == 1 else value.flatten(0, -2)
+    if rank == 1:
+        return value.unsqueeze(0)
+    return (value if value.is_contiguous() else check_storage(name, value)).flatten(0, -2)
 
 
 def as_rows_of(name: str, value: Tensor, x: Tensor) -> Tensor:
     """As `as_rows`, for a tensor that has the leading shape of `x` or is already flat."""
-    if check_tensor(name, value).dim() == 2:
+    if check_input(name, value).dim() == 2:
         return value
     if value.shape[:-1] != x.shape[:-1]:
         raise ValueError(
@@ -85,11 +127,11 @@ def output_type(x: Tensor, out: Tensor | None, out_dtype: torch.dtype | None) ->
     """What was asked for; else the type of `x`, or bfloat16 if `x` is quantized."""
     if out_dtype is None:
         if out is not None:
-            return check_tensor("out", out).dtype
+            return check_input("out", out).dtype
         dtype = x.dtype
         return dtype if dtype in FLOAT_TYPES else torch.bfloat16
     if not isinstance(out_dtype, torch.dtype):
         raise TypeError(f"out_dtype is {out_dtype!r}; pass a torch.dtype")
-    if out is not None and check_tensor("out", out).dtype != out_dtype:
+    if out is not None and check_input("out", out).dtype != out_dtype:
         raise TypeError(f"out has type {out.dtype}, but out_dtype is {out_dtype}; make them agree")
     return out_dtype

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads
 
-from turnout import _calls, _eager, _native, _ops
+from turnout import _autocast, _calls, _eager, _native, _ops
 from turnout._activation import Activation, as_activation
 from turnout._arguments import (
     as_rows,
@@ -37,9 +37,9 @@ class Experts(PackedModule):
     """`down(activation(gate x) * up x)`, or `down(activation(up x))` without a gate, per route.
 
     Weights are float tensors or QuantizedWeights, [experts, out, in], or [out, in] for one expert.
-    They are packed for `compute` (None, "int8" or "fp8") on `device`, by default that of `up`, and
-    the originals are not kept. Biases are [experts, out]. With 8-bit compute, the static scales,
-    float32 [experts], replace the scale that each row of a projection's input would get.
+    They are packed for `compute` (None, "int8", "int8_group" or "fp8") on `device`, by default that
+    of `up`, and the originals are not kept. Biases are [experts, out]. With "int8" or "fp8", static
+    scales, float32 [experts], replace the scale that each row of a projection's input would get.
     `weights_on_input` makes route weights multiply an expert's input instead of its output.
     """
 
@@ -91,8 +91,8 @@ class Experts(PackedModule):
     def _set_packed(self, buffer: str, data: Tensor, layout: Layout) -> None:
         super()._set_packed(buffer, data, layout)
         if "_down" in self._integers:
-            *_, integers, floats = self._arguments()
-            self._numbers = array("d", integers + floats).tobytes()
+            integers = self._integers["_up"] + self._integers["_down"] + self._flags
+            self._bundles["experts"] = array("d", integers + self._activation_floats).tobytes()
 
     @property
     def num_experts(self) -> int:
@@ -131,8 +131,8 @@ class Experts(PackedModule):
         # nn.Module's attribute lookup would cost more than the rest of a call.
         buffers, integers = self._buffers, self._integers
         return (
-            buffers["_up"],
-            buffers["_down"],
+            self._packed("_up"),
+            self._packed("_down"),
             buffers["up_bias"],
             buffers["gate_bias"],
             buffers["down_bias"],
@@ -153,7 +153,7 @@ class Experts(PackedModule):
             buffers["down_bias"],
             buffers["up_static_scales"],
             buffers["down_static_scales"],
-            self._numbers,
+            self._bundles["experts"],
         )
 
     def workspace_bytes(self, tokens: int, top_k: int, dtype: torch.dtype) -> int:
@@ -181,13 +181,23 @@ class Experts(PackedModule):
         the sum before it is narrowed. `workspace` is a tensor without gaps of at least
         `workspace_bytes`; without it, one is taken from torch's allocator.
         """
-        plain = x_scales is None and out_dtype is None
-        if plain and _eager.serves(x, ids, weights, expert_map, out, workspace):
+        if _autocast.is_on() and out is None and (wanted := _autocast.type_for(x)):
+            x = x.to(self._required_type() or wanted)
+            options: dict[str, Any] = {"x_scales": x_scales, "workspace": workspace}
+            with _autocast.off(x):
+                output = Experts.forward(
+                    self, x, ids, weights, expert_map, out_dtype=out_dtype, **options
+                )
+            return output.to(out_dtype or wanted)
+        if x_scales is None and out_dtype is None and _eager.serves(x):
             packed = self._compact_arguments()
-            rest = workspace, get_num_threads(), ids, weights, expert_map
-            result = _eager.run(_native.library.eager_experts, x, out, packed + rest)
-            if result is not None:
-                return result
+            plain = _eager.are_plain(x, ids, weights, expert_map, out, workspace, *packed[2:7])
+            if plain and x.is_cuda is self._on_gpu["_up"]:
+                rest = workspace, get_num_threads(), ids, weights, expert_map
+                result = _eager.run(_native.library.eager_experts, x, out, packed + rest)
+                if result is not None:
+                    return result
+        experts = self._arguments()
         arguments = (
             as_rows("x", x),
             output_type(x, out, out_dtype),
@@ -199,10 +209,12 @@ class Experts(PackedModule):
             check_optional("expert_map", expert_map),
             None,
             optional_rows_of("x_scales", x_scales, x),
-            *self._arguments(),
+            *experts,
         )
-        watched = _ops.is_watched(x, weights, x_scales, out)
         workspace = check_optional("workspace", workspace)
+        watched = _ops.is_watched(
+            x, ids, weights, expert_map, x_scales, out, workspace, *experts[:7]
+        )
         return _ops.run(_ops.layer, _calls.layer, arguments, watched, x, out, workspace=workspace)
 
     def extra_repr(self) -> str:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from turnout import _calls, _ops
+from turnout import _autocast, _calls, _ops
 from turnout._arguments import (
     as_rows,
+    check_input,
     check_optional,
-    check_tensor,
     optional_rows_of,
     output_type,
 )
@@ -31,13 +31,16 @@ def _product(
         raise TypeError(
             f"packed is of type {type(packed).__name__}; pass the result of turnout.prepack"
         )
-    if bias is not None and check_tensor("bias", bias).dim() == 1:
+    if _autocast.is_on() and out is None and (wanted := _autocast.type_for(x)):
+        rows = rows.to(_autocast.required_type([packed.format]) or wanted)
+        out_dtype = out_dtype or wanted
+    if bias is not None and check_input("bias", bias).dim() == 1:
         bias = bias.unsqueeze(0)
-    if static_scales is not None and check_tensor("static_scales", static_scales).dim() == 0:
+    if static_scales is not None and check_input("static_scales", static_scales).dim() == 0:
         static_scales = static_scales.unsqueeze(0)
     options = offsets, bias, optional_rows_of("x_scales", x_scales, x), static_scales
     arguments = rows, output_type(x, out, out_dtype), packed._data, packed._integers, *options
-    watched = _ops.is_watched(x, bias, x_scales, out)
+    watched = _ops.is_watched(rows, packed._data, *options, out)
     return _ops.run(_ops.linear, _calls.linear, arguments, watched, x, out)
 
 
@@ -76,8 +79,8 @@ def grouped_linear(
 
     Rows of no expert become zero. `bias` is [experts, out] and `static_scales` [experts].
     """
-    check_tensor("rows", rows)
-    check_tensor("offsets", offsets)
+    check_input("rows", rows)
+    check_input("offsets", offsets)
     return _product(rows, packed, offsets, bias, x_scales, static_scales, out_dtype, out)
 
 
@@ -99,7 +102,7 @@ def int8_linear(
     weight: tuple[Tensor, tuple[int, ...]]
     if isinstance(w, PackedWeight):
         weight = w._data, w._integers
-    elif check_tensor("w", w).dtype != torch.int8:
+    elif check_input("w", w).dtype != torch.int8:
         raise TypeError(f"w has type {w.dtype}; it must be torch.int8")
     elif w.dim() != 2:
         raise ValueError(f"w has shape {list(w.shape)}; it must be [N, K]")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads, nn
 
-from turnout import _calls, _eager, _native, _ops
+from turnout import _autocast, _calls, _eager, _native, _ops
 from turnout._arguments import as_rows, as_rows_of, check_optional, output_type
 from turnout._experts import Experts
 from turnout._layout import layout_of
@@ -72,10 +72,10 @@ class MoE(PackedModule):
         self._scale = scale
         count, device = experts.num_experts, experts.device
 
-        self._add_tensor("bias", check_optional("bias", bias), device)
+        self._add_tensor("bias", bias, device)
         no_logits = torch.empty((0, count), dtype=torch.float32, device=device)
         _native.library.check_route(no_logits, self.bias, *self._routing, scale)
-        self._add_tensor("router_bias", check_optional("router_bias", router_bias), device)
+        self._add_tensor("router_bias", router_bias, device)
         if router_bias is not None and router_bias.shape != (count,):
             raise ValueError(
                 f"router_bias has shape {list(router_bias.shape)}; it must be [{count}], one for "
@@ -102,10 +102,10 @@ class MoE(PackedModule):
         return self._routing[0]
 
     def _logits(self, rows: Tensor, buffer: str, bias: Tensor | None) -> Tensor:
-        call = _ops.linear if _ops.is_watched(rows) else _calls.linear
-        weight = self._buffers[buffer], self._integers[buffer]
+        weight = self._packed(buffer), self._integers[buffer]
+        call = _ops.linear if _ops.is_watched(rows, weight[0], bias) else _calls.linear
         bias = None if bias is None else bias.unsqueeze(0)
-        return call(rows, torch.float32, *weight, None, bias, None, None)  # type: ignore[arg-type]
+        return call(rows, torch.float32, *weight, None, bias, None, None)
 
     def _shared_output(self, shared: nn.Module, x: Tensor, rows: Tensor) -> Tensor:
         gate = self._logits(rows, "_shared_gate", None) if "_shared_gate" in self._layouts else None
@@ -124,13 +124,18 @@ class MoE(PackedModule):
     ) -> Tensor | None:
         """None for a call that must take the general way, as in _eager.py."""
         buffers, modules = self._buffers, self._modules
+        packed = modules["experts"]._compact_arguments()  # type: ignore[union-attr, operator]
+        biases = buffers["bias"], buffers["router_bias"], *packed[2:7]
+        if not _eager.are_plain(x, logits, out, workspace, *biases):
+            return None
+        if x.is_cuda is not self._on_gpu["_router"]:
+            return None
         addend, shared = None, modules.get("shared")
         if shared is not None and (addend := self._run_shared_eagerly(shared, x)) is None:
             return None
         router: tuple[Any, ...] = ()
         if logits is None:
             router = buffers["_router"], *self._integers["_router"], buffers["router_bias"]
-        packed = modules["experts"]._compact_arguments()  # type: ignore[union-attr, operator]
         routing = buffers["bias"], *self._routing, self._scale
         rest = *packed, workspace, get_num_threads(), *routing, addend, logits, *router
         return _eager.run(_native.library.eager_moe, x, out, rest)
@@ -138,7 +143,10 @@ class MoE(PackedModule):
     def _run_shared_eagerly(self, shared: nn.Module, x: Tensor) -> Tensor | None:
         if not isinstance(shared, Experts):
             return None
-        rest = *shared._compact_arguments(), None, get_num_threads(), None
+        packed = shared._compact_arguments()
+        if not _eager.are_plain(*packed[2:7]):
+            return None
+        rest = *packed, None, get_num_threads(), None
         if "_shared_gate" in self._layouts:
             gate = self._buffers["_shared_gate"], *self._integers["_shared_gate"], None
             rest += *_GATED, 1.0, None, None, *gate
@@ -158,7 +166,15 @@ class MoE(PackedModule):
 
         `logits` [..., experts] stands in for the router's. `out` and `workspace` are as in Experts.
         """
-        if _eager.serves(x, logits, out, workspace):
+        if _autocast.is_on() and out is None and (wanted := _autocast.type_for(x)):
+            x = x.to(self._required_type() or wanted)
+            return self._run(x, logits, None, workspace).to(wanted)
+        return self._run(x, logits, out, workspace)
+
+    def _run(
+        self, x: Tensor, logits: Tensor | None, out: Tensor | None, workspace: Tensor | None
+    ) -> Tensor:
+        if _eager.serves(x):
             result = self._run_eagerly(x, logits, out, workspace)
             if result is not None:
                 return result
@@ -170,15 +186,10 @@ class MoE(PackedModule):
         addend = None if shared is None else self._shared_output(shared, x, rows)
         routing = logits, buffers["bias"], self._routing, self._scale
         arguments = rows, output_type(x, out, None), None, *routing, None, addend, None
-        watched = _ops.is_watched(x, logits, addend, out)
+        experts, workspace = self.experts._arguments(), check_optional("workspace", workspace)
+        watched = _ops.is_watched(x, *routing[:2], addend, out, workspace, *experts[:7])
         return _ops.run(
-            _ops.layer,
-            _calls.layer,
-            arguments + self.experts._arguments(),
-            watched,
-            x,
-            out,
-            workspace=check_optional("workspace", workspace),
+            _ops.layer, _calls.layer, arguments + experts, watched, x, out, workspace=workspace
         )
 
     def extra_repr(self) -> str:
@@ -186,6 +197,7 @@ class MoE(PackedModule):
 
 
 def _run_shared(experts: Experts, rows: Tensor, logits: Tensor, routing: Sequence[int]) -> Tensor:
-    call = _ops.layer if _ops.is_watched(rows, logits) else _calls.layer
+    packed = experts._arguments()
+    call = _ops.layer if _ops.is_watched(rows, logits, *packed[:7]) else _calls.layer
     options = None, logits, None, routing, 1.0, None, None, None
-    return call(rows, output_type(rows, None, None), *options, *experts._arguments())
+    return call(rows, output_type(rows, None, None), *options, *packed)

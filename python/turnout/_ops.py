@@ -2,25 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _get_tracing_state, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _get_tracing_state,
+    _len_torch_dispatch_stack,
+)
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from turnout import _calls
-from turnout._arguments import as_rows, check_tensor, shaped_like
+from turnout._arguments import as_rows, check_input, check_storage, shaped_like
+from turnout._derivatives import refuse_derivative
+from turnout._memory import check_memory, is_readable
 
 _library = torch.library.Library("turnout", "DEF")
 
 
+def _named_tensors(
+    names: Sequence[str], arguments: Sequence[Any], options: Mapping[str, Any]
+) -> Iterator[tuple[str, Tensor]]:
+    for name, value in (*zip(names, arguments, strict=False), *options.items()):
+        if isinstance(value, Tensor):
+            yield name, value
+        elif isinstance(value, list | tuple):
+            yield from ((name, each) for each in value if isinstance(each, Tensor))
+
+
 def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = _library.define(schema)
-    _library.impl(name, real, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.turnout, name).default
+    names = [argument.name for argument in op._schema.arguments]
+
+    def checked(*arguments: Any, **options: Any) -> Any:
+        """The dispatcher has applied lazy negation and opened wrappers, but trusts any storage."""
+        for pair in _named_tensors(names, arguments, options):
+            check_memory(*pair)
+        return real(*arguments, **options)
+
+    _library.impl(name, checked, "CompositeExplicitAutograd")
     torch.library.register_fake(f"turnout::{name}", fake, lib=_library)
-    return getattr(torch.ops.turnout, name).default
+    return op
 
 
 def _refuse_backward(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -38,19 +64,34 @@ _no_backward = _define(
 )
 
 
-def _without_backward(op: Any) -> Any:
-    def remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ctx.kinds = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
-        # An empty list stands for a list of tensors, whose gradient is a list too.
-        ctx.blanks = [[] if isinstance(x, list | tuple) and not x else None for x in inputs]
+class _WithoutBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Callable[[], Any], *inputs: Tensor) -> Any:
+        ctx.kinds = [(tensor.shape, tensor.dtype) for tensor in inputs]
+        return call()
 
+    @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
-        return tuple(
-            _no_backward(gradients[-1], *kind) if kind and needed else blank
-            for kind, blank, needed in zip(ctx.kinds, ctx.blanks, ctx.needs_input_grad, strict=True)
-        )
+        return None, *(_no_backward(gradients[-1], *kind) for kind in ctx.kinds)
 
-    torch.library.register_autograd(op, backward, setup_context=remember, lib=_library)
+
+def _without_backward(op: Any) -> Any:
+    """Makes every derivative through `op` raise. `register_autograd` would drop tangents."""
+    names = [argument.name for argument in op._schema.arguments]
+
+    def refusing(keys: Any, *arguments: Any, **options: Any) -> Any:
+        def call() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments, **options)
+
+        trained = []
+        for name, tensor in _named_tensors(names, arguments, options):
+            refuse_derivative(name, tensor)
+            if tensor.requires_grad and torch.is_grad_enabled():
+                trained.append(tensor)
+        return _WithoutBackward.apply(call, *trained) if trained else call()
+
+    _library.impl(op, refusing, "Autograd", with_keyset=True)
     return op
 
 
@@ -106,14 +147,31 @@ for _op in (route, linear, layer):
     _without_backward(_op)
 
 
+def is_tracing() -> bool:
+    """Whether a tracer, a transform of torch.func or forward-mode AD is at work."""
+    return bool(
+        is_compiling()
+        or _len_torch_dispatch_stack()
+        or _get_tracing_state()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
 def is_watched(*inputs: Tensor | None) -> bool:
-    """Whether a tracer or autograd must see a call. If not, the dispatcher only costs time."""
-    if is_compiling() or _len_torch_dispatch_stack() or _get_tracing_state():
+    """Whether a call on these, which are all its tensors, must go through the dispatcher.
+
+    It must for a tracer, for autograd, and for a tensor that a kernel would misread. Otherwise the
+    dispatcher only costs time.
+    """
+    if is_tracing():
         return True
     with_grad = torch.is_grad_enabled()
     for tensor in inputs:
         if tensor is not None and (
-            type(tensor) not in (Tensor, torch.nn.Parameter) or (with_grad and tensor.requires_grad)
+            type(tensor) not in (Tensor, torch.nn.Parameter)
+            or (with_grad and tensor.requires_grad)
+            or not is_readable(tensor)
         ):
             return True
     return False
@@ -135,7 +193,7 @@ def run(
     """
     if out is None:
         return shaped_like(op(*arguments) if watched else call(*arguments, **buffers), x)
-    if check_tensor("out", out).dim() != x.dim() or out.shape[:-1] != x.shape[:-1]:
+    if check_input("out", out).dim() != x.dim() or out.shape[:-1] != x.shape[:-1]:
         raise ValueError(
             f"out has shape {list(out.shape)}; all but its last dimension must be "
             f"{list(x.shape[:-1])}, as in the input"
@@ -150,4 +208,4 @@ def run(
             f"out has shape {list(out.shape)} on {out.device}; it must be {list(result.shape)} on "
             f"{result.device}"
         )
-    return out.copy_(result)
+    return check_storage("out", out).copy_(result)

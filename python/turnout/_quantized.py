@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from turnout import _machete
-from turnout._arguments import choose
+from turnout._arguments import check_tensor, choose
 from turnout._formats import FIELDS, FORMATS, check_group_size, decode_codes, decode_scales
 
 
@@ -76,6 +76,8 @@ class QuantizedWeight:
             )
         if tensor.device != self.device:
             raise ValueError(f"{name} is on {tensor.device}; move it to {self.device}, with codes")
+        if not tensor.is_meta:
+            check_tensor(name, tensor)
 
     def _check_shape(self, name: str, *shapes: Sequence[int]) -> None:
         found = list(getattr(self, name).shape)

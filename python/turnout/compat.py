@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from turnout._arguments import check_tensor
+from turnout._arguments import check_input
 from turnout._linear import int8_linear
 
 __all__ = ["I8CUGEMM", "from_col32", "from_col32_2r_4r4", "to_col32", "to_col32_2r_4r4"]
@@ -19,7 +19,7 @@ _TILE = 32
 
 
 def _matrix_shape(name: str, matrix: Tensor, row_tile: int, column_tile: int) -> tuple[int, int]:
-    if check_tensor(name, matrix).dim() != 2:
+    if check_input(name, matrix).dim() != 2:
         raise ValueError(f"{name} has shape {list(matrix.shape)}; it must be [rows, columns]")
     rows, columns = matrix.shape
     if rows % row_tile or columns % column_tile:
@@ -74,7 +74,7 @@ def _tiled_product(
 ) -> None:
     rows, _ = _matrix_shape("input", input, 1, _TILE)
     outputs, _ = _matrix_shape("weight", weight, _TILE, _TILE)
-    if check_tensor("out", out).dtype != dtype:
+    if check_input("out", out).dtype != dtype:
         raise TypeError(f"out has type {out.dtype}; this method writes {dtype}")
     if out.shape != (rows, outputs) or out.device != input.device:
         raise ValueError(
@@ -93,10 +93,10 @@ class I8CUGEMM:
     """
 
     def linear_a8_w8_o32_(self, input: Tensor, weight: Tensor, out: Tensor) -> None:
-        int8_linear(input, weight, torch.int32, out=check_tensor("out", out))
+        int8_linear(input, weight, torch.int32, out=check_input("out", out))
 
     def linear_a8_w8_o8_(self, input: Tensor, weight: Tensor, out: Tensor, alpha: float) -> None:
-        int8_linear(input, weight, torch.int8, alpha, check_tensor("out", out))
+        int8_linear(input, weight, torch.int8, alpha, check_input("out", out))
 
     def linear_a8_w8_o32(self, input: Tensor, weight: Tensor, out: Tensor) -> None:
         _tiled_product(input, weight, out, torch.int32, 1.0)

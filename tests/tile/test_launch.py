@@ -44,6 +44,8 @@ def kernel(tmp_path_factory):
         (0, torch.ones(2), TypeError, "argument 0 of takes is torch.float32; .* torch.bfloat16"),
         (0, 1234, TypeError, "pass a torch tensor"),
         (1, torch.ones(2, 3).T, ValueError, "a pointer cannot carry"),
+        (1, torch._neg_view(torch.ones(2)), ValueError, "resolve_neg"),
+        (1, torch.ones(2).to_sparse(), TypeError, "to_dense"),
         (2, None, TypeError, "pass a torch tensor"),
         (2, torch.ones(3, 9), ValueError, "fixes its columns at 8"),
         (2, torch.ones(2, 3, 8), ValueError, "fixes its depth at 1"),

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from turnout._routing import plan
+from turnout._state import InferenceModule
 from turnout.integrations._projection import PackedProjection
+from turnout.integrations._saving import Replacement
 
 
-class StagedExperts(nn.Module):
+class StagedExperts(InferenceModule):
     """Experts as separate grouped products, with the model's own activation between them.
 
     This runs what the fused layer cannot: act-order, a gate whose format or input scale is not that
@@ -48,7 +50,7 @@ class StagedExperts(nn.Module):
         return results.masked_fill(inverse[..., None] < 0, 0).sum(1).to(x.dtype)
 
 
-class RoutedExperts(nn.Module):
+class RoutedExperts(Replacement):
     """A layer's experts, with transformers' signature. Experts of one format share a part."""
 
     local_ids: Tensor | None
@@ -59,20 +61,24 @@ class RoutedExperts(nn.Module):
         self.parts = nn.ModuleList(parts)
         self.register_buffer("local_ids", local_ids, persistent=False)
 
+    def _placement(self) -> dict[str, Tensor]:
+        return {} if self.local_ids is None else {"local_ids": self.local_ids}
+
     def expert_ids(self, top_k_index: Tensor) -> Tensor:
         return top_k_index
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """The result has the type of `hidden_states`, under autocast too, as transformers' has."""
         ids = self.expert_ids(top_k_index)
         if self.local_ids is None:
             result: Tensor = self.parts[0](hidden_states, ids, top_k_weights)
-            return result
+            return result.to(hidden_states.dtype)
         ids = ids.clamp(-1, self.local_ids.shape[1] - 1)
         outputs = [
-            part(hidden_states, self.local_ids[index][ids], top_k_weights)
+            part(hidden_states, self.local_ids[index][ids], top_k_weights).float()
             for index, part in enumerate(self.parts)
         ]
-        return torch.stack(outputs).sum(0)
+        return torch.stack(outputs).sum(0).to(hidden_states.dtype)
 
 
 class SwitchExperts(RoutedExperts):

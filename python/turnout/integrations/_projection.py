@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from turnout._linear import grouped_linear, linear
 from turnout._module import PackedModule
 from turnout._packed import PackedWeight
 from turnout._spec import Weight
+from turnout.integrations._saving import Replacement
 
 
 @dataclass
@@ -44,7 +46,7 @@ class PackedProjection(PackedModule):
             self._add_tensor(name, tensor, data.device)
 
     def packed(self) -> PackedWeight:
-        return PackedWeight(self.get_buffer("_weight"), self._layouts["_weight"], True, False)
+        return PackedWeight(self._packed("_weight"), self._layouts["_weight"], True, False)
 
     def grouped(self, rows: Tensor, offsets: Tensor, row_experts: Tensor) -> Tensor:
         if self.order is not None:
@@ -56,7 +58,7 @@ class PackedProjection(PackedModule):
         return repr(self.packed()) + ("" if self.order is None else ", act-order")
 
 
-class PackedLinear(PackedProjection):
+class PackedLinear(Replacement, PackedProjection):
     """Takes the place of an nn.Linear whose weight is quantized."""
 
     dtype = torch.bfloat16
@@ -65,6 +67,11 @@ class PackedLinear(PackedProjection):
     def weight(self) -> Tensor:
         """Empty. Models ask their layers' weights for a device or a type."""
         return self.get_buffer("_weight").new_empty(0, dtype=self.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> PackedLinear:
+        super()._apply(fn, recurse)
+        self.dtype = fn(self.weight).dtype
+        return self
 
     def forward(self, x: Tensor) -> Tensor:
         if self.order is not None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
+from turnout._arguments import check_tensor
+from turnout._state import check_state
+from turnout.integrations import _saving
 from turnout.integrations._packing import pack_experts
 from turnout.integrations._sites import find_sites
 
@@ -13,16 +16,14 @@ __all__ = ["replace_experts"]
 
 M = TypeVar("M", bound=nn.Module)
 
-
-def _refuse_to_save(*_: object, **__: object) -> NoReturn:
-    raise RuntimeError(
-        "save_pretrained would write Turnout's tensor names, which no loader reads; write a "
-        "checkpoint with `turnout quantize MODEL OUT`"
-    )
+# Models that were saved with torch.save name it here.
+_refuse_to_save = _saving.refuse_to_save
 
 
 def _mark_packed(model: nn.Module) -> None:
-    vars(model)["save_pretrained"] = _refuse_to_save
+    """From now on it cannot be saved as a checkpoint, and takes a state whole or not at all."""
+    _saving.guard_saving()
+    model.register_load_state_dict_pre_hook(check_state)
 
 
 def replace_experts(model: M) -> M:
@@ -33,9 +34,12 @@ def replace_experts(model: M) -> M:
             f"{type(model).__name__} has no experts that Turnout can replace; pass a stock MoE "
             "model whose weights are not quantized"
         )
+    for site in sites:  # Refuses offloaded and sharded weights before any layer is replaced.
+        for name, weight in site.module.named_parameters(site.path):
+            check_tensor(name, weight)
+    _mark_packed(model)
     while sites:
         site = sites.pop()  # The last reference to the layer's original weights.
         device = next(site.module.parameters()).device
         site.install(model, pack_experts(site, site.expert, range(site.count), device))
-    _mark_packed(model)
     return model

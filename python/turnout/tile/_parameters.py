@@ -12,6 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from turnout._arguments import check_tensor
+
 # In the order of `type_code` in turnout/tile/detail/signature.h.
 _TYPES = (
     *(None, torch.float32, torch.int32, torch.bfloat16, torch.float16, torch.float8_e4m3fn),
@@ -137,8 +139,10 @@ def pack(parameter: Parameter, value: object, encode: Encoder) -> bytes:
         return struct.pack("Q", 0)
     if not isinstance(value, Tensor):
         raise TypeError(f"{label} is of type {type(value).__name__}; pass a torch tensor")
-    if parameter.dtype not in (None, value.dtype):
+    if parameter.dtype not in (None, check_tensor(label, value).dtype):
         raise TypeError(f"{label} is {value.dtype}; the kernel takes {parameter.dtype}")
+    if value.is_conj():
+        raise ValueError(f"{label} is a view that torch conjugates lazily; pass its resolve_conj()")
     if parameter.kind is Kind.TMA:
         return _pack_descriptor(parameter, value, encode)
     if parameter.kind is Kind.GLOBAL:
