@@ -26,7 +26,12 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=32)
     options = parser.parse_args()
 
-    model = turnout.from_pretrained(options.model, options.quantize, device=options.device)
+    model = turnout.from_pretrained(
+        options.model,
+        options.quantize,
+        device=options.device,
+        expert_parallel=dist.is_torchelastic_launched(),
+    )
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     held = sum(each.nbytes for each in model.modules() if isinstance(each, turnout.Experts))

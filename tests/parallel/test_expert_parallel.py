@@ -1,5 +1,6 @@
 """Each case runs on every rank, which compares its own output with one process's."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -33,6 +34,21 @@ def every_format(rank, size):
 @each_size
 def test_every_format_has_the_bits_of_one_process(ranks, size):
     ranks.run(size, every_format)
+
+
+def grouped_scales(rank, size):
+    layer = random_layer(replace(INT4, compute="int8_group"), shape=SHAPE, biases=True)
+    for dtype in (*HALF_TYPES, torch.float32):
+        inputs = own_inputs(layer, COUNTS[:size], dtype=dtype)
+        for mode in MODES:
+            assert_as_one_process(layer, inputs, **mode)
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
+        spread(layer)(*inputs)
+    assert spy.call_args_list[1].args[1].shape[1] >= 4 * layer.hidden
+
+
+def test_rows_with_a_scale_for_each_group_travel_unquantized(ranks):
+    ranks.run(2, grouped_scales)
 
 
 def each_instruction_set(rank, size):
@@ -107,7 +123,7 @@ def skewed(rank, size):
     inputs, sharded = (x, ids % 2 + 6, weights), spread(layer)
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
         assert_same_bits(sharded(*inputs), experts_of(layer)(*inputs))
-    _, (arrived, sent, *_), (returned, answered, *_) = (call.args for call in spy.call_args_list)
+    (arrived, sent, *_), (returned, answered, *_) = (c.args for c in spy.call_args_list[1:3])
     # A token goes once for its three routes, in a byte an input.
     rows = [len(each) for each in (sent, arrived, answered, returned)]
     assert rows == ([0, 120, 360, 0] if rank == 3 else [40, 0, 0, 120])
@@ -199,7 +215,7 @@ def overlapping(rank, size):
         lambda _, inputs, output: events.append("work") if len(output) else None
     )
     sharded(*layer.inputs(20))
-    assert events[2:] == ["start", "work", "wait", "work", "start", "wait"]
+    assert events[2:-2] == ["start", "work", "wait", "work", "start", "wait"]
 
 
 def test_local_routes_run_while_the_others_travel(ranks):

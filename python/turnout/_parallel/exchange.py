@@ -1,9 +1,10 @@
-"""The collectives, and how the ranks agree that a call can go ahead."""
+"""The collectives, and how the ranks learn that one of them has failed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+
+# Groups in which this rank may have missed a collective. Its next one would answer that one.
+_out_of_step: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
 def check_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
@@ -25,19 +29,51 @@ def check_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     return group
 
 
-def on_every_rank(group: dist.ProcessGroup, step: Callable[[], T]) -> list[T]:
-    """Each rank's result of `step`. If it raises on one rank, this raises on all."""
-    outcomes: list[Any] = [None] * group.size()
+def check_in_step(group: dist.ProcessGroup) -> None:
+    if group in _out_of_step:
+        raise RuntimeError(
+            "an earlier exchange broke off on this rank, and the others may still be waiting in "
+            "it; build the layers again on a new process group"
+        )
+
+
+@contextmanager
+def in_step(group: dist.ProcessGroup, fatal: type[BaseException] = BaseException) -> Iterator[None]:
+    """After a `fatal` exception in the block, this rank starts nothing more on the group."""
+    check_in_step(group)
     try:
-        outcome = step(), None
-    except Exception as error:
-        dist.all_gather_object(outcomes, (None, f"{type(error).__name__}: {error}"), group)
+        yield
+    except fatal:
+        _out_of_step.add(group)
         raise
-    dist.all_gather_object(outcomes, outcome, group)
+
+
+def gather_outcomes(
+    group: dist.ProcessGroup, result: Any, error: BaseException | None
+) -> tuple[list[Any], RuntimeError | None]:
+    """Each rank's result, and the error to raise if any rank has one."""
+    outcomes: list[Any] = [None] * group.size()
+    own = None if error is None else f"{type(error).__name__}: {error}"
+    with in_step(group):
+        dist.all_gather_object(outcomes, (result, own), group)
     for rank, (_, problem) in enumerate(outcomes):
         if problem is not None:
-            raise RuntimeError(f"rank {rank} could not go on, so no rank does: {problem}")
-    return [result for result, _ in outcomes]
+            return [], RuntimeError(f"rank {rank} could not go on, so no rank does: {problem}")
+    return [result for result, _ in outcomes], None
+
+
+def on_every_rank(group: dist.ProcessGroup, step: Callable[[], T]) -> list[T]:
+    """Each rank's result of `step`. If it raises on one rank, this raises on all."""
+    check_in_step(group)
+    try:
+        result = step()
+    except BaseException as error:
+        gather_outcomes(group, None, error)
+        raise
+    results, problem = gather_outcomes(group, result, None)
+    if problem is not None:
+        raise problem
+    return results
 
 
 class Exchange:
@@ -47,11 +83,15 @@ class Exchange:
         self.group, self.rank, self.size = group, group.rank(), group.size()
         self._has_nccl = "nccl" in dist.get_backend_config(group)
 
+    def stays_on_gpu(self, device: torch.device) -> bool:
+        """gloo moves only the host's memory."""
+        return device.type == "cuda" and self._has_nccl
+
     def start(
         self, target: Tensor, source: Tensor, receives: Sequence[int], sends: Sequence[int]
     ) -> Callable[[], None]:
         """Sends `sends[r]` rows to rank r. Returns the function that waits for `target`."""
-        on_host = source.is_cuda and not self._has_nccl  # gloo moves only the host's memory.
+        on_host = source.is_cuda and not self.stays_on_gpu(source.device)
         landing = torch.empty_like(target, device="cpu") if on_host else target
         source = source.cpu() if on_host else source
         work: Any = dist.all_to_all_single(
@@ -59,24 +99,15 @@ class Exchange:
         )
 
         def wait() -> None:
-            work.wait()
+            with in_step(self.group, Exception):  # After Ctrl-C it can wait again.
+                work.wait()
             if on_host:
                 target.copy_(landing)
 
         return wait
 
-    def swap_headers(self, headers: Tensor) -> list[list[int]]:
-        """Row r of `headers` goes to rank r. Reads the result on the host."""
-        received, ones = torch.empty_like(headers), [1] * self.size
-        self.start(received, headers, ones, ones)()
-        return received.tolist()
-
-    def share_refusal(self, error: Exception | None, device: torch.device) -> None:
-        """Raises on every rank, with the message of one whose `error` is not None."""
-
-        def step() -> None:
-            if error is not None:
-                raise error
-
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            on_every_rank(self.group, step)
+    def swap(self, rows: Tensor) -> Tensor:
+        """Row r goes to rank r."""
+        received, ones = torch.empty_like(rows), [1] * self.size
+        self.start(received, rows, ones, ones)()
+        return received

@@ -3,46 +3,30 @@
 from __future__ import annotations
 
 import itertools
-import weakref
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from turnout._arguments import FLOAT_TYPES, as_rows, as_rows_of, shaped_like
+from turnout import _autocast
+from turnout._arguments import FLOAT_TYPES, as_rows, as_rows_of, check_storage, shaped_like
 from turnout._experts import Experts
+from turnout._module import formats_in
 from turnout._moe import _check_shared
 from turnout._parallel import arithmetic, terms
-from turnout._parallel.exchange import Exchange, check_group, on_every_rank
+from turnout._parallel.exchange import Exchange, check_group, check_in_step, on_every_rank
 from turnout._parallel.itinerary import Itinerary
 from turnout._parallel.messages import MessageLayout, Tokens, quantize_rows
+from turnout._parallel.trip import Leg, Trip
+from turnout._spec import FLOAT_FORMATS
+from turnout._state import InferenceModule
 
 _serials = itertools.count()
-# Groups in which this rank refused a call unseen. Its next call would answer the one it missed.
-_out_of_step: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 
 
-class _Header(NamedTuple):
-    """What a rank tells each other before it sends. A `top_k` of 0 is a refusal."""
-
-    messages: int
-    results: int
-    top_k: int
-    dtype: int
-    serial: int
-
-
-class _Sizes(NamedTuple):
-    """Rows by rank."""
-
-    messages_out: list[int]
-    results_in: list[int]
-    messages_in: list[int]
-    results_out: list[int]
-
-
-class ExpertParallel(nn.Module):
+class ExpertParallel(InferenceModule):
     """`Experts` over a process group. Each rank has its own tokens, and the next run of experts.
 
     Building it and calling it are collective. `capacity`, the most tokens on one rank, fixes every
@@ -87,7 +71,8 @@ class ExpertParallel(nn.Module):
                 "weights_on_input": local_experts.weights_on_input,
             }
             kind = isinstance(local_experts, Experts), terms.quantization_of(local_experts)
-            return terms.Offer(next(_serials), local_experts.num_experts, settings, *kind)
+            floats = next(filter(None, map(FLOAT_FORMATS.get, formats_in(local_experts))), None)
+            return terms.Offer(next(_serials), local_experts.num_experts, settings, *kind, floats)
 
         offers = on_every_rank(exchange.group, offer)
         terms.check_offers(offers, num_experts)
@@ -96,8 +81,21 @@ class ExpertParallel(nn.Module):
         self._all_fused = all(each.is_fused for each in offers)
         kinds = {each.quantization for each in offers}
         self._quantization = kinds.pop() if len(kinds) == 1 else None
+        self._float_type = next(filter(None, (each.float_type for each in offers)), None)
         self._settled: tuple[int, torch.dtype] | None = None
-        self._add_tables([each.experts for each in offers], overlap)
+        self._fixed_legs: tuple[Leg, ...] = ()
+        counts = [each.experts for each in offers]
+        self._share = sum(counts[: exchange.rank]), sum(counts[: exchange.rank + 1])
+        self._add_tables(counts, overlap)
+
+    def _placement(self) -> dict[str, Tensor]:
+        return {"expert_range": torch.tensor(self._share, device=self._lanes.device)}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> ExpertParallel:
+        super()._apply(fn, recurse)
+        if self._float_type is not None:  # Every rank converts its weights alike.
+            self._float_type = fn(self._lanes.new_empty(0, dtype=self._float_type)).dtype
+        return self
 
     def _add_tables(self, counts: list[int], overlap: bool) -> None:
         """By global id, with a last entry for every id out of range."""
@@ -125,11 +123,15 @@ class ExpertParallel(nn.Module):
                 f"x, ids and weights have {len(rows)}, {len(ids)} and {len(weights)} tokens; they "
                 "must have the same number"
             )
-        self.local_experts(rows[:0], ids[:0], weights[:0])  # Makes every other check.
-        if self._settled not in (None, (ids.shape[1], x.dtype)):
+        for name, tensor in (("x", rows), ("ids", ids), ("weights", weights)):
+            check_storage(name, tensor)
+        return rows, ids, weights
+
+    def _padded(self, rows: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if self._settled not in (None, (ids.shape[1], rows.dtype)):
             raise ValueError(
-                f"top_k and the type of x are {(ids.shape[1], x.dtype)}; with a capacity they must "
-                f"stay {self._settled}, as in the first call"
+                f"top_k and the type of x are {(ids.shape[1], rows.dtype)}; with a capacity they "
+                f"must stay {self._settled}, as in the first call"
             )
         if self._capacity is None:
             return rows, ids, weights
@@ -140,47 +142,6 @@ class ExpertParallel(nn.Module):
             )
         pad, spare = nn.functional.pad, (0, 0, 0, self._capacity - len(rows))
         return pad(rows, spare), pad(ids, spare, value=-1), pad(weights, spare)
-
-    def _refuse(self, error: Exception) -> None:
-        """Tells the other ranks if they are listening. If not, they wait out the timeout."""
-        exchange = self._exchange
-        if self._settled is not None:
-            if exchange.size > 1:
-                _out_of_step.add(exchange.group)
-            return
-        exchange.swap_headers(self._lanes.new_zeros((exchange.size, len(_Header._fields))))
-        exchange.share_refusal(error, self._lanes.device)
-
-    def _agree(self, itinerary: Itinerary, top_k: int, dtype: torch.dtype) -> _Sizes:
-        exchange, counts = self._exchange, itinerary.counts()[:-1]
-        call = [top_k, FLOAT_TYPES.index(dtype), self._serial]
-        mine = torch.cat((counts, counts.new_tensor(call).expand(exchange.size, -1)), dim=1)
-        headers = [_Header(*row) for row in exchange.swap_headers(mine)]
-        if any(header.top_k == 0 for header in headers):
-            exchange.share_refusal(None, counts.device)
-        for rank, header in enumerate(headers):
-            if header.serial != self._serial:
-                raise RuntimeError(
-                    f"rank {rank} called another layer; every rank must call the same layers in "
-                    "the same order, with zero tokens if it has none"
-                )
-            if list(header[2:]) != call:
-                raise ValueError(
-                    f"rank {rank} has top_k {header.top_k} and {FLOAT_TYPES[header.dtype]}, but "
-                    f"rank {exchange.rank} has {top_k} and {dtype}; every rank must have the same"
-                )
-        messages, results = counts.T.tolist()
-        return _Sizes(
-            messages, results, [h.messages for h in headers], [h.results for h in headers]
-        )
-
-    def _sizes(self, itinerary: Itinerary, top_k: int, dtype: torch.dtype) -> _Sizes:
-        if self._settled is None:
-            sizes = self._agree(itinerary, top_k, dtype)
-            if self._capacity is not None:
-                self._settled, self._fixed_sizes = (top_k, dtype), sizes
-            return sizes
-        return self._fixed_sizes
 
     def _keeps_fp32(self) -> bool:
         exact = self._by_route and self._all_fused
@@ -214,18 +175,25 @@ class ExpertParallel(nn.Module):
         layout.view(messages).ids.masked_fill_(~slots, -1)
         return messages, layout
 
+    @torch.no_grad()
     def _dispatch(
-        self, messages: Tensor, layout: MessageLayout, sizes: _Sizes, dtype: torch.dtype
+        self, trip: Trip, x: Tensor, ids: Tensor, weights: Tensor, itinerary: Itinerary
     ) -> tuple[Tensor, Tensor]:
         """The results for the messages that stay, and for those that arrive."""
-        leaving = sum(sizes.messages_out)
-        arrived = messages.new_empty((sum(sizes.messages_in), layout.row_bytes))
-        wait = self._exchange.start(
-            arrived, messages[:leaving], sizes.messages_in, sizes.messages_out
-        )
-        own = self._serve(messages[leaving:], layout, dtype)
+        messages, layout = self._write(x, ids, weights, itinerary)
+        if not trip.legs:
+            result_bytes = x.shape[1] * (4 if self._keeps_fp32() else x.itemsize)
+            row_bytes = layout.row_bytes, result_bytes
+            trip.agree(itinerary.counts()[:-1], ids.shape[1], x.dtype, row_bytes)
+            if self._capacity is not None:
+                self._settled = ids.shape[1], x.dtype
+                self._fixed_legs = trip.legs if self._exchange.stays_on_gpu(x.device) else ()
+        leaving = sum(trip.legs[0].sends)
+        arrived = messages.new_empty((sum(trip.legs[0].receives), layout.row_bytes))
+        wait = trip.start(arrived, messages[:leaving])
+        own = self._serve(messages[leaving:], layout, x.dtype)
         wait()
-        return own, self._serve(arrived, layout, dtype)
+        return own, self._serve(arrived, layout, x.dtype)
 
     def _shared_output(self, x: Tensor) -> Tensor | None:
         if isinstance(self.shared, Experts):
@@ -235,44 +203,51 @@ class ExpertParallel(nn.Module):
             None if self.shared is None else as_rows_of("the output of shared", self.shared(x), x)
         )
 
-    @torch.no_grad()
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """As `Experts`, with global ids. Every rank must call, even with zero tokens."""
-        exchange = self._exchange
-        if exchange.group in _out_of_step:
-            raise RuntimeError(
-                "this rank refused a call of fixed capacity that the others may still be waiting "
-                "in; build the layers again on a new process group"
+    def _run(self, trip: Trip, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        rows, ids, weights = self._checked(x, ids, weights)
+        if wanted := _autocast.type_for(x):
+            rows = rows.to(
+                wanted if self._float_type in (None, torch.float32) else self._float_type
             )
-        try:
-            rows, ids, weights = self._checked(x, ids, weights)
-        except Exception as error:
-            self._refuse(error)
-            raise
-        ids, weights, dtype = ids.clamp(-1, self.num_experts), weights.float(), x.dtype
-        lanes = self._lanes[ids]
-        itinerary = Itinerary(lanes, exchange.size + 1, self._by_route, self._fixed_lanes)
-        sizes = self._sizes(itinerary, ids.shape[1], dtype)
-        own, answers = self._dispatch(*self._write(rows, ids, weights, itinerary), sizes, dtype)
+        with _autocast.off(x):
+            # A call on no tokens makes every other check, and its output refuses derivatives.
+            nothing = self.local_experts(rows[:0], ids[:0], weights[:0])
+            tokens, dtype = len(rows), rows.dtype
+            rows, ids, weights = self._padded(rows.detach(), ids, weights.detach())
+            ids, weights = ids.clamp(-1, self.num_experts), weights.float()
+            lanes = self._lanes[ids]
+            itinerary = Itinerary(lanes, self._exchange.size + 1, self._by_route, self._fixed_lanes)
+            own, answers = self._dispatch(trip, rows, ids, weights, itinerary)
 
-        returning = sum(sizes.results_in)
+        returning = sum(trip.legs[1].receives)
         results = own.new_empty((returning + len(own) + 1, own.shape[1]))
         # As bytes, because not every transport takes bfloat16.
-        sides = results[:returning].view(torch.uint8), answers.view(torch.uint8)
-        wait = exchange.start(*sides, sizes.results_in, sizes.results_out)
-        try:
-            results[returning:-1] = own
-            results[-1].zero_()
-            addend = self._shared_output(x)
-        finally:
-            wait()
+        wait = trip.start(results[:returning].view(torch.uint8), answers.view(torch.uint8))
+        results[returning:-1] = own
+        results[-1].zero_()
+        addend = self._shared_output(x)
+        wait()
 
-        tokens, factors = x.shape[:-1].numel(), None  # Less the padding of a capacity.
+        factors = None
         if self._keeps_fp32() and not self.local_experts.weights_on_input:
             factors = weights.masked_fill(lanes < 0, 0)[:tokens]
-        places = itinerary.result_rows(len(results) - 1)[:tokens]
+        places = itinerary.result_rows(len(results) - 1)[:tokens]  # Less a capacity's padding.
         total = arithmetic.add_routes(results, places, factors)
-        return shaped_like((total if addend is None else total + addend).to(dtype), x)
+        if addend is not None:
+            total = total + addend
+        if nothing.requires_grad:
+            total = total - nothing.sum()  # Subtracting zero changes no bit.
+        return shaped_like(total.to(dtype).to(wanted or dtype), x)
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """As `Experts`, with global ids. Every rank must call, even with zero tokens."""
+        check_in_step(self._exchange.group)
+        trip = Trip(self._exchange, self._lanes.device, self._serial, self._fixed_legs)
+        try:
+            return trip.finish(self._run(trip, x, ids, weights))
+        except BaseException as error:
+            trip.abandon(error)
+            raise
 
     def extra_repr(self) -> str:
         exchange = self._exchange

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from turnout._experts import Experts
+from turnout._parallel import sameness
 from turnout._parallel.exchange import check_group, on_every_rank
 from turnout._parallel.expert_parallel import ExpertParallel
 from turnout._parallel.split import expert_range
@@ -23,18 +24,15 @@ if TYPE_CHECKING:
 
 
 def take_group(options: dict[str, Any]) -> dist.ProcessGroup | None:
-    """Removes `expert_parallel`. Under torchrun, starts the default group if nobody has."""
+    """Removes `expert_parallel`. True starts the default group under torchrun, if nobody has."""
     choice = options.pop("expert_parallel", None)
-    under_torchrun = dist.is_available() and dist.is_torchelastic_launched()
-    if choice is None:
-        choice = under_torchrun and int(os.environ.get("WORLD_SIZE", 1)) > 1
-    if choice is False:
+    if choice is None or choice is False:
         return None
     if choice is not True:
         if not isinstance(choice, dist.ProcessGroup):
             raise TypeError(f"expert_parallel is {choice!r}; pass a bool, a ProcessGroup or None")
         return choice
-    if under_torchrun and not dist.is_initialized():
+    if dist.is_available() and dist.is_torchelastic_launched() and not dist.is_initialized():
         device = str(options.get("device", options.get("device_map")))
         on_gpu = device not in ("None", "cpu") and torch.cuda.is_available()
         if on_gpu:
@@ -67,11 +65,15 @@ def load_shares(
     load_others: Callable[[], None],
     pack: Callable[[Site, range], RoutedExperts],
 ) -> None:
-    """Afterwards a tensor counts as read if any rank has read it."""
+    """Refuses ranks whose models differ. Afterwards a tensor counts as read if any rank read it."""
     shares: list[Any] = []
 
-    def read() -> set[str]:
+    def describe() -> dict[str, str]:
         load_others()
+        sample = pack(checkpoint.sites[0], range(1)) if checkpoint.sites else None
+        return sameness.settings_of(checkpoint, sample)
+
+    def read() -> set[str]:
         before = set(checkpoint.tensors.unread)
         for site in checkpoint.sites:
             share = expert_range(site.count, group.rank(), group.size())
@@ -81,6 +83,8 @@ def load_shares(
             shares.append(first if is_fused else _UnfusedShare(site, experts, share))
         return before - checkpoint.tensors.unread
 
+    sameness.check_equal(on_every_rank(group, describe))
+    sameness.check_same_weights(checkpoint.tensors, group)
     checkpoint.tensors.unread.difference_update(*on_every_rank(group, read))
     model = checkpoint.model
     for site, share in zip(checkpoint.sites, shares, strict=True):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from turnout._experts import Experts
@@ -18,11 +19,16 @@ class Offer(NamedTuple):
     settings: Mapping[str, object]
     is_fused: bool
     quantization: tuple[str, int] | None  # The compute type, and the inputs that share a scale.
+    float_type: torch.dtype | None  # Of the rank's weights that are not quantized, if it has any.
 
 
 def quantization_of(experts: nn.Module) -> tuple[str, int] | None:
-    """None also for static scales: they differ by expert, so routes could not share codes."""
-    if not isinstance(experts, Experts) or experts.compute is None:
+    """None where rows travel as they are, and their expert's rank quantizes them if it must.
+
+    Static scales differ by expert, so routes could not share codes; and the kernels take no codes
+    with a scale for each group.
+    """
+    if not isinstance(experts, Experts) or experts.compute not in ("int8", "fp8"):
         return None
     if experts._buffers["up_static_scales"] is not None:
         return None
