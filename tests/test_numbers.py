@@ -23,6 +23,7 @@ from support.weights import (
 )
 
 import turnout
+from turnout import _native
 
 ONE_ROUTE = torch.zeros(1, 1, dtype=torch.int32)
 
@@ -71,6 +72,36 @@ def test_a_non_finite_input_makes_only_its_row_nan(backend, format):
     y = product(backend.once, backend, format, x, torch.ones(3, 200))
     assert y[1:3].isnan().all()
     assert_rows_close(y[::3], torch.full((2, 3), 200.0).double(), 1e-3)
+
+
+STATIC = [format for format in EIGHT_BIT if format.block is None]
+
+
+@each_format(STATIC)
+def test_a_static_scale_keeps_a_nan_and_clips_an_infinity(backend, format):
+    packed = backend.once(turnout.prepack, random_weight(format, (1, 9, 200))[0], format.compute)
+    x, scale = torch.randn(4, 200).bfloat16(), torch.tensor([0.03])
+    x[1, 199], x[2, 0], x[3] = torch.nan, -torch.inf, x[2]
+    x[3, 0] = -1000
+    y = backend.run(turnout.linear, x, packed, static_scales=scale)
+    assert y[1].isnan().all() and y[0].isfinite().all() and y[3].isfinite().all()
+    assert_same_bits(y[2], y[3])
+
+
+@pytest.mark.parametrize("tokens", [3, 40])
+@each_format(STATIC)
+def test_static_scales_keep_a_nan_before_either_projection(backend, format, tokens):
+    scales = {f"{name}_static_scales": torch.rand(4) / 50 + 0.03 for name in ("up", "down")}
+    layer = random_layer(format, biases=True, **scales)
+    layer.parts["up_bias"][1, 130] = torch.nan
+    x, _, weights = layer.inputs(tokens, 1)
+    ids = torch.full((tokens, 1), 2)
+    x[0, 7], ids[1] = torch.nan, 1
+    experts = layer.build(backend)
+    for launches in (1, 2):
+        with _native.tuning(f"{backend.base_tuning} launches={launches}"):
+            y = backend.once(experts, x, ids, weights)
+        assert y[:2].isnan().all() and y[2:].isfinite().all()
 
 
 @each_format(PATHS)

@@ -41,6 +41,9 @@ enum class Compute : int32_t {
   native,  ///< Their own type: they are not quantized.
   int8,
   fp8,
+  /// int8 with a scale for every 32 inputs, so that an outlier costs only its neighbours their
+  /// precision. A GPU gains nothing from it, and leaves activations as they are.
+  int8_group,
 };
 
 /// Everything about a weight but its values. A dense layer has one expert.
@@ -65,6 +68,15 @@ struct WeightView {
   TensorView global_scales = {};  ///< nvfp4: float32 [E].
 };
 
+/// Where the elements are of a weight that was never packed. See `in_place`.
+struct InPlace {
+  bool present = false;
+  const void* gate = nullptr;
+  int64_t expert_stride = 0;  ///< In elements, as are the others. The gate has the same.
+  int64_t output_stride = 0;
+  int64_t input_stride = 0;
+};
+
 /// A weight in a back end's private layout, in memory that the caller owns. The layout may change
 /// with any release or machine: never store it. Expert e is the self-contained slice of
 /// `packed_expert_bytes` that starts at e times that size.
@@ -73,7 +85,8 @@ struct PackedWeight {
   Compute compute = Compute::native;
   bool gated = false;  ///< Holds an up and a gate projection, both of `spec`.
   Device device = {};
-  void* data = nullptr;  ///< Aligned to `packed_alignment`.
+  void* data = nullptr;  ///< Aligned to `packed_alignment`, unless it is read in place.
+  InPlace in_place = {};
 };
 
 inline constexpr size_t packed_alignment = 64;
@@ -88,6 +101,16 @@ TURNOUT_API void prepack(const PackedWeight& packed, const WeightView& weight,
 /// The exact inverse of `prepack`: writes the tensors of `weight`, and of `gate` if gated.
 TURNOUT_API void unpack(const WeightView& weight, const WeightView* gate,
                         const PackedWeight& packed, const Resources& resources = {});
+
+/// Lets products and layers read a float weight [E, N, K] where it lies. `gate` has the same shape,
+/// type and strides. Nothing is copied or kept, so every call sees the values of its time. A GPU
+/// gives the bits of the packed weight, and a CPU may add in another order.
+TURNOUT_API PackedWeight in_place(const TensorView& weight, const TensorView* gate = nullptr);
+
+/// Whether the weight's device can read what `in_place` gave. A CPU always can. A GPU needs
+/// contiguous inputs or outputs, or gate and up outputs that alternate, and all other strides and
+/// the addresses in multiples of 16 bytes.
+TURNOUT_API bool is_readable(const PackedWeight& weight);
 
 /// Rounds `source`, float [E, N, K], to the nearest codes of `quantized.spec`, and writes the
 /// tensors of `quantized`. Scales with stride 0 along N ask for one scale per matrix.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads
 
-from turnout import _layout, _native
+from turnout import _in_place, _layout, _native
 from turnout._packed import with_unit_scales
 from turnout._spec import TYPE_CODES, as_stack
 
@@ -65,6 +65,7 @@ def linear(
     static_scales: Tensor | None,
     out: Tensor | None = None,
 ) -> Tensor:
+    data, layout = _in_place.readable(data, layout)
     out, workspace = _linear_buffers(x, data, layout, out, out_dtype)
     options = offsets, bias, x_scales, static_scales
     _native.library.linear(out, x, data, *layout, *options, workspace, get_num_threads())
@@ -92,7 +93,10 @@ def int8_linear(
 
 def flat_experts(experts: Sequence[Any]) -> tuple[Any, ...]:
     """The arguments of a turnout::Experts, from seven tensors, a list of ints and one of floats."""
-    return *experts[:7], *experts[7], *experts[8]
+    integers, count = experts[7], len(_in_place.integers())
+    up, up_layout = _in_place.readable(experts[0], integers[:count])
+    down, down_layout = _in_place.readable(experts[1], integers[count : 2 * count])
+    return up, down, *experts[2:7], *up_layout, *down_layout, *integers[2 * count :], *experts[8]
 
 
 def experts_workspace_bytes(

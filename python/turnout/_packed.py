@@ -93,8 +93,9 @@ def prepack(
 ) -> PackedWeight:
     """Packs a float tensor or a QuantizedWeight, [out, in] or [experts, out, in].
 
-    `compute` is the type that activations are quantized to: None (not at all), "int8" or "fp8".
-    `device` defaults to the weight's. A plain int8 tensor is packed for `int8_linear`.
+    `compute` is the type that activations are quantized to: None (not at all), "int8",
+    "int8_group" or "fp8". `device` defaults to the weight's. A plain int8 tensor is packed for
+    `int8_linear`.
     """
     bare_codes = False
     if isinstance(weight, Tensor) and weight.dtype == torch.int8:

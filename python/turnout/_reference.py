@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from turnout import QuantizedWeight
 
 # The worst row's allowed error against FP64 over the dequantized weights, by `compute`.
-ROW_TOLERANCE = {None: 0.015, "int8": 0.06, "fp8": 0.11}
+ROW_TOLERANCE = {None: 0.015, "int8": 0.06, "int8_group": 0.03, "fp8": 0.11}
 
 
 class Plan(NamedTuple):
@@ -101,10 +101,23 @@ def plan(ids: Tensor, num_experts: int) -> Plan:
     return Plan(*(part.int() for part in parts))
 
 
+def _quantize_groups(x: Tensor) -> tuple[Tensor, Tensor]:
+    width = x.shape[-1]
+    groups = functional.pad(x.float(), (0, -width % 32)).unflatten(-1, (-1, 32))
+    magnitude = groups.abs().amax(-1, keepdim=True)
+    is_negative = (groups == -magnitude).any(-1, keepdim=True)
+    scales = magnitude.clamp_min(2.0**-100) / torch.where(is_negative, 128, -128)
+    scales = scales.masked_fill(~magnitude.isfinite(), torch.nan)
+    codes = (groups * scales.reciprocal()).clamp(max=127).round().to(torch.int8)
+    return codes.flatten(-2)[..., :width].contiguous(), scales.squeeze(-1)
+
+
 def quantize_rows(
     x: Tensor, compute: str, block: int | None = None, static_scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """8-bit codes [rows, K] and FP32 scales [rows, blocks], as src/core/activation_scale.h says."""
+    if compute == "int8_group":
+        return _quantize_groups(x)
     largest = 127.0 if compute == "int8" else 448.0
     width = x.shape[-1]
     block = block or width

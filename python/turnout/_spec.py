@@ -20,7 +20,7 @@ FLOAT_FORMATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16"
 # The values of the enums in include/turnout/.
 FORMAT_CODES = {name: code for code, name in enumerate((*FLOAT_FORMATS, *FORMATS))}
 TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-COMPUTE_CODES = {None: 0, "int8": 1, "fp8": 2}
+COMPUTE_CODES = {None: 0, "int8": 1, "fp8": 2, "int8_group": 3}
 
 
 class Spec(NamedTuple):

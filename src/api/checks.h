@@ -19,6 +19,9 @@ void check_packed(const char* name, const PackedWeight& weight);
 void check_packed_data(CallCheck& check, const char* name, const PackedWeight& weight,
                        bool written = false);
 
+/// The part of `check_packed_data` for a weight that is read in place.
+void check_in_place(CallCheck& check, const char* name, const PackedWeight& weight);
+
 /// Whether float activations of `type` can meet `weight`.
 void check_activation_type(const char* name, DType type, const PackedWeight& weight);
 

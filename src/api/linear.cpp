@@ -4,6 +4,7 @@
 
 #include "api/checks.h"
 #include "api/dispatch.h"
+#include "core/activation_scale.h"
 #include "core/limits.h"
 
 namespace turnout {
@@ -62,7 +63,7 @@ size_t linear_workspace_bytes(const TensorView& x, const PackedWeight& weight) {
   check_weight(weight);
   const DType code_type = weight.compute == Compute::int8 ? DType::int8 : DType::float8_e4m3;
   CallCheck check("weight", weight.device);
-  if (weight.compute != Compute::native && x.dtype == code_type) {
+  if (takes_given_scales(weight.compute) && x.dtype == code_type) {
     check.input("x", x, {{code_type}, {any_size, weight.spec.in_features}, "[rows, inputs]"});
   } else {
     check_x(check, x, {}, weight);

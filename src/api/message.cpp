@@ -43,7 +43,7 @@ std::ostream& operator<<(std::ostream& text, Format format) {
 }
 
 std::ostream& operator<<(std::ostream& text, Compute compute) {
-  return print(text, compute, {"native", "int8", "fp8"});
+  return print(text, compute, {"native", "int8", "fp8", "int8_group"});
 }
 
 }  // namespace turnout

@@ -82,6 +82,9 @@ void check_tensors(CallCheck& check, const Names& names, const WeightView& weigh
 Resources check_transfer(const PackedWeight& packed, const WeightView& weight,
                          const WeightView* gate, bool packing, const Resources& resources) {
   check_packed("packed", packed);
+  if (packed.in_place.present) {
+    fail("packed is read in place, so it has no packed form; give it memory of its own");
+  }
   if (packed.gated != (gate != nullptr)) {
     fail("gate is ", gate == nullptr ? "missing" : "given", ", but packed.gated is ",
          packed.gated ? "true" : "false", "; pass a gate exactly for a gated weight");

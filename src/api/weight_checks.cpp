@@ -20,6 +20,7 @@ bool supports(const WeightSpec& spec, Compute compute) {
     case Compute::int8:
       return spec.format == Format::int4 ||
              (spec.format == Format::int8 && spec.group_size == 0 && !spec.has_zeros);
+    case Compute::int8_group: return spec.format == Format::int4 || spec.format == Format::int8;
     case Compute::fp8:
       return spec.format == Format::int4 || spec.format == Format::fp8 ||
              spec.format == Format::fp8_block;
@@ -61,8 +62,8 @@ void check_packed(const char* name, const PackedWeight& weight) {
     fail("compute is ", weight.compute, ", which ", name, " in ", spec.format,
          spec.group_size != 0 ? " with groups" : "", spec.has_zeros ? " and zero points" : "",
          " does not support; the supported pairs are: every format with native compute (None in "
-         "Python); int4, or int8 with whole-row scales and no zero points, with int8; int4, fp8 or "
-         "fp8_block with fp8");
+         "Python); int4, or int8 with whole-row scales and no zero points, with int8; int4 or int8 "
+         "with int8_group; int4, fp8 or fp8_block with fp8");
   }
   if (weight.compute == Compute::int8 && spec.in_features > limits::int8_in_features) {
     fail(name, " has ", spec.in_features, " inputs; with int8 compute, more than ",
@@ -77,6 +78,7 @@ void check_packed(const char* name, const PackedWeight& weight) {
 void check_packed_data(CallCheck& check, const char* name, const PackedWeight& weight,
                        bool written) {
   check.check_device(name, weight.device);
+  if (weight.in_place.present) return check_in_place(check, name, weight);
   const size_t expert_bytes = backend_for(weight.device).packed_expert_bytes(weight);
   check.memory(name, weight.data, expert_bytes * static_cast<size_t>(weight.spec.experts), written);
   if (reinterpret_cast<uintptr_t>(weight.data) % packed_alignment != 0) {
@@ -104,7 +106,7 @@ void check_activation_type(const char* name, DType type, const PackedWeight& wei
 void check_x(CallCheck& check, const TensorView& x, const TensorView& x_scales,
              const PackedWeight& weight) {
   const int64_t inputs = weight.spec.in_features;
-  const bool eight_bit = weight.compute != Compute::native;
+  const bool eight_bit = takes_given_scales(weight.compute);
   const DType code_type = weight.compute == Compute::int8 ? DType::int8 : DType::float8_e4m3;
   if (!x_scales.present()) {
     if (eight_bit && x.dtype == code_type) {
@@ -115,8 +117,8 @@ void check_x(CallCheck& check, const TensorView& x, const TensorView& x_scales,
     return;
   }
   if (!eight_bit) {
-    fail("x_scales was given, but the weights have native compute; pack them for int8 or fp8 ",
-         "compute, or pass float input without scales");
+    fail("x_scales was given, but the weights have ", weight.compute,
+         " compute; pack them for int8 or fp8 compute, or pass float input without scales");
   }
   if (x.dtype != code_type) {
     fail<TypeError>("x has type ", x.dtype, "; with x_scales and ", weight.compute,
@@ -131,7 +133,7 @@ void check_x(CallCheck& check, const TensorView& x, const TensorView& x_scales,
 void check_static_scales(CallCheck& check, const char* name, const TensorView& scales,
                          const PackedWeight& weight) {
   if (!scales.present()) return;
-  if (weight.compute == Compute::native || weight.spec.format == Format::fp8_block) {
+  if (!takes_given_scales(weight.compute) || weight.spec.format == Format::fp8_block) {
     fail(name, " was given for ", weight.spec.format, " with ", weight.compute,
          " compute; static scales need int8 or fp8 compute and a format other than fp8_block, so "
          "leave them out");

@@ -23,6 +23,8 @@ class CpuBackend final : public Backend {
     return static_cast<size_t>(cpu::layout_of(weight).expert_bytes());
   }
 
+  bool reads_in_place(const PackedWeight& /*weight*/) const override { return true; }
+
   void prepack(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
                const Resources& resources) const override {
     cpu::prepack(packed, weight, gate, resources);

@@ -7,11 +7,14 @@
 
 #include "cpu/layout.h"
 #include "cpu/rows.h"
+#include "cpu/strided.h"
 #include "turnout/activation.h"
 
 namespace turnout::cpu {
 
 inline constexpr int largest_block_rows = 192;
+/// The rows of sums that the panels of a StridedTile have between them.
+inline constexpr int largest_strided_rows = 2 * largest_block_rows;
 
 /// What a thread touches right after a tile. Another core may hold it, so it is prefetched.
 struct Upcoming {
@@ -46,6 +49,7 @@ struct Epilogue {
   int64_t first_target = 0;
   DType dtype = DType::float32;
   int64_t stride = 1;
+  int64_t panel_gap = 0;  ///< The elements that a target skips after each panel.
 };
 
 /// A run of one token's outputs, from the outputs of its routes.
@@ -63,6 +67,8 @@ struct Kernels {
   void (*stage)(std::byte* row, const Product& product, const RowSource& source);
   /// A row's sums do not depend on the other rows, nor on how many there are.
   void (*multiply)(const Tile& tile);
+  /// Likewise for each panel of a weight that was never packed. `next` is only prefetched.
+  void (*multiply_strided)(const Tile& tile, const StridedTile& strided, const StridedTile& next);
   /// Writes `outputs` values to each target, from output `first` on.
   void (*finish)(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs);
   void (*combine)(const Combination& combination);

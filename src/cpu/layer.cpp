@@ -101,12 +101,12 @@ class Layer {
     // A few tokens take less time than the two barriers around sharing them.
     const bool starts_alone = tokens_ <= 4;
     if (starts_alone) {
+      const DefaultRounding rounding;
       for (int64_t token = 0; token < tokens_; ++token) prepare(token);
       sort_routes();
     }
     const double work = top_k_ * (up_.work(tokens_) + down_.work(tokens_));
-#pragma omp parallel num_threads(thread_count(resources, work))
-    {
+    in_parallel(thread_count(resources, work), [&] {
       if (!starts_alone) {
 #pragma omp for schedule(static)
         for (int64_t token = 0; token < tokens_; ++token) prepare(token);
@@ -114,17 +114,19 @@ class Layer {
         sort_routes();
       }
       project();
-    }
+    });
   }
 
  private:
   /// The schedule counts the panels of the down projection after these.
   int64_t up_panels() const { return up_.product.weight.panels; }
-  Place in_down(Place place) const { return {place.block, place.panel - up_panels()}; }
+  Place in_down(Place place) const {
+    return {place.block, place.panel - up_panels(), place.panels};
+  }
 
   void project() {
-    Claim claimed = schedule_.claim();
-    schedule_.work_until(up_panels(), claimed,
+    Place claimed = schedule_.claim();
+    schedule_.work_until(up_panels(), up_.has_wide_tiles(), claimed,
                          [this](Place place, Place next) { project_up(place, next); });
     const int64_t panels = down_.product.weight.panels;
     for (int64_t first = 0, turn = 0; first < panels; first += buffers_.band_panels, turn ^= 1) {
@@ -133,11 +135,12 @@ class Layer {
     }
   }
 
-  void run_band(float* band, int64_t first, int64_t panels, Claim& claimed) {
-    schedule_.work_until(up_panels() + first + panels, claimed, [&](Place place, Place next) {
-      place = in_down(place);
-      project_down(place, next, band + (place.panel - first) * buffers_.panel_stride);
-    });
+  void run_band(float* band, int64_t first, int64_t panels, Place& claimed) {
+    schedule_.work_until(
+        up_panels() + first + panels, down_.has_wide_tiles(), claimed, [&](Place place, Place next) {
+          place = in_down(place);
+          project_down(place, next, band + (place.panel - first) * buffers_.panel_stride);
+        });
 #pragma omp barrier
     constexpr int64_t piece_panels = 4;  // Even one token is shared among threads.
 #pragma omp for collapse(2) schedule(static) nowait
@@ -222,11 +225,13 @@ class Layer {
 
   /// The thread already has the down rows of block `held`.
   NextTile next_tile(Place next, const Block* held) const {
-    if (next.block == nullptr) return {};
-    if (next.panel < up_panels()) return {up_.panel_at(next)};
-    const std::byte* panel = down_.panel_at(in_down(next));
-    if (next.block == held || !is_staged(*next.block)) return {panel};
-    return {panel, down_row(next.block->first_row), next.block->rows * down_.product.row_bytes};
+    if (next.block == nullptr || next.panel < up_panels()) return up_.start_of(next);
+    NextTile tile = down_.start_of(in_down(next));
+    if (next.block != held && is_staged(*next.block)) {
+      tile.rows = down_row(next.block->first_row);
+      tile.row_bytes = next.block->rows * down_.product.row_bytes;
+    }
+    return tile;
   }
 
   void project_up(Place place, Place next) const {
@@ -251,7 +256,8 @@ class Layer {
             next_tile(next, nullptr));
 
     // A row's scale needs the whole row, so the thread that finishes a block stages it.
-    if (++std::atomic_ref(block.finished_panels) < up_panels()) return;
+    const auto panels = static_cast<int32_t>(place.panels);
+    if ((std::atomic_ref(block.finished_panels) += panels) < up_panels()) return;
     const float* scale = static_scale_of(experts_.down_static_scales, block.expert);
     for (int i = 0; i < block.rows; ++i) {
       down_.kernels.stage(down_row(block.first_row + i), down_.product,
@@ -260,7 +266,7 @@ class Layer {
     std::atomic_ref(block.finished_panels).store(staged, std::memory_order_release);
   }
 
-  /// `results` is the panel's part of a band.
+  /// `results` is the first panel's part of a band.
   void project_down(Place place, Place next, float* results) const {
     Block& block = *place.block;
     // Every tile of the up projection is taken by now, by a thread that waits for nothing first.
@@ -275,7 +281,8 @@ class Layer {
     down_.run(place, rows,
               {.bias = row_of(experts_.down_bias, block.expert),
                .targets = targets,
-               .first_target = place.panel * panel_channels},
+               .first_target = place.panel * panel_channels,
+               .panel_gap = buffers_.panel_stride - panel_channels},
               next_tile(next, &block));
   }
 

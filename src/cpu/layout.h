@@ -11,6 +11,7 @@
 
 #include <cstdint>
 
+#include "core/activation_scale.h"
 #include "turnout/weight.h"
 
 namespace turnout::cpu {
@@ -87,7 +88,7 @@ constexpr int code_offset(Format format, Compute compute, int channel, int input
     default: break;
   }
   // In the order 0, 2, 1, 3, one shift brings inputs 0 and 1, or 2 and 3, to a bfloat16 pair.
-  const int place = compute == Compute::int8 ? input : input % 2 * 2 + input / 2;
+  const int place = is_integer(compute) ? input : input % 2 * 2 + input / 2;
   return channel % half_channels * 4 + place;
 }
 

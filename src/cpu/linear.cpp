@@ -47,14 +47,13 @@ class Linear {
 
   void run(const Resources& resources) {
     const int64_t rows = call_.x.shape[0];
-#pragma omp parallel num_threads(thread_count(resources, projection_.work(rows)))
-    {
+    in_parallel(thread_count(resources, projection_.work(rows)), [&] {
 #pragma omp for schedule(static)
       for (int64_t row = 0; row < rows; ++row) prepare(row);
-      Claim claimed = schedule_.claim();
-      schedule_.work_until(projection_.product.weight.panels, claimed,
+      Place claimed = schedule_.claim();
+      schedule_.work_until(projection_.product.weight.panels, projection_.has_wide_tiles(), claimed,
                            [this](Place place, Place next) { multiply(place, next); });
-    }
+    });
   }
 
  private:
@@ -91,7 +90,7 @@ class Linear {
                      .targets = targets,
                      .dtype = call_.out.dtype,
                      .stride = call_.out.strides[1]},
-                    {next.block != nullptr ? projection_.panel_at(next) : nullptr});
+                    projection_.start_of(next));
   }
 
   const LinearCall& call_;

@@ -105,7 +105,7 @@ void move_codes(const Channel& channel) {
     case Format::fp8_block: return move_whole_codes<To, Format::fp8, uint8_t>(channel);
     default: break;
   }
-  if (channel.layout.compute == Compute::int8) return move_4_bit_codes<To, Compute::int8>(channel);
+  if (is_integer(channel.layout.compute)) return move_4_bit_codes<To, Compute::int8>(channel);
   move_4_bit_codes<To, Compute::native>(channel);
 }
 
@@ -197,17 +197,19 @@ void move_weight(const PackedWeight& packed, const WeightView& weight, const Wei
   const int64_t panels = packed.spec.experts * layout.panels;
   const int width = layout.panel_outputs();
   const int threads = thread_count(resources, static_cast<double>(panels * layout.panel_bytes));
-#pragma omp parallel for num_threads(threads) schedule(guided)
-  for (int64_t index = 0; index < panels; ++index) {
-    uint8_t* panel = static_cast<uint8_t*>(packed.data) + index * layout.panel_bytes;
-    if (To == Way::pack) std::memset(panel, 0, static_cast<size_t>(layout.panel_bytes));
-    for (int lane = 0; lane < panel_channels; ++lane) {
-      const int64_t row = index % layout.panels * width + lane % width;
-      if (row >= packed.spec.out_features) continue;
-      move_channel<To>(
-          {lane < width ? weight : *gate, layout, index / layout.panels, row, panel, lane});
+  in_parallel(threads, [&] {
+#pragma omp for schedule(guided) nowait
+    for (int64_t index = 0; index < panels; ++index) {
+      uint8_t* panel = static_cast<uint8_t*>(packed.data) + index * layout.panel_bytes;
+      if (To == Way::pack) std::memset(panel, 0, static_cast<size_t>(layout.panel_bytes));
+      for (int lane = 0; lane < panel_channels; ++lane) {
+        const int64_t row = index % layout.panels * width + lane % width;
+        if (row >= packed.spec.out_features) continue;
+        move_channel<To>(
+            {lane < width ? weight : *gate, layout, index / layout.panels, row, panel, lane});
+      }
     }
-  }
+  });
 }
 
 /// Streaming through huge pages spares a page walk every 4 KiB. It is only advice, so may fail.

@@ -13,41 +13,42 @@ namespace turnout::cpu {
 /// What to prefetch of the tile that a thread does next.
 struct NextTile {
   const std::byte* panel = nullptr;
+  StridedTile strided = {};  ///< In place of the panel.
   const std::byte* rows = nullptr;  ///< Only if they lie together, and are not this tile's.
   int64_t row_bytes = 0;            ///< Of them all.
 };
 
-struct Projection {
+class Projection {
+ public:
   Projection(const InstructionSet& set, const PackedWeight& weight, DType x_type)
       : kernels(*set.kernels),
         product(product_of(weight, x_type, set.has_bfloat16)),
-        data(static_cast<const std::byte*>(weight.data)),
-        outputs(weight.spec.out_features) {}
+        outputs(weight.spec.out_features),
+        weight_(weight) {}
+
+  bool has_wide_tiles() const { return weight_.in_place.present && matrix_of(weight_, 0).is_transposed(); }
+
+  /// The weights that `claim` starts with.
+  NextTile start_of(Place claim) const {
+    if (claim.block == nullptr) return {};
+    if (!weight_.in_place.present) return {.panel = panel_at(claim)};
+    return {.strided = strided_at(claim.first_tile(has_wide_tiles()))};
+  }
 
   /// `rows` has a pointer for each row of the block.
   void run(Place place, const std::byte* const* rows, const Epilogue& epilogue,
            const NextTile& next) const {
     const int64_t first = place.panel * product.weight.panel_outputs();
-    const auto count =
-        static_cast<int>(std::min<int64_t>(product.weight.panel_outputs(), outputs - first));
     const int size = epilogue.stride == 1 ? element_bytes(epilogue.dtype) : 0;
-    alignas(cache_line) float sums[largest_block_rows * panel_channels];
-    const Tile tile{.product = &product,
-                    .panel = panel_at(place),
-                    .next_panel = next.panel != nullptr ? next.panel : panel_at(place),
-                    .rows = rows,
-                    .row_count = place.block->rows,
-                    .sums = sums,
-                    .prefetches_into_l1 = prefetches_into_l1,
-                    .upcoming = {epilogue.targets, (first - epilogue.first_target) * size,
-                                 count * size, next.rows, next.row_bytes / cache_line}};
-    kernels.multiply(tile);
-    kernels.finish(tile, epilogue, first, count);
-  }
-
-  const std::byte* panel_at(Place place) const {
-    const Layout& layout = product.weight;
-    return data + (place.block->expert * layout.panels + place.panel) * layout.panel_bytes;
+    const Tile tile{
+        .product = &product,
+        .rows = rows,
+        .row_count = place.block->rows,
+        .prefetches_into_l1 = prefetches_into_l1_,
+        .upcoming = {epilogue.targets, (first - epilogue.first_target) * size,
+                     outputs_from(first) * size, next.rows, next.row_bytes / cache_line}};
+    weight_.in_place.present ? run_strided(place, tile, epilogue, next.strided)
+                             : run_packed(place, tile, epilogue, next.panel);
   }
 
   /// For `thread_count`. A core takes a few nanoseconds for each input of a panel, and then some
@@ -59,9 +60,52 @@ struct Projection {
 
   const Kernels& kernels;
   Product product;
-  const std::byte* data;
   int64_t outputs;
-  bool prefetches_into_l1 = prefers_l1_prefetch();
+
+ private:
+  /// Of the panel that starts at output `first`.
+  int outputs_from(int64_t first) const {
+    return static_cast<int>(std::min<int64_t>(product.weight.panel_outputs(), outputs - first));
+  }
+
+  const std::byte* panel_at(Place place) const {
+    const Layout& layout = product.weight;
+    return static_cast<const std::byte*>(weight_.data) +
+           (place.block->expert * layout.panels + place.panel) * layout.panel_bytes;
+  }
+
+  StridedTile strided_at(Place place) const {
+    return {matrix_of(weight_, place.block->expert), place.panel, static_cast<int>(place.panels), place.block->rows};
+  }
+
+  // Inlined, these two would put both their sums on the stack.
+  __attribute__((noinline)) void run_packed(Place place, Tile tile, const Epilogue& epilogue,
+                                            const std::byte* next_panel) const {
+    alignas(cache_line) float sums[largest_block_rows * panel_channels];
+    tile.sums = sums;
+    tile.panel = panel_at(place);
+    tile.next_panel = next_panel != nullptr ? next_panel : tile.panel;
+    kernels.multiply(tile);
+    const int64_t first = place.panel * product.weight.panel_outputs();
+    kernels.finish(tile, epilogue, first, outputs_from(first));
+  }
+
+  __attribute__((noinline)) void run_strided(Place place, Tile tile, Epilogue epilogue,
+                                             const StridedTile& next) const {
+    alignas(cache_line) float sums[largest_strided_rows * panel_channels];
+    tile.sums = sums;
+    const StridedTile strided = strided_at(place);
+    kernels.multiply_strided(tile, strided, next);
+    for (int64_t panel = place.panel; panel < place.panel + place.panels; ++panel) {
+      const int64_t first = panel * product.weight.panel_outputs();
+      kernels.finish(tile, epilogue, first, outputs_from(first));
+      tile.sums += strided.sums_stride();
+      epilogue.first_target -= epilogue.panel_gap;
+    }
+  }
+
+  const PackedWeight& weight_;
+  bool prefetches_into_l1_ = prefers_l1_prefetch();
 };
 
 }  // namespace turnout::cpu

@@ -94,23 +94,27 @@ void quantize(const WeightView& quantized, const TensorView& source, const Resou
       resources, static_cast<double>(spec.experts * spec.out_features * spec.in_features));
   if (spec.format == Format::nvfp4) {
     const TensorView& globals = quantized.global_scales;
-#pragma omp parallel for num_threads(threads) schedule(static)
-    for (int64_t expert = 0; expert < spec.experts; ++expert) {
-      const Region matrix{
-          .expert = expert, .channels = spec.out_features, .inputs = spec.in_features};
-      static_cast<float*>(globals.data)[expert * globals.strides[0]] =
-          quantization::nvfp4_global_scale(range_of(source, matrix));
-    }
+    in_parallel(threads, [&] {
+#pragma omp for schedule(static) nowait
+      for (int64_t expert = 0; expert < spec.experts; ++expert) {
+        const Region matrix{
+            .expert = expert, .channels = spec.out_features, .inputs = spec.in_features};
+        static_cast<float*>(globals.data)[expert * globals.strides[0]] =
+            quantization::nvfp4_global_scale(range_of(source, matrix));
+      }
+    });
   }
   const quantization::Grid grid = quantization::grid_of(quantized);
   const auto quantizer = quantizer_of(spec.format);
-#pragma omp parallel for num_threads(threads) schedule(guided)
-  for (int64_t row = 0; row < spec.experts * grid.rows; ++row) {
-    for (int64_t column = 0; column < grid.columns; ++column) {
-      quantizer(quantized, source,
-                quantization::region_at(spec, grid, row / grid.rows, row % grid.rows, column));
+  in_parallel(threads, [&] {
+#pragma omp for schedule(guided) nowait
+    for (int64_t row = 0; row < spec.experts * grid.rows; ++row) {
+      for (int64_t column = 0; column < grid.columns; ++column) {
+        quantizer(quantized, source,
+                  quantization::region_at(spec, grid, row / grid.rows, row % grid.rows, column));
+      }
     }
-  }
+  });
 }
 
 }  // namespace turnout::cpu

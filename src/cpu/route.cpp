@@ -132,19 +132,21 @@ void route(const TensorView& ids, const TensorView& weights, const TensorView& l
            const RouteOptions& options, const Resources& resources) {
   const int64_t tokens = logits.shape[0];
   const int threads = thread_count(resources, 5.0 * static_cast<double>(tokens * logits.shape[1]));
-#pragma omp parallel for num_threads(threads) schedule(static)
-  for (int64_t token = 0; token < tokens; ++token) {
-    int32_t chosen[limits::top_k];
-    float scores[limits::top_k];
-    route_token(chosen, scores, logits, token, options);
-    for (int slot = 0; slot < options.top_k; ++slot) {
-      const auto at = [&](const TensorView& tensor) {
-        return token * tensor.strides[0] + slot * tensor.strides[1];
-      };
-      static_cast<int32_t*>(ids.data)[at(ids)] = chosen[slot];
-      static_cast<float*>(weights.data)[at(weights)] = scores[slot];
+  in_parallel(threads, [&] {
+#pragma omp for schedule(static) nowait
+    for (int64_t token = 0; token < tokens; ++token) {
+      int32_t chosen[limits::top_k];
+      float scores[limits::top_k];
+      route_token(chosen, scores, logits, token, options);
+      for (int slot = 0; slot < options.top_k; ++slot) {
+        const auto at = [&](const TensorView& tensor) {
+          return token * tensor.strides[0] + slot * tensor.strides[1];
+        };
+        static_cast<int32_t*>(ids.data)[at(ids)] = chosen[slot];
+        static_cast<float*>(weights.data)[at(weights)] = scores[slot];
+      }
     }
-  }
+  });
 }
 
 }  // namespace turnout::cpu

@@ -4,6 +4,9 @@
 //
 // For int8 operands a group's term is minus the sum of its values, times the weight's zero point if
 // all channels share one. For fp8_block with fp8 compute it is the group's float32 scale.
+//
+// With int8_group, a float32 scale for each run of 32 inputs follows the row's own, which is 1. The
+// terms are then float32, and sum the values times those scales.
 #pragma once
 
 #include <cstddef>
@@ -11,6 +14,7 @@
 
 #include "core/portable.h"
 #include "cpu/layout.h"
+#include "cpu/strided.h"
 #include "turnout/tensor.h"
 
 namespace turnout::cpu {
@@ -28,8 +32,12 @@ struct Product {
   Operand operand = Operand::float32;
   int64_t inputs = 0;  ///< Not padded.
   bool has_block_scales = false;
+  /// For bfloat16 rows that are read in place: of every two vectors of float32 values, the first has
+  /// the even inputs and the second the odd ones.
+  bool splits_pairs = false;
   int64_t terms_offset = 0;
   int64_t scale_offset = 0;
+  int64_t run_scales_offset = 0;
   int64_t row_bytes = 0;
 };
 
@@ -40,16 +48,22 @@ inline Product product_of(const PackedWeight& weight, DType x_type, bool has_bfl
   const bool fits_bfloat16 = format != Format::float32 && format != Format::float16 &&
                              (x_type == DType::bfloat16 || weight.compute == Compute::fp8);
   if (has_bfloat16 && fits_bfloat16) product.operand = Operand::bfloat16;
-  if (weight.compute == Compute::int8) product.operand = Operand::int8;
+  if (is_integer(weight.compute)) product.operand = Operand::int8;
   product.has_block_scales = format == Format::fp8_block && weight.compute == Compute::fp8;
+
+  product.splits_pairs = weight.in_place.present && format == Format::bfloat16 &&
+                         product.operand == Operand::float32 && !matrix_of(weight, 0).is_transposed();
 
   const int64_t padded = round_up<int64_t>(product.inputs, largest_group);
   const int64_t terms =
       weight.compute == Compute::native ? 0 : padded / product.weight.group_inputs;
   product.terms_offset = padded * operand_bytes(product.operand);
   product.scale_offset = product.terms_offset + terms * 4;
+  product.run_scales_offset = product.scale_offset + 4;
+  const int64_t runs = weight.compute == Compute::int8_group ? padded / int8_group_size : 0;
   // An odd number of lines spreads a tile's rows over the cache's sets.
-  product.row_bytes = (ceil_div<int64_t>(product.scale_offset + 4, cache_line) | 1) * cache_line;
+  product.row_bytes =
+      (ceil_div<int64_t>(product.run_scales_offset + runs * 4, cache_line) | 1) * cache_line;
   return product;
 }
 

@@ -1,5 +1,6 @@
 // Shares the tiles of a grouped product among threads. A tile is one block of an expert's rows
-// times one panel, over all inputs, so no sum is ever split between threads.
+// times one panel, or a few of a strided weight, over all inputs, so no sum is ever split between
+// threads.
 #pragma once
 
 #include <omp.h>
@@ -36,9 +37,18 @@ inline int64_t most_blocks(int64_t rows, int64_t experts) {
   return std::min(rows, experts) + rows / (largest_block_rows / 2);
 }
 
+/// Neighbouring panels of one block: a tile, or all that one thread has claimed.
 struct Place {
   Block* block = nullptr;  ///< Null for no tile.
   int64_t panel = 0;
+  int64_t panels = 0;
+
+  /// The first tile of a claim. A wide one has all the panels whose sums fit.
+  Place first_tile(bool is_wide) const {
+    if (!is_wide) return {block, panel, 1};
+    const int fitting = largest_strided_rows / StridedTile::padded_rows(block->rows);
+    return {block, panel, std::min<int64_t>({panels, fitting, knob(1, 99)})};
+  }
 };
 
 /// Tiles are taken in sweeps. A sweep goes through the blocks, and through some panels of each.
@@ -46,12 +56,6 @@ struct Sweeps {
   int64_t first_panels = 0;  ///< Of the first sweep.
   int64_t later_panels = 1;  ///< Of each later one, but the last may have fewer.
   int64_t all_panels = first_panels;
-};
-
-/// Neighbouring panels of one block, which one thread has taken.
-struct Claim {
-  Place next = {};
-  int64_t end_panel = 0;
 };
 
 class Schedule {
@@ -73,7 +77,7 @@ class Schedule {
 
   /// Long claims keep a block's rows in one cache; they shrink so that threads finish a sweep
   /// together.
-  Claim claim() {
+  Place claim() {
     int64_t tile = next_tile_.load(std::memory_order_relaxed);
     while (tile < count_ * sweeps_.all_panels) {
       const auto [first_panel, panels] = sweep_of(tile);
@@ -83,21 +87,23 @@ class Schedule {
       const int64_t share = cost_left / (2 * omp_get_num_threads() * block.cost());
       const int64_t taken = std::clamp<int64_t>(share, 1, panels - panel);
       if (next_tile_.compare_exchange_weak(tile, tile + taken, std::memory_order_relaxed)) {
-        return {{&block, first_panel + panel}, first_panel + panel + taken};
+        return {&block, first_panel + panel, taken};
       }
     }
     return {};
   }
 
   /// Calls `work(place, next)` on tiles until all those before `end_panel`, where a sweep ends, are
-  /// taken. `claimed` is the thread's own, and starts as a `claim()`. `next` is the tile that the
+  /// taken. `claimed` is the thread's own, and starts as a `claim()`. `next` is what the
   /// thread will do next, perhaps in a later sweep, for it to prefetch.
   template <class Work>
-  void work_until(int64_t end_panel, Claim& claimed, const Work& work) {
-    while (claimed.next.block != nullptr && claimed.next.panel < end_panel) {
-      const Place place = claimed.next;
-      if (++claimed.next.panel == claimed.end_panel) claimed = claim();
-      work(place, claimed.next);
+  void work_until(int64_t end_panel, bool has_wide_tiles, Place& claimed, const Work& work) {
+    while (claimed.block != nullptr && claimed.panel < end_panel) {
+      const Place place = claimed.first_tile(has_wide_tiles);
+      claimed.panel += place.panels;
+      claimed.panels -= place.panels;
+      if (claimed.panels == 0) claimed = claim();
+      work(place, claimed);
     }
   }
 

@@ -1,8 +1,9 @@
-// How many threads a call uses, and how one waits for another.
+// How many threads a call uses, how they round, and how one waits for another.
 #pragma once
 
 #include <omp.h>
 
+#include <cfenv>
 #include <thread>
 
 #include "turnout/tensor.h"
@@ -15,6 +16,33 @@ inline int thread_count(const Resources& resources, double work) {
   constexpr double cost_of_waking = 10'000;
   if (work < cost_of_waking) return 1;
   return resources.threads > 0 ? resources.threads : omp_get_max_threads();
+}
+
+/// Gives this thread the default rounding, with subnormal numbers, while it lives. Each thread has
+/// flags of its own, which `torch.set_flush_denormal` or any library may have set, and tiles go to
+/// threads as they come.
+class DefaultRounding {
+ public:
+  DefaultRounding() {
+    std::fegetenv(&callers_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  DefaultRounding(const DefaultRounding&) = delete;
+  DefaultRounding& operator=(const DefaultRounding&) = delete;
+  ~DefaultRounding() { std::fesetenv(&callers_); }
+
+ private:
+  std::fenv_t callers_ = {};
+};
+
+/// A parallel region in which every thread rounds alike.
+template <class Work>
+void in_parallel(int threads, const Work& work) {
+#pragma omp parallel num_threads(threads)
+  {
+    const DefaultRounding rounding;
+    work();
+  }
 }
 
 /// For a wait of about one tile. If it lasts, the other thread may need this one's core.

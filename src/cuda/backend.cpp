@@ -10,6 +10,7 @@
 #include "cuda/quantize_weight.h"
 #include "cuda/route.h"
 #include "cuda/runtime.h"
+#include "cuda/strided.h"
 
 namespace turnout {
 namespace {
@@ -18,24 +19,50 @@ cudaStream_t stream_of(const Resources& resources) {
   return static_cast<cudaStream_t>(resources.stream);
 }
 
+/// These tensor cores would spend longer scaling groups of 32 than int8 saves them.
+PackedWeight as_computed(PackedWeight weight) {
+  if (weight.compute == Compute::int8_group) weight.compute = Compute::native;
+  return weight;
+}
+
+LinearCall as_computed(LinearCall call) {
+  call.weight = as_computed(call.weight);
+  return call;
+}
+
+Experts as_computed(Experts experts) {
+  experts.up = as_computed(experts.up);
+  experts.down = as_computed(experts.down);
+  return experts;
+}
+
+LayerCall as_computed(LayerCall call) {
+  call.experts = as_computed(call.experts);
+  return call;
+}
+
 class CudaBackend final : public Backend {
  public:
   std::string describe(Device device) const override { return cuda::describe_device(device); }
 
   size_t packed_expert_bytes(const PackedWeight& weight) const override {
-    return static_cast<size_t>(cuda::weight_layout(weight).expert_bytes);
+    return static_cast<size_t>(cuda::weight_layout(as_computed(weight)).expert_bytes);
+  }
+
+  bool reads_in_place(const PackedWeight& weight) const override {
+    return cuda::has_tensor_maps(weight);
   }
 
   void prepack(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
                const Resources& resources) const override {
     const cuda::DeviceScope scope(packed.device);
-    cuda::prepack(packed, weight, gate, stream_of(resources));
+    cuda::prepack(as_computed(packed), weight, gate, stream_of(resources));
   }
 
   void unpack(const WeightView& weight, const WeightView* gate, const PackedWeight& packed,
               const Resources& resources) const override {
     const cuda::DeviceScope scope(packed.device);
-    cuda::unpack(weight, gate, packed, stream_of(resources));
+    cuda::unpack(weight, gate, as_computed(packed), stream_of(resources));
   }
 
   void quantize(const WeightView& quantized, const TensorView& source,
@@ -74,22 +101,22 @@ class CudaBackend final : public Backend {
   }
 
   size_t linear_workspace_bytes(const TensorView& x, const PackedWeight& weight) const override {
-    return cuda::linear_workspace_bytes(x, weight);
+    return cuda::linear_workspace_bytes(x, as_computed(weight));
   }
 
   void linear(const LinearCall& call, const Resources& resources) const override {
     const cuda::DeviceScope scope(call.x.device);
-    cuda::linear(call, resources, scope.sm_count());
+    cuda::linear(as_computed(call), resources, scope.sm_count());
   }
 
   size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k,
                                DType dtype) const override {
-    return cuda::layer_workspace_bytes(experts, tokens, top_k, dtype);
+    return cuda::layer_workspace_bytes(as_computed(experts), tokens, top_k, dtype);
   }
 
   void layer(const LayerCall& call, const Resources& resources) const override {
     const cuda::DeviceScope scope(call.x.device);
-    cuda::layer(call, resources, scope.sm_count());
+    cuda::layer(as_computed(call), resources, scope.sm_count());
   }
 };
 

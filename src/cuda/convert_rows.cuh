@@ -60,10 +60,11 @@ class RowTeam {
   template <class Batch>
   TURNOUT_DEVICE void quantize() const {
     const bool by_block = params_.conversion == Conversion::block_scale;
-    const bool measures = !by_block && !params_.static_scales.present();
+    const bool is_static = !by_block && params_.static_scales.present();
+    const bool measures = is_static ? params_.target.dtype == DType::int8 : !by_block;
     const int batch_columns = Batch::count * threads_ * piece_columns;
     Batch batch = {};
-    float scale = 1.0F;
+    float scale = is_static && columns_ > 0 ? params_.static_scales.at<float>(expert_, 0) : 1.0F;
     if (measures) {
       uint32_t magnitude = 0;
       for (int first = 0; first < columns_; first += batch_columns) {
@@ -72,9 +73,9 @@ class RowTeam {
         for (int i = 0; i < Batch::count; ++i)
           magnitude = max(magnitude, magnitude_of(batch.piece(i)));
       }
-      scale = scale_for(team_max(magnitude), params_.target.dtype);
-    } else if (!by_block && columns_ > 0) {
-      scale = params_.static_scales.at<float>(expert_, 0);
+      magnitude = team_max(magnitude);
+      scale = is_static ? static_scale_for(magnitude, scale)
+                        : scale_for(magnitude, params_.target.dtype);
     }
     if (!by_block && thread_ == 0 && columns_ > 0) params_.scales.at<float>(row_, 0) = scale;
     const float inverse = 1.0F / scale;

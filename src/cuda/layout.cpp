@@ -44,6 +44,11 @@ WeightLayout weight_layout(const PackedWeight& weight) {
   WeightLayout layout;
   layout.order = code_order(spec.format, weight.compute);
   layout.block = block_layout(spec);
+  if (const InPlace& place = weight.in_place; place.present) {
+    layout.order = place.input_stride == 1 ? Order::strided_rows : Order::strided_columns;
+    const bool alternates = place.input_stride != 1 && place.output_stride == 2;
+    if (weight.gated) layout.gate = alternates ? GatePlace::alternating : GatePlace::first_half;
+  }
   if (spec.format == Format::mxfp4 || spec.format == Format::nvfp4) {
     layout.recoding = Recoding::scramble_fp4;
   } else if (spec.format == Format::int4 && weight.compute == Compute::fp8 &&

@@ -24,6 +24,16 @@ enum class Order : int32_t {
   bytes_to_16,  ///< The rest are [load][thread][8 bytes], in the order that unpacks into fragments.
   nibbles_to_16,
   nibbles_to_8,
+  /// Weights that were never packed, as tensor copies leave them. See strided.h.
+  strided_rows,
+  strided_columns,
+};
+
+/// Where a block has the gate of its channels.
+enum class GatePlace : int32_t {
+  packed,       ///< As `row_origin` says, if there is a gate.
+  first_half,   ///< 32 gate rows, then their up rows.
+  alternating,  ///< Each gate row is followed by its up row.
 };
 
 /// What is done to each word of nibbles, to make it cheaper to unpack.
@@ -58,6 +68,9 @@ struct WeightLayout {
   int32_t panels = 0;
   int64_t factor_offset = 0;  ///< 0 without factors.
   int64_t expert_bytes = 0;
+  GatePlace gate = GatePlace::packed;
+
+  bool is_strided() const { return order >= Order::strided_rows; }
 
   TURNOUT_HOST_DEVICE int64_t block_at(int64_t expert, int panel, int index) const {
     return expert * expert_bytes + (int64_t{panel} * blocks + index) * block.bytes;

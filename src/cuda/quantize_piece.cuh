@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/activation_scale.h"
+#include "core/numbers.h"
 #include "cuda/piece.cuh"
 #include "turnout/tile/ptx/arithmetic.h"
 #include "turnout/tile/ptx/warp.h"
@@ -32,6 +33,11 @@ TURNOUT_DEVICE float scale_for(uint32_t magnitude, DType type) {
   }
   return dynamic_scale(__uint_as_float(magnitude),
                        type == DType::int8 ? Compute::int8 : Compute::fp8);
+}
+
+/// int8 has no code for a NaN, so the row's scale carries it.
+TURNOUT_DEVICE float static_scale_for(uint32_t magnitude, float given) {
+  return magnitude > float_infinity_bits ? __uint_as_float(magnitude) : given;
 }
 
 TURNOUT_DEVICE Piece scaled(Piece piece, float factor) {

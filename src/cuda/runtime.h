@@ -1,6 +1,7 @@
 // All that the back end asks of the CUDA runtime and driver.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <cstddef>
@@ -17,7 +18,9 @@ inline constexpr int block_shared_bytes = 227 * 1024;
 inline constexpr int sm_shared_bytes = 228 * 1024;
 inline constexpr int reserved_shared_bytes = 1024;
 
-/// Makes a Hopper GPU current while it lives. Throws DeviceError for any other device.
+/// Makes a Hopper GPU current while it lives, and throws DeviceError for any other device. A
+/// current context of that GPU, such as a green one, stays. Any other context, or none, is put back
+/// as a context: selecting the earlier device again would create one there.
 class DeviceScope {
  public:
   explicit DeviceScope(Device device);
@@ -28,8 +31,8 @@ class DeviceScope {
   int sm_count() const { return sm_count_; }
 
  private:
-  int previous_ = 0;
-  int index_ = 0;
+  CUcontext previous_ = nullptr;
+  bool switched_ = false;
   int sm_count_ = 0;
 };
 
@@ -48,7 +51,7 @@ struct LaunchShape {
 /// Throws DeviceError unless `status` is success.
 void check(cudaError_t status, const char* action);
 
-/// Lets `kernel` have all of an SM's shared memory on the current device.
+/// Lets `kernel` have all of an SM's shared memory in the current context.
 void allow_shared_memory(const void* kernel);
 
 template <class Params>
@@ -74,5 +77,18 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& para
 /// swizzled.
 tile::TensorMap map_rows(const void* data, int64_t rows, int64_t row_bytes, int64_t stride_bytes,
                          int box_rows);
+
+/// [depth][row][byte], with strides in bytes.
+struct ByteTensor {
+  const void* data = nullptr;
+  int64_t row_bytes = 0;
+  int64_t rows = 0;
+  int64_t row_stride = 0;
+  int64_t depth = 1;
+  int64_t depth_stride = 0;
+};
+
+/// For `ptx::tensor_copy_3d`. A box is 64 or 128 bytes wide, and has the swizzle of that width.
+tile::TensorMap map_matrices(const ByteTensor& tensor, int box_rows, int box_row_bytes);
 
 }  // namespace turnout::cuda

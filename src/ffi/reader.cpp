@@ -88,6 +88,24 @@ TensorView flattened_like(const char* name, const DLTensor& tensor,
   return flattened(name, tensor);
 }
 
+/// How a float tensor holds a gate beside its up projection. These are the values of `gated`.
+enum class Gate : int32_t { none, first_half, even_rows };
+
+PackedWeight stacked_in_place(const char* name, const TensorView& stacked, Gate place) {
+  if (place == Gate::none) return in_place(stacked);
+  if (stacked.rank != 3 || stacked.shape[1] % 2 != 0) {
+    fail(name, " has shape ", shape_of(stacked), "; it must be [experts, 2 * inner, hidden]");
+  }
+  TensorView gate = stacked;
+  gate.shape[1] /= 2;
+  if (place == Gate::even_rows) gate.strides[1] *= 2;
+  TensorView up = gate;
+  const int64_t first_row = place == Gate::even_rows ? 1 : gate.shape[1];
+  up.data = static_cast<std::byte*>(gate.data) +
+            first_row * stacked.strides[1] * element_bytes(stacked.dtype);
+  return in_place(up, &gate);
+}
+
 }  // namespace
 
 const TVMFFIAny& Reader::next(const char* name) {
@@ -211,6 +229,11 @@ PackedWeight Reader::layout() {
 }
 
 PackedWeight Reader::layout_in(const char* name, const TensorView& data) {
+  if (data.dtype != DType::uint8) {
+    spec();  // The tensor has its own.
+    choice<Compute>("compute");
+    return stacked_in_place(name, data, choice<Gate>("gated"));
+  }
   PackedWeight weight = layout();
   weight.device = data.device;
   weight.data = data.data;

@@ -42,8 +42,8 @@ class Reader {
   WeightSpec spec();
   WeightView weight_view(const WeightSpec& spec);  ///< Its four tensors.
   PackedWeight layout();                           ///< The spec, compute and gated.
-  PackedWeight packed();                           ///< Its data, then its layout.
-  RouteOptions routing();                          ///< The bias, the integers, the scale.
+  PackedWeight packed();   ///< Its data, then its layout. Float data is read in place.
+  RouteOptions routing();  ///< The bias, the integers, the scale.
   /// The tensors, the integers, the floats. The numbers may be bundled, as the `bytes` of float64s.
   Experts experts();
   ExpertsOptions experts_options();

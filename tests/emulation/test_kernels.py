@@ -10,7 +10,9 @@ import pytest
 import torch
 from support.backend import EMULATED_DIR, Backend, both_products
 from support.checks import TIGHT, assert_equal, assert_rows_close, assert_same_bits
+from support.stock import LAYOUTS, FusedStockExperts, stacked
 from support.weights import (
+    FLOAT,
     FP8_BLOCK,
     HALF_TYPES,
     INT4,
@@ -73,6 +75,21 @@ def layer(backend, format, dtype, tokens=37):
     return y
 
 
+def in_place(backend, layout, dtype, tokens=37):
+    up, gate = (integer_weight(FLOAT, (3, 96, 160), dtype, largest=1) for _ in range(2))
+    parts = {"up": up, "gate": gate, "down": integer_weight(FLOAT, (3, 160, 96), dtype, largest=1)}
+    x = torch.randint(-1, 2, (tokens, 160)).to(dtype)
+    inputs = x, torch.randint(-1, 3, (tokens, 2)), torch.randint(1, 4, (tokens, 2)) / 64
+
+    def call(tensors, *inputs):
+        return FusedStockExperts(layout, tensors, "relu")(*inputs)
+
+    y = backend.once(call, stacked(layout, parts), *inputs)
+    reference = _reference.Experts(**parts, activation=lambda g, u: g.relu() * u)
+    assert_rows_close(y, reference(*inputs), TIGHT)
+    return y
+
+
 def in_schedule(function, schedule, *arguments):
     def case(backend):
         with _native.tuning(both_products(schedule=schedule, width=192)):
@@ -81,10 +98,10 @@ def in_schedule(function, schedule, *arguments):
     return case
 
 
-def decoding(format, dtype):
+def decoding(function, *arguments):
     def case(backend):
         with _native.tuning("launches=2"):
-            return layer(backend, format, dtype, tokens=3)
+            return function(backend, *arguments, tokens=3)
 
     return case
 
@@ -124,9 +141,19 @@ CASES = {
     },
     "unswapped": in_schedule(layer, 3, FP8_BLOCK, torch.bfloat16),
     **{
-        f"decode-{format}-{type_name(dtype)}": decoding(format, dtype)
+        f"decode-{format}-{type_name(dtype)}": decoding(layer, format, dtype)
         for format in FORMATS
         for dtype in HALF_TYPES
+    },
+    **{
+        f"in_place-{layout}-{type_name(dtype)}-{name}": (
+            in_schedule(in_place, schedule, layout, dtype)
+            if schedule
+            else decoding(in_place, layout, dtype)
+        )
+        for layout in LAYOUTS[:3]
+        for dtype in HALF_TYPES
+        for name, schedule in (SCHEDULES | {"decode": 0}).items()
     },
 }
 

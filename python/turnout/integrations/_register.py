@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import re
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
-
-REGISTRY = "transformers.integrations.moe"
 
 
 def _forward(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
@@ -17,22 +17,62 @@ def _forward(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: A
     return forward(module, hidden_states, top_k_index, top_k_weights)
 
 
-def _register_in(module: ModuleType) -> None:
+def _register_forward(module: ModuleType) -> None:
     if hasattr(module, "ExpertsInterface"):
         module.ExpertsInterface.register("turnout", _forward)
+
+
+def _ignores_the_option(model: Any, model_class: type) -> bool:
+    """Whether a model has experts of its own making, as Llama 4 and Switch do.
+
+    A model without experts accepts the option, because it may be a part of one that has them.
+    """
+    home = type(model).__module__
+    return not model._can_set_experts_implementation() and any(
+        isinstance(each, type)
+        and each.__module__ == home
+        and not issubclass(each, model_class)
+        and re.search(r"(Experts|MoE|Moe)(Block)?$", name)
+        for name, each in getattr(sys.modules.get(home), "__dict__", {}).items()
+    )
+
+
+def _refuse_where_ignored(module: ModuleType) -> None:
+    model_class = module.PreTrainedModel
+    stock = getattr(model_class, "get_correct_experts_implementation", None)
+    if stock is None:
+        return
+
+    @functools.wraps(stock)
+    def checked(self: Any, requested_experts: str | None) -> Any:
+        if requested_experts == "turnout" and _ignores_the_option(self, model_class):
+            raise ValueError(
+                f'{type(self).__name__} would ignore experts_implementation="turnout", because its '
+                "experts do not take that option; leave it out, and for Llama 4 or Switch use "
+                "turnout.from_pretrained or turnout.integrations.transformers.replace_experts"
+            )
+        return stock(self, requested_experts)
+
+    model_class.get_correct_experts_implementation = checked
+
+
+_HOOKS = {
+    "transformers.integrations.moe": _register_forward,
+    "transformers.modeling_utils": _refuse_where_ignored,
+}
 
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        _register_in(module)
+        _HOOKS[self.name](module)
 
 
 class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == REGISTRY else None
+        spec = PathFinder.find_spec(name, path) if name in _HOOKS else None
         if spec is None or not isinstance(spec.loader, SourceFileLoader):
             return None
         spec.loader = _Loader(name, spec.loader.path)
@@ -40,8 +80,7 @@ class _Finder:
 
 
 def register() -> None:
-    """Registers now if transformers has loaded its registry, and otherwise as soon as it does."""
-    if REGISTRY in sys.modules:
-        _register_in(sys.modules[REGISTRY])
-    else:
-        sys.meta_path.insert(0, _Finder())
+    """Hooks into each module now if transformers has loaded it, and otherwise when it does."""
+    for name in _HOOKS.keys() & sys.modules.keys():
+        _HOOKS[name](sys.modules[name])
+    sys.meta_path.insert(0, _Finder())

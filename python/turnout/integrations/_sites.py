@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from turnout._activation import Activation
 from turnout.integrations._activations import find_activation
@@ -20,12 +20,20 @@ LLAMA4, SWITCH = "Llama4TextExperts", "SwitchTransformersExperts"
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
+def other_tensors(module: nn.Module) -> list[str]:
+    """The names of what a stock module holds besides its experts' weights and biases."""
+    known = {name + suffix for name in _WEIGHTS for suffix in ("", "_bias")}
+    # A parametrization, such as an unmerged LoRA, only computes one of the known ones.
+    names = (name for name in module.state_dict() if not name.startswith("parametrizations."))
+    return sorted(set(names) - known)
+
+
 class OwnActivation:
     """The model's function of gate and up, from a copy of its module that holds no weights."""
 
     def __init__(self, module: Any, interleaved: bool) -> None:
-        self.module = copy.copy(module)
-        vars(self.module)["_parameters"] = {}
+        self.module: Any = object.__new__(type(module))
+        vars(self.module).update(vars(module), _parameters={})
         self.interleaved = interleaved
 
     def __call__(self, gate: Tensor | None, up: Tensor) -> Any:
@@ -52,12 +60,17 @@ class Site:
             self.count, (self.hidden, self.inner) = len(module), module.expert_0.wo.weight.shape
             self.activate = OwnActivation(module.expert_0.act, False)
             return
-        known = {name + suffix for name in _WEIGHTS for suffix in ("", "_bias")}
-        extra = sorted(module.state_dict().keys() - known)
+        if parametrize.is_parametrized(module):
+            raise ValueError(
+                f"{path} has an unmerged LoRA or another parametrization, which packing would "
+                "lose; merge it first, as PEFT's merge_and_unload() does"
+            )
+        extra = other_tensors(module)
         if extra or getattr(module, "has_post_expert_norm", False):
             raise ValueError(
                 f"{self.kind} has {extra[0] if extra else 'a norm after each expert'}, which "
-                "Turnout's experts lack; run this model with another experts_implementation"
+                "Turnout's packed experts lack; load it in transformers with "
+                'experts_implementation="turnout"'
             )
         down = module.down_proj.mT if self.transposed else module.down_proj
         self.count, self.hidden, self.inner = down.shape

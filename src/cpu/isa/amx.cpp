@@ -18,6 +18,7 @@ TURNOUT_BEGIN_TARGET(
 #include "cpu/simd/chunk.h"
 #include "cpu/simd/decode_pairs.h"
 #include "cpu/simd/finish.h"
+#include "cpu/simd/pack_pairs.h"
 #include "cpu/simd/stage.h"
 
 namespace turnout::cpu {
@@ -50,20 +51,22 @@ void configure_tiles(int height, int depth_bytes) {
 }
 
 /// Up to two tiles of rows, passing over one chunk.
-template <class Products>
+template <class Products, class Prefetch>
 class Pass {
  public:
   static constexpr int operand_size = Products::parts;
   static constexpr int row_stride = chunk_inputs * operand_size;
 
-  Pass(const Tile& tile, const Chunk& chunk, int first_row, int height, int depth_bytes)
+  /// `prefetcher` advances twice for each `depth_bytes` of a row.
+  Pass(const Tile& tile, const Chunk& chunk, int first_row, int height, int depth_bytes, Prefetch& prefetcher)
       : chunk_(chunk),
         product_(*tile.product),
         rows_(tile.rows + first_row),
         totals_(tile.sums + first_row * panel_channels),
         count_(std::min(2 * height, tile.row_count - first_row)),
         height_(height),
-        depth_bytes_(depth_bytes) {
+        depth_bytes_(depth_bytes),
+        prefetcher_(prefetcher) {
     // A tile load needs evenly spaced rows. Those that only fill a tile repeat the last one.
     for (int row = 0; row < (has_lower() ? 2 * height : height); ++row) {
       const std::byte* source = rows_[std::min(row, count_ - 1)] + chunk.first_input * operand_size;
@@ -72,10 +75,6 @@ class Pass {
       }
     }
     order_memory();
-  }
-
-  void prefetch_from(const Tile& tile, int64_t ahead, int share) {
-    prefetcher_ = Prefetcher(tile, ahead, share, 2 * chunk_.inputs * operand_size / depth_bytes_);
   }
 
   /// Without group scales, the totals themselves go through the tile registers.
@@ -183,7 +182,7 @@ class Pass {
   int count_;
   int height_;
   int depth_bytes_;
-  Prefetcher prefetcher_;
+  Prefetch& prefetcher_;
 };
 
 /// What `add_sums` would have done along the way, for totals that skipped it.
@@ -229,8 +228,8 @@ void multiply_as(const Tile& tile) {
     const int share = ceil_div(chunk.stored_bytes, ceil_div(tiles, 2));
     int64_t ahead = chunk.prefetch + chunk.stored_bytes;
     for (int row = 0; row < tile.row_count; row += 2 * height, ahead += share) {
-      Pass<Products> pass(tile, chunk, row, height, depth_bytes);
-      pass.prefetch_from(tile, ahead, share);
+      Prefetcher prefetcher(tile, ahead, share, 2 * chunk.inputs * Products::parts / depth_bytes);
+      Pass<Products, Prefetcher> pass(tile, chunk, row, height, depth_bytes, prefetcher);
       fetcher.advance();
       is_scaled ? pass.run_scaled() : pass.run_unscaled();
     }
@@ -248,12 +247,64 @@ struct PairProducts : FloatProducts {
   }
 };
 
+int stripe_inputs(const StridedMatrix& matrix) {
+  return matrix.is_transposed() ? knob(2, 128) : knob(0, 512);
+}
+
+Stripe stripe_of(const StridedTile& tile, int64_t first_input) {
+  if (tile.panels == 0) return {};
+  return tile.matrix.stripe(tile.first_panel, tile.panels, first_input, stripe_inputs(tile.matrix));
+}
+
+/// Bfloat16 weights in place. Each chunk is packed into L1, and then gives a packed weight's bits.
+void multiply_strided(const Tile& whole, const StridedTile& strided, const StridedTile& next) {
+  if (whole.product->operand != Operand::bfloat16) {
+    return avx512_kernels.multiply_strided(whole, strided, next);
+  }
+  constexpr int depth_bytes = 64;
+  const auto inputs = static_cast<int>(whole.product->weight.inputs);
+  const int tiles = ceil_div(whole.row_count, tile_rows);
+  const int height = ceil_div(whole.row_count, tiles);
+  const int passes = ceil_div(tiles, 2);
+  for (int panel = 0; panel < strided.panels; ++panel) {
+    std::fill_n(whole.sums + panel * strided.sums_stride(), tiles * height * panel_channels, 0.0F);
+  }
+  configure_tiles(height, depth_bytes);
+
+  alignas(cache_line) std::byte codes[pack_inputs * panel_channels * 2];
+  Chunk chunk{};
+  chunk.group_inputs = pack_inputs;
+  chunk.codes = codes;
+  Tile tile = whole;
+  StripeFetcher fetcher;
+  UpcomingFetcher upcoming(tile, ceil_div(inputs, pack_inputs) * strided.panels * passes);
+  for (int first = 0, end = 0; first < inputs; first = end) {
+    end = std::min(first + stripe_inputs(strided.matrix), inputs);
+    const int width = (end - first) * strided.panels;
+    fetcher.start(end < inputs ? stripe_of(strided, end) : stripe_of(next, 0),
+                  width / pack_share_inputs + passes * width * 4 / depth_bytes);
+    for (int input = first; input < end; input += pack_inputs) {
+      chunk.first_input = input;
+      chunk.inputs = std::min(pack_inputs, end - input);
+      for (int panel = 0; panel < strided.panels; ++panel) {
+        pack_pairs(codes, strided.matrix, strided.first_panel + panel, input, chunk.inputs, fetcher);
+        tile.sums = whole.sums + panel * strided.sums_stride();
+        for (int row = 0; row < tile.row_count; row += 2 * height) {
+          upcoming.advance();
+          Pass<PairProducts, StripeFetcher>(tile, chunk, row, height, depth_bytes, fetcher).run_unscaled();
+        }
+      }
+    }
+  }
+  _tile_release();
+}
+
 /// Integer sums are exact, so a few rows can take the vector units with no change in their bits.
 /// Bfloat16 sums round differently there, so they never do.
 void multiply(const Tile& tile) {
   const Operand operand = tile.product->operand;
   if (operand == Operand::bfloat16) return with_pair_codes<PairProducts>(tile);
-  if (operand == Operand::float32 || tile.row_count <= integer_rows)
+  if (tile.product->weight.compute != Compute::int8 || tile.row_count <= integer_rows)
     return avx512_kernels.multiply(tile);
   if (tile.product->weight.format == Format::int4)
     return multiply_as<NibbleProducts, Nibbles>(tile);
@@ -262,7 +313,7 @@ void multiply(const Tile& tile) {
 
 }  // namespace
 
-constinit const Kernels amx_kernels = {stage, multiply, finish, combine};
+constinit const Kernels amx_kernels = {stage, multiply, multiply_strided, finish, combine};
 
 }  // namespace turnout::cpu
 

@@ -85,9 +85,10 @@ TURNOUT_INLINE Ints widen(Shorts sums) {
 
 #include "cpu/simd/finish.h"
 #include "cpu/simd/multiply.h"
+#include "cpu/simd/multiply_strided.h"
 #include "cpu/simd/stage.h"
 
-constinit const turnout::cpu::Kernels turnout::cpu::avx2_kernels = {stage, multiply<>, finish,
-                                                                    combine};
+constinit const turnout::cpu::Kernels turnout::cpu::avx2_kernels = {
+    stage, multiply<>, multiply_floats_strided, finish, combine};
 
 TURNOUT_END_TARGET

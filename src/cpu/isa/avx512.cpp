@@ -9,6 +9,7 @@ TURNOUT_BEGIN_TARGET(
 #include "cpu/simd/decode_pairs.h"
 #include "cpu/simd/finish.h"
 #include "cpu/simd/multiply.h"
+#include "cpu/simd/multiply_strided.h"
 #include "cpu/simd/stage.h"
 
 namespace turnout::cpu {
@@ -47,14 +48,48 @@ struct JoinedNibbleProducts : NibbleProducts {
   }
 };
 
+struct JoinedNibbleRuns : ScaledRuns<NibbleProducts> {
+  static void before_group(Sum& low, Sum& high) {
+    high *= 16.0F;
+    low += high;
+  }
+  static void after_group(Sum& low, Sum& high) {
+    low -= high;
+    high *= 1.0F / 16;
+  }
+};
+
 void multiply_any(const Tile& tile) {
   if (tile.product->operand == Operand::bfloat16) return with_pair_codes<PairProducts>(tile);
-  multiply<JoinedNibbleProducts, JoinedNibbles>(tile);
+  multiply<JoinedNibbleProducts, JoinedNibbleRuns, JoinedNibbles>(tile);
+}
+
+struct PairValues {
+  static constexpr int bytes = 2;
+  static constexpr int x_bytes = 2;
+  static constexpr int parts = 1;
+  static constexpr bool splits_pairs = true;
+
+  TURNOUT_INLINE static Ints along(const std::byte* at, int /*part*/) { return load<Ints>(at); }
+  TURNOUT_INLINE static Ints across(const std::byte* at, int64_t stride, int v) {
+    return Ints(pair_rows(load<Words>(at), load<Words>(at + stride), v));
+  }
+  TURNOUT_INLINE static Floats dot(Floats sum, Ints weights, Ints x) {
+    return _mm512_dpbf16_ps(sum, __m512bh(weights), __m512bh(x));
+  }
+};
+
+void multiply_any_strided(const Tile& tile, const StridedTile& strided, const StridedTile& next) {
+  if (tile.product->operand == Operand::bfloat16) {
+    return multiply_strided<PairValues>(tile, strided, next);
+  }
+  multiply_floats_strided(tile, strided, next);
 }
 
 }  // namespace
 
-constinit const Kernels avx512_kernels = {stage, multiply_any, finish, combine};
+constinit const Kernels avx512_kernels = {stage, multiply_any, multiply_any_strided, finish,
+                                          combine};
 
 }  // namespace turnout::cpu
 

@@ -71,9 +71,10 @@ TURNOUT_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
 
 #include "cpu/simd/finish.h"
 #include "cpu/simd/multiply.h"
+#include "cpu/simd/multiply_strided.h"
 #include "cpu/simd/stage.h"
 
-constinit const turnout::cpu::Kernels turnout::cpu::neon_kernels = {stage, multiply<>, finish,
-                                                                    combine};
+constinit const turnout::cpu::Kernels turnout::cpu::neon_kernels = {
+    stage, multiply<>, multiply_floats_strided, finish, combine};
 
 TURNOUT_END_TARGET

@@ -95,7 +95,8 @@ TURNOUT_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
 
 #include "cpu/simd/finish.h"
 #include "cpu/simd/multiply.h"
+#include "cpu/simd/multiply_strided.h"
 #include "cpu/simd/stage.h"
 
-constinit const turnout::cpu::Kernels turnout::cpu::portable_kernels = {stage, multiply<>, finish,
-                                                                        combine};
+constinit const turnout::cpu::Kernels turnout::cpu::portable_kernels = {
+    stage, multiply<>, multiply_floats_strided, finish, combine};

@@ -3,7 +3,8 @@
 //     parts          of a step; see decode.h
 //     rows           the most that a register tile holds
 //     chunk_inputs   a whole number of groups
-//     Partial        the type of a sum over up to 32 inputs
+//     Partial        the type of a sum over a run of up to 32 inputs
+//     join           adds a run's sum to the group's, where their types differ
 //     term           the row's term for the group; see rows.h
 #pragma once
 
@@ -18,7 +19,7 @@ struct Arithmetic {
   using Partial = PartialType;
 
   /// In a group. Only nvfp4 has the smallest, and it has no integer products.
-  static constexpr int fewest_inputs = std::is_same_v<Sum, Ints> ? 32 : smallest_group;
+  static constexpr int fewest_inputs = std::is_same_v<Partial, Floats> ? smallest_group : 32;
 
   /// These see the sums of two channels whose 4-bit codes share a byte.
   static void before_group(Sum& /*low*/, Sum& /*high*/) {}
@@ -56,6 +57,9 @@ struct NibbleProducts : Arithmetic<Ints, NibbleSums> {
   TURNOUT_INLINE static Partial dot(Partial sum, Ints weights, const std::byte* x) {
     return dot_nibbles(sum, weights, splat(load<int32_t>(x)));
   }
+  TURNOUT_INLINE static Sum join(Sum sum, Partial run, const std::byte* /*scale*/) {
+    return sum + widen(run);
+  }
   TURNOUT_INLINE static void add(float* total, Sum sum, Floats scales, const std::byte* /*term*/) {
     store(total, multiply_add(to_floats(sum), scales, load<Floats>(total)));
   }
@@ -75,6 +79,34 @@ struct ByteProducts : Arithmetic<Ints> {
   }
   TURNOUT_INLINE static void add(float* total, Sum sum, Floats /*scales*/, const std::byte*) {
     store(total, load<Ints>(total) + sum);
+  }
+};
+
+/// int8_group: the runs of `Integers`, each times the row's scale for it. A group's sum is float32.
+template <class Integers>
+struct ScaledRuns : Arithmetic<Floats, typename Integers::Partial> {
+  using Partial = typename Integers::Partial;
+  static constexpr int parts = 1;
+  static constexpr int rows = Integers::rows;
+  static constexpr int chunk_inputs = Integers::chunk_inputs;
+
+  TURNOUT_INLINE static Floats start(const std::byte* term, const std::byte* zeros) {
+    constexpr int bias = std::is_same_v<Integers, ByteProducts> ? byte_bias - int8_bias : 0;
+    const Floats shared = splat(load<float>(term));
+    return zeros == nullptr ? shared : shared * to_floats(load_bytes(zeros) + bias);
+  }
+  TURNOUT_INLINE static Partial dot(Partial sum, Ints weights, const std::byte* x) {
+    return Integers::dot(sum, weights, x);
+  }
+  TURNOUT_INLINE static Floats join(Floats sum, Partial run, const std::byte* scale) {
+    if constexpr (std::is_same_v<Partial, Ints>) {
+      return multiply_add(to_floats(run), splat(load<float>(scale)), sum);
+    } else {
+      return multiply_add(to_floats(widen(run)), splat(load<float>(scale)), sum);
+    }
+  }
+  TURNOUT_INLINE static void add(float* total, Floats sum, Floats scales, const std::byte*) {
+    store(total, multiply_add(sum, scales, load<Floats>(total)));
   }
 };
 

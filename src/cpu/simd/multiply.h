@@ -30,6 +30,7 @@ struct RegisterTile {
   Ints zeros[vectors];
   const std::byte* step;
   int64_t x_offset;
+  int64_t run_scales;  ///< Their offset in a row.
   Prefetcher prefetcher;
 
   /// Counted from `first`.
@@ -75,11 +76,14 @@ struct RegisterTile {
     } else {
       for (int done = 0; done < inputs; done += 32) {
         typename Products::Partial partials[Rows][vectors] = {};
+        const int64_t scale = run_scales + (x_offset >> 3);
         accumulate(partials, 32);
         TURNOUT_UNROLL
         for (int r = 0; r < Rows; ++r) {
           TURNOUT_UNROLL
-          for (int v = 0; v < vectors; ++v) sums[r][v] += widen(partials[r][v]);
+          for (int v = 0; v < vectors; ++v) {
+            sums[r][v] = Products::join(sums[r][v], partials[r][v], rows[r] + scale);
+          }
         }
       }
     }
@@ -148,6 +152,7 @@ struct RegisterTile {
     for (int r = 0; r < Rows; ++r) self.rows[r] = tile.rows[first_row + r];
     self.prefetcher =
         Prefetcher(tile, ahead, share, chunk.inputs / (step_inputs * steps_per_prefetch) * strips);
+    self.run_scales = tile.product->run_scales_offset;
     const int64_t terms = tile.product->terms_offset + chunk.first_group * 4;
     const bool term_is_scale = tile.product->has_block_scales;
     float* totals = tile.sums + first_row * panel_channels;
@@ -226,9 +231,13 @@ void multiply_as(const Tile& tile) {
 }
 
 /// For int8 and float32 operands, which every instruction set has.
-template <class Int4Products = NibbleProducts, class Int4Codes = Nibbles>
+template <class Int4Products = NibbleProducts, class Int4Runs = ScaledRuns<NibbleProducts>, class Int4Codes = Nibbles>
 void multiply(const Tile& tile) {
   const Format format = tile.product->weight.format;
+  if (tile.product->weight.compute == Compute::int8_group) {
+    if (format == Format::int4) return multiply_as<Int4Runs, Int4Codes>(tile);
+    return multiply_as<ScaledRuns<ByteProducts>, Plain<1>>(tile);
+  }
   if (tile.product->operand == Operand::int8) {
     if (format == Format::int4) return multiply_as<Int4Products, Int4Codes>(tile);
     return multiply_as<ByteProducts, Plain<1>>(tile);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/convert.h"
+#include "cpu/simd/transpose.h"
 
 namespace turnout::cpu {
 namespace {
@@ -44,7 +45,12 @@ inline float magnitude_of(const Span& row, int64_t first, int64_t end) {
 inline float scale_of(const RowSource& source, Compute compute, int64_t index, int64_t first,
                       int64_t end) {
   if (source.scales.data != nullptr) return load<float>(source.scales.from(index).data);
-  if (source.static_scale != nullptr) return *source.static_scale;
+  if (source.static_scale != nullptr) {
+    if (compute != Compute::int8) return *source.static_scale;
+    // int8 has no code for a NaN, so the row's scale carries it.
+    const float magnitude = magnitude_of(source.values, first, end) * source.multiplier;
+    return magnitude == magnitude ? *source.static_scale : magnitude;
+  }
   if (compute == Compute::native || element_bytes(source.values.dtype) == 1) return 1.0F;
   return dynamic_scale(magnitude_of(source.values, first, end), compute);
 }
@@ -70,14 +76,27 @@ inline void quantize_piece(float* values, Compute compute, float multiplier, flo
   }
 }
 
+inline void split_pairs(float* values) {
+  for (int i = 0; i < piece_inputs; i += 2 * lanes) {
+    const Floats both[] = {load<Floats>(values + i), load<Floats>(values + i + lanes)};
+    store(values + i, every_second<0>(both[0], both[1]));
+    store(values + i + lanes, every_second<1>(both[0], both[1]));
+  }
+}
+
+/// What a term multiplies the sum of a group's values by. See rows.h.
+inline int32_t shared_zero(const Layout& weight) {
+  if (weight.has_group_zeros || weight.has_row_zeros) return 1;
+  return weight.format == Format::int4 ? 8 : byte_bias;
+}
+
 /// Writes the codes and terms of inputs [first, end), whole groups. `codes_at(i)` gives a vector.
 template <class Codes>
 TURNOUT_INLINE void write_int8(std::byte* row, const Product& product, int64_t first, int64_t end,
                                const Codes& codes_at) {
   const Layout& weight = product.weight;
   const int group_inputs = weight.group_inputs;
-  int32_t zero = weight.format == Format::int4 ? 8 : byte_bias;
-  if (weight.has_group_zeros || weight.has_row_zeros) zero = 1;
+  const int32_t zero = shared_zero(weight);
   std::byte* term = row + product.terms_offset + first / group_inputs * 4;
   for (int64_t i = first; i < end; term += 4) {
     Ints sums{};
@@ -90,7 +109,7 @@ TURNOUT_INLINE void write_int8(std::byte* row, const Product& product, int64_t f
   }
 }
 
-struct StoredCodes {
+struct StoredFloats {
   const float* values;
   int64_t first;
 
@@ -107,8 +126,88 @@ struct QuantizedBfloat16 {
   }
 };
 
+struct Bfloat16Values {
+  const std::byte* values;
+
+  TURNOUT_INLINE Floats operator()(int64_t i) const { return load_bf16(values + i * 2); }
+};
+
+struct LargerWords {
+  TURNOUT_INLINE Words operator()(Words a, Words b) const { return a > b ? a : b; }
+};
+
+struct SumOfWords {
+  TURNOUT_INLINE Words operator()(Words a, Words b) const { return a + b; }
+};
+
+/// For int8_group: the scales of the four runs of the piece that starts at input `first`.
+template <class Values>
+TURNOUT_INLINE void write_run_scales(std::byte* row, const Product& product, int64_t first,
+                                     const Values& values_at) {
+  static_assert(piece_inputs == 4 * int8_group_size);
+  // With the sign as the lowest bit, one maximum finds both the magnitude and its sign.
+  Words keys[4] = {};
+  TURNOUT_UNROLL
+  for (int i = 0; i < piece_inputs; i += lanes) {
+    const Words bits = Words(values_at(first + i));
+    keys[i / int8_group_size] = LargerWords()(keys[i / int8_group_size], bits << 1 | bits >> 31);
+  }
+  const Words key = reduce_four(keys, LargerWords());
+  const Floats magnitude = at_least(Floats(key >> 1), smallest_magnitude);
+  const Words is_not_finite = Words(key >= float_infinity_bits << 1);
+  const Words scales = Words(magnitude * 0x1p-7F) | ~key << 31 | is_not_finite;
+  std::memcpy(row + product.run_scales_offset + first / int8_group_size * 4, &scales, 16);
+}
+
+/// The codes and terms of the same piece.
+template <class Values>
+TURNOUT_INLINE void write_runs(std::byte* row, const Product& product, int64_t first,
+                               const Values& values_at) {
+  using Four = float __attribute__((vector_size(16)));
+  const auto scales = load<Four>(row + product.run_scales_offset + first / int8_group_size * 4);
+  const Four reciprocals = 1.0F / scales;
+  Words sums[4] = {};
+  TURNOUT_UNROLL
+  for (int i = 0; i < piece_inputs; i += lanes) {
+    const Floats scaled = values_at(first + i) * reciprocals[i / int8_group_size];
+    const Floats clamped = scaled < 127.0F ? scaled : splat(127.0F);  // Also a NaN.
+    // Adding this rounds to an integer, which then is the difference of the bits.
+    const Floats aligner = splat(0x1.8p23F);
+    const Ints codes = Ints(clamped + aligner) - Ints(aligner);
+    store_bytes(row + first + i, codes);
+    sums[i / int8_group_size] += Words(codes);
+  }
+  const Floats totals = to_floats(Ints(reduce_four(sums, SumOfWords())));
+  const Layout& weight = product.weight;
+  const Four terms = load<Four>(&totals) * static_cast<float>(-shared_zero(weight)) * scales;
+  std::byte* target = row + product.terms_offset;
+  if (weight.group_inputs == 32) {
+    store(target + first / 8, terms);
+  } else if (weight.group_inputs == 64) {
+    store(target + first / 16, std::array{terms[0] + terms[1], terms[2] + terms[3]});
+  } else {
+    store(target + first / 32, (terms[0] + terms[1]) + (terms[2] + terms[3]));
+  }
+}
+
+inline void stage_runs(std::byte* row, const Product product, const Span& source) {
+  store(row + product.scale_offset, 1.0F);
+  // The usual row. In one loop, each piece's codes would wait for its maximum and division.
+  const int64_t whole = is_plain_bfloat16(source) ? product.inputs & -piece_inputs : 0;
+  const Bfloat16Values plain{source.data};
+  for (int64_t i = 0; i < whole; i += piece_inputs) write_run_scales(row, product, i, plain);
+  for (int64_t i = 0; i < whole; i += piece_inputs) write_runs(row, product, i, plain);
+  alignas(cache_line) float values[piece_inputs];
+  for (int64_t first = whole; first < product.inputs; first += piece_inputs) {
+    read_piece(values, source, first, product.inputs);
+    write_run_scales(row, product, first, StoredFloats{values, first});
+    write_runs(row, product, first, StoredFloats{values, first});
+  }
+}
+
 inline void stage(std::byte* row, const Product& product, const RowSource& source) {
   const Compute compute = product.weight.compute;
+  if (compute == Compute::int8_group) return stage_runs(row, product, source.values);
   const bool quantizes = compute != Compute::native && element_bytes(source.values.dtype) > 1;
   float scale = product.has_block_scales ? 1.0F : scale_of(source, compute, 0, 0, product.inputs);
   store(row + product.scale_offset, scale);
@@ -129,9 +228,10 @@ inline void stage(std::byte* row, const Product& product, const RowSource& sourc
       store(row + product.terms_offset + block * 4, scale);
     }
     read_piece(values, source.values, first, product.inputs);
+    if (product.splits_pairs) split_pairs(values);
     if (quantizes) quantize_piece(values, compute, source.multiplier, scale);
     if (product.operand == Operand::int8) {
-      write_int8(row, product, first, first + piece_inputs, StoredCodes{values, first});
+      write_int8(row, product, first, first + piece_inputs, StoredFloats{values, first});
     } else {
       const DType type = product.operand == Operand::bfloat16 ? DType::bfloat16 : DType::float32;
       write_floats(Span{row, type}.from(first), values, piece_inputs);

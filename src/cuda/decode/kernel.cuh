@@ -40,12 +40,18 @@ TURNOUT_DEVICE void find_routes(const DecodeParams& params, DecodeStorage& stora
 
 /// One warp, while the previous kernel runs. Each miss would later lie on the way to the first
 /// load.
+template <class Policy>
 TURNOUT_DEVICE void warm_caches(const DecodeParams& params, int lane) {
   constexpr int line_words = 16;
-  static_assert(sizeof(params) <= tile::warp_threads * line_words * 4);
-  uint32_t word = reinterpret_cast<const uint32_t*>(
-      &params)[min(lane * line_words, static_cast<int>(sizeof(params) / 4) - 1)];
+  constexpr int words = offsetof(DecodeParams, weight_maps) / 4;
+  static_assert(words <= tile::warp_threads * line_words);
+  uint32_t word = reinterpret_cast<const uint32_t*>(&params)[min(lane * line_words, words - 1)];
   ptx::shuffle(word, 0);
+  if constexpr (Policy::is_strided) {
+    ptx::prefetch_tensor_map(&params.weight_maps[0]);
+    if (params.products[0].groups.has_halves) ptx::prefetch_tensor_map(&params.weight_maps[1]);
+    ptx::prefetch_tensor_map(&params.weight_maps[2]);
+  }
   if (params.route.logits.present()) prefetch_logits(params.route, blockIdx.x % params.tokens);
 }
 
@@ -92,7 +98,7 @@ __global__ void __launch_bounds__(decode_threads, 2)
   ptx::fence_proxy_async();
   ptx::block_sync();
   const int guess = static_cast<int>(blockIdx.x) % (params.tokens * params.top_k) / params.top_k;
-  if (warp == loader_warp) warm_caches(params, lane);
+  if (warp == loader_warp) warm_caches<Policy>(params, lane);
   follow_previous_kernel();
 
   if (warp > loader_warp) return muster(params, storage, lane);

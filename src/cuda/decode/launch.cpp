@@ -7,6 +7,7 @@
 #include "cuda/decode/params.h"
 #include "cuda/input.h"
 #include "cuda/runtime.h"
+#include "cuda/strided.h"
 
 namespace turnout::cuda {
 namespace {
@@ -60,7 +61,7 @@ bool reads_input(const LayerCall& call) {
 DecodeProduct product_of(const PackedWeight& weight, const WeightLayout& layout) {
   return {.data = static_cast<const uint8_t*>(weight.data),
           .layout = layout,
-          .groups = group_reading(weight.spec.format, layout.block),
+          .groups = group_reading(weight.spec.format, layout),
           .inputs = static_cast<int32_t>(round_up<int64_t>(weight.spec.in_features, 8)),
           .channels = static_cast<int32_t>(weight.spec.out_features),
           .gated = weight.gated};
@@ -80,7 +81,7 @@ DecodeShared lay_out_shared(const DecodeParams& params, int chunk_blocks, int va
   shared.row = round_up(shared.keys + params.tokens * params.route.key_count() * 4, 128);
   shared.factor_offset = chunk_blocks * std::max(up.block.bytes, down.block.bytes);
   const bool has_factors = up.factor_offset != 0 || down.factor_offset != 0;
-  shared.ring = {round_up(shared.row + row_bytes, 128),
+  shared.ring = {round_up(shared.row + row_bytes, up.is_strided() ? strided_alignment : 128),
                  round_up(shared.factor_offset + (has_factors ? panel_rows * 4 : 0), 128)};
   shared.stages =
       std::min((budget - shared.ring.offset) / shared.ring.item_bytes,
@@ -154,6 +155,10 @@ bool try_decode(const LayerCall& call, const Resources& resources, int sm_count)
   };
   if (!fits(sm_shared_bytes / 2 - reserved_shared_bytes) && !fits(block_shared_bytes)) {
     return false;
+  }
+  if (up.layout.is_strided()) {
+    map_weight(&params.weight_maps[0], experts.up, up.layout);
+    map_weight(&params.weight_maps[2], experts.down, down.layout);
   }
   const int blocks = tuning().decode_blocks > 0 ? tuning().decode_blocks : sm_count;
   launch(up.kernels.decode,

@@ -43,6 +43,11 @@ class PanelProduct {
 #pragma unroll 1
       for (; block < blocks; block += count) multiply_chunk<1>(reader, block);
     }
+    if constexpr (Policy::is_transposed) {
+      if (product_.layout.gate == GatePlace::alternating) {
+        pair_alternating_rows(totals_.value[0], totals_.value[2], thread_ % tile::warp_threads);
+      }
+    }
   }
 
   TURNOUT_DEVICE void store(const Job& job, float row_scale, float route_weight) const {

@@ -76,6 +76,8 @@ struct DecodeParams {
   Activation activation = {};
   Matrix addend = {};
   Matrix out = {};
+  /// See strided.h. Those of the up product, and then the down product's one.
+  tile::TensorMap weight_maps[3] = {};
 };
 
 }  // namespace turnout::cuda

@@ -140,7 +140,9 @@ class SharedRow {
   }
 
   TURNOUT_DEVICE float row_scale(const DecodeProduct& product, int expert, int pieces) const {
-    if (product.static_scales.present()) return product.static_scales.at<float>(expert, 0);
+    const bool is_static = product.static_scales.present();
+    const float given = is_static ? product.static_scales.at<float>(expert, 0) : 0.0F;
+    if (is_static && type != DType::int8) return given;
     uint32_t magnitude = 0;
 #pragma unroll 1
     for (int index = thread_; index < pieces; index += decode_math_threads) {
@@ -150,7 +152,8 @@ class SharedRow {
     if (thread_ % tile::warp_threads == 0) storage_.magnitudes[thread_ / 32] = magnitude;
     sync_math_warps();
     constexpr int warps = decode_math_threads / tile::warp_threads;
-    return scale_for(ptx::warp_max(storage_.magnitudes[min(thread_ % 32, warps - 1)]), type);
+    magnitude = ptx::warp_max(storage_.magnitudes[min(thread_ % 32, warps - 1)]);
+    return is_static ? static_scale_for(magnitude, given) : scale_for(magnitude, type);
   }
 
   TURNOUT_DEVICE float narrow(const DecodeProduct& product, int expert, int pieces) const {

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/decode/agenda.cuh"
+#include "cuda/strided.cuh"
 #include "turnout/tile/ptx/copy.h"
 
 namespace turnout::cuda {
@@ -42,8 +43,21 @@ class WeightLoader {
         const bool with_factors = Policy::has_factors && block == 0 && layout.factor_offset != 0;
 #pragma unroll 1
         for (int warpgroup = 0; warpgroup < size; ++warpgroup) {
-          fill_stage(warpgroup, chunk + warpgroup * step_bytes, bytes, with_factors,
-                     factors + warpgroup * job.panel_step * factor_bytes);
+          const auto copy = [&](tile::SharedAddress to, tile::SharedAddress full) TURNOUT_INLINED {
+            if constexpr (Policy::is_strided) {
+              copy_strided_block<Policy>(to, &params_.weight_maps[job.product * 2], layout.gate,
+                                         job.expert, panel + warpgroup * job.panel_step, block,
+                                         full, params_.eviction);
+            } else {
+              ptx::bulk_copy(to, chunk + warpgroup * step_bytes, bytes, full, params_.eviction);
+            }
+            if (with_factors) {
+              ptx::bulk_copy(to + params_.shared.factor_offset,
+                             factors + warpgroup * job.panel_step * factor_bytes, factor_bytes,
+                             full, params_.eviction);
+            }
+          };
+          fill_stage(warpgroup, bytes + (with_factors ? factor_bytes : 0), copy);
         }
         chunk += bytes;
       }
@@ -53,18 +67,15 @@ class WeightLoader {
  private:
   static constexpr int factor_bytes = panel_rows * 4;
 
-  TURNOUT_DEVICE void fill_stage(int warpgroup, const uint8_t* chunk, int bytes, bool with_factors,
-                                 const uint8_t* factors) {
+  /// `copy(stage, barrier)` starts the copies of `bytes` bytes.
+  template <class Copy>
+  TURNOUT_DEVICE void fill_stage(int warpgroup, int bytes, const Copy& copy) {
     const tile::SharedAddress full = ptx::shared_address(&storage_.full[warpgroup][stage_]);
     const tile::SharedAddress to = ptx::shared_address(&storage_) + params_.shared.ring.at(stage_);
     if (laps_ > 0) ptx::mbarrier_wait(ptx::shared_address(&storage_.empty[stage_]), ~laps_ & 1);
     if (ptx::elect_one()) {
-      ptx::mbarrier_arrive_expect(full, bytes + (with_factors ? factor_bytes : 0));
-      ptx::bulk_copy(to, chunk, bytes, full, params_.eviction);
-      if (with_factors) {
-        ptx::bulk_copy(to + params_.shared.factor_offset, factors, factor_bytes, full,
-                       params_.eviction);
-      }
+      ptx::mbarrier_arrive_expect(full, bytes);
+      copy(to, full);
     }
     if (++stage_ == params_.shared.stages) {
       stage_ = 0;

@@ -1,6 +1,8 @@
 // The main loops in which the tensor cores keep the totals.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/gemm/stage_reader.cuh"
 #include "cuda/gemm/warp_steps.cuh"
 
@@ -102,7 +104,7 @@ class DirectLoops : StageReader<Policy, Schedule> {
   template <int Width>
   TURNOUT_DEVICE void run_unpacked(Totals& totals) {
     constexpr bool has_room = Policy::unpacks_lightly && Width <= (panels == 1 ? 32 : 128);
-    constexpr int batch_steps = (has_room ? 4 : 2) / panels;
+    constexpr int batch_steps = std::min((has_room ? 4 : 2) / panels, steps / 2);
     constexpr int batches = steps / batch_steps;
     tile::Fragment<Element> fragments[2][batch_steps * panels];
     Block blocks[panels];

@@ -10,6 +10,7 @@
 #include "cuda/gemm/schedule.h"
 #include "cuda/gemm/store.cuh"
 #include "cuda/gemm/tile_queue.cuh"
+#include "cuda/strided.cuh"
 #include "turnout/tile/ptx/copy.h"
 #include "turnout/tile/ptx/warp.h"
 #include "turnout/tile/ptx/wgmma.h"
@@ -221,6 +222,13 @@ class Epilogue {
       ptx::pin(place_.thread);  // Or every kind of store holds its addresses throughout.
       float values[count];
       select_chunk(values, totals, first);
+      if (Policy::is_transposed && params_.weights.layout.gate == GatePlace::alternating) {
+#pragma unroll
+        for (int i = 0; i < count / 2; ++i) {
+          const int low = i / 2 * 4 + i % 2;
+          pair_alternating_rows(values[low], values[low + 2], static_cast<int>(place_.thread % 32));
+        }
+      }
       if (!integer_sums || (dtype != DType::int32 && dtype != DType::int8))
         transform(values, first);
       if (!epilogue_.staged) {

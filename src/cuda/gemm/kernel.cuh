@@ -78,6 +78,10 @@ __global__ void __launch_bounds__(max_threads<Schedule>, 1)
   if (loader_warp == 1 && params.tokens.gather == nullptr) {
     ptx::prefetch_tensor_map(&params.token_map);
   }
+  if (Policy::is_strided && loader_warp == 0) {
+    ptx::prefetch_tensor_map(&params.weight_maps[0]);
+    if (params.weights.groups.has_halves) ptx::prefetch_tensor_map(&params.weight_maps[1]);
+  }
   paired ? ptx::pair_sync() : ptx::block_sync();
 
   if (loader_warp < 0) {
@@ -92,7 +96,7 @@ __global__ void __launch_bounds__(max_threads<Schedule>, 1)
     if constexpr (Schedule::moves_registers) ptx::shrink_registers<40>();
     if (loader_warp != 0 || !params.weights.load_early) follow_previous_kernel();
     if (loader_warp == 0) {
-      if (ptx::elect_one()) load_weights<Schedule>(params, base, ring, paired);
+      if (ptx::elect_one()) load_weights<Policy, Schedule>(params, base, ring, paired);
     } else {
       load_tokens<Policy, Schedule>(params, base, ring, loader_warp - 1,
                                     thread % tile::warp_threads);

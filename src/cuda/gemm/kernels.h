@@ -31,6 +31,7 @@ struct GemmKernels {
 
 /// `tokens` is the type in which activations enter the product. One source file has each family.
 GemmKernels in_place_kernels(Format format);
+GemmKernels strided_kernels(Format format, Order order);
 GemmKernels int4_kernels(DType tokens, const BlockLayout& block);
 GemmKernels symmetric_int4_kernels();
 GemmKernels int4_to_8_kernels(DType tokens, const BlockLayout& block);

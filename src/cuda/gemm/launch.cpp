@@ -1,6 +1,7 @@
 #include "cuda/gemm/launch.h"
 
 #include "cuda/runtime.h"
+#include "cuda/strided.h"
 
 namespace turnout::cuda {
 namespace {
@@ -10,6 +11,8 @@ GemmKernels kernels_for(Format format, const WeightLayout& layout, DType tokens)
     case Order::tile: return in_place_kernels(format);
     case Order::bytes_to_16: return byte_kernels(format, tokens);
     case Order::nibbles_to_8: return int4_to_8_kernels(tokens, layout.block);
+    case Order::strided_rows:
+    case Order::strided_columns: return strided_kernels(format, layout.order);
     default:
       return format == Format::int4 ? int4_kernels(tokens, layout.block)
                                     : fp4_kernels(format, tokens);
@@ -38,14 +41,17 @@ EpilogueParams complete_epilogue(const GemmJob& job) {
   epilogue.reads_channels =
       !is_integer && (job.shape.layout.factor_offset != 0 || epilogue.bias.present() ||
                       epilogue.gate_bias.present());
-  epilogue.finish = choose_finish(epilogue, job.tokens.rows.dtype);
+  epilogue.finish = job.shape.layout.gate == GatePlace::alternating
+                        ? Finish::general
+                        : choose_finish(epilogue, job.tokens.rows.dtype);
   return epilogue;
 }
 
 }  // namespace
 
-GroupReading group_reading(Format format, const BlockLayout& block) {
-  GroupReading reading;
+GroupReading group_reading(Format format, const WeightLayout& layout) {
+  const BlockLayout& block = layout.block;
+  GroupReading reading = {.has_halves = layout.gate == GatePlace::first_half};
   for (int span = 0; span < block_spans; ++span) {
     reading.scale_offsets[span] = block.scale_at(span * block.groups / block_spans, 0);
     reading.zero_offsets[span] = block.zero_at(span * block.groups / block_spans, 0);
@@ -88,7 +94,7 @@ void run_gemm(const GemmJob& job, cudaStream_t stream) {
   GemmParams params = {
       .weights = {.data = static_cast<const uint8_t*>(job.weight.data),
                   .layout = job.shape.layout,
-                  .groups = group_reading(job.weight.spec.format, job.shape.layout.block),
+                  .groups = group_reading(job.weight.spec.format, job.shape.layout),
                   // Weights that nobody reads again should not push activations out of L2.
                   .eviction =
                       config.weights_read_once ? tile::Eviction::first : tile::Eviction::normal,
@@ -112,6 +118,7 @@ void run_gemm(const GemmJob& job, cudaStream_t stream) {
     params.token_map = map_rows(global.data, job.tokens.row_count, global.row_bytes,
                                 global.stride_bytes, config.box_rows);
   }
+  if (job.shape.layout.is_strided()) map_weight(params.weight_maps, job.weight, job.shape.layout);
   launch(config.kernel.entry,
          {.blocks = config.blocks,
           .threads = (config.warpgroups * 4 + config.kernel.loader_warps) * tile::warp_threads,

@@ -33,7 +33,7 @@ struct GemmJob {
   bool out_is_padded = false;  ///< Its rows may be written up to the next 16 bytes.
 };
 
-GroupReading group_reading(Format format, const BlockLayout& block);
+GroupReading group_reading(Format format, const WeightLayout& layout);
 
 /// Whether `out` has 16-bit rows that take whole 16-byte stores.
 bool can_stage(const Matrix& out, int64_t channels);

@@ -5,6 +5,7 @@
 #include "cuda/gemm/params.h"
 #include "cuda/gemm/schedule.h"
 #include "cuda/gemm/tile_queue.cuh"
+#include "cuda/strided.cuh"
 #include "turnout/tile/global_tile.h"
 #include "turnout/tile/ptx/copy.h"
 #include "turnout/tile/ptx/warp.h"
@@ -30,7 +31,7 @@ TURNOUT_DEVICE int loader_arrivals(const GemmParams& params) {
 
 /// One thread. An instruction takes it about four cycles, and a lone panel of 4-bit weights needs a
 /// block every 300, so all that can be is worked out once a tile.
-template <class Schedule>
+template <class Policy, class Schedule>
 TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress base,
                                  tile::Ring ring, bool paired) {
   const WeightLayout& layout = params.weights.layout;
@@ -52,9 +53,11 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
     const int stage_bytes = panels * layout.block.bytes - (twins ? panels / 2 : 0) * scale_bytes;
     const uint8_t* source =
         params.weights.data + layout.block_at(tile.expert, first_panel + first_own, 0);
+    const int expert = tile.expert;
+    int block = 0;
     const auto load_blocks = [&](int count) TURNOUT_INLINED {
 #pragma unroll 1
-      for (; count > 0; --count, source += layout.block.bytes, ring.advance()) {
+      for (; count > 0; --count, ++block, source += layout.block.bytes, ring.advance()) {
         const tile::SharedAddress stage = base + params.shared.weights.at(ring.stage());
         ring.wait_until_empty();
         ptx::mbarrier_arrive_expect(ring.full(), stage_bytes);
@@ -66,7 +69,11 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
                              : panel * params.shared.panel_stride);
           const int bytes =
               twins && panel % 2 == 0 && panel + 1 < panels ? code_bytes : layout.block.bytes;
-          if (paired) {
+          if constexpr (Policy::is_strided) {
+            copy_strided_block<Policy>(to, params.weight_maps, layout.gate, expert,
+                                       first_panel + panel, block, ring.full(),
+                                       params.weights.eviction);
+          } else if (paired) {
             ptx::bulk_copy_to_pair(to, from, bytes, ring.full(), params.weights.eviction);
           } else {
             ptx::bulk_copy(to, from, bytes, ring.full(), params.weights.eviction);

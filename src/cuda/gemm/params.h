@@ -22,6 +22,7 @@ struct GroupReading {
   bool is_float16 = false;
   uint32_t zero_mask = 0;
   uint32_t fixed_zeros = 0;
+  bool has_halves = false;  ///< GatePlace::first_half
 };
 
 struct WeightParams {
@@ -116,7 +117,8 @@ struct GemmParams {
   TileParams tiles = {};
   EpilogueParams epilogue = {};
   SharedLayout shared = {};
-  int32_t warpgroups = 0;  ///< Of math. The loader warps follow them.
+  int32_t warpgroups = 0;               ///< Of math. The loader warps follow them.
+  tile::TensorMap weight_maps[2] = {};  ///< See strided.h.
 };
 
 }  // namespace turnout::cuda

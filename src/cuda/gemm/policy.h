@@ -22,6 +22,10 @@ struct PolicyDefaults {
   static constexpr float fixed_factor = 1.0F;
   /// Whether the Unswapped schedule is compiled.
   static constexpr bool unswaps = false;
+  /// Whether blocks come by tensor copy from a weight that was never packed, and if so, whether its
+  /// outputs are contiguous and not its inputs.
+  static constexpr bool is_strided = false;
+  static constexpr bool is_transposed = false;
   /// Blocks in a stage of the decode kernel: 1 or 2. About 8 KB, if registers allow.
   static constexpr int chunk_blocks = 1;
 };

@@ -151,6 +151,33 @@ void bad_weights(const SmallWeight& good) {
   }
 }
 
+/// The same matrix where it lies, before and after a write.
+void linear_in_place() {
+  float values[] = {1, 3, 2, 4};
+  TensorView transposed = view(values, DType::float32, {1, 2, 2});
+  std::swap(transposed.strides[1], transposed.strides[2]);
+  const PackedWeight weight = in_place(transposed);
+  const float x[] = {10, 1};
+  float y[2] = {};
+  const TensorView input = view(x, DType::float32, {1, 2});
+  std::vector<std::byte> workspace(linear_workspace_bytes(input, weight));
+  const auto multiply = [&](void* out) {
+    linear(view(out, DType::float32, {1, 2}), input, weight, {},
+           {workspace.data(), workspace.size()});
+  };
+  multiply(y);
+  expect(is_readable(weight) && y[0] == 12 && y[1] == 34);
+  values[0] = 5;
+  multiply(y);
+  expect(y[0] == 52 && y[1] == 34);
+
+  expect_refusal("out overlaps weight", [&] { multiply(values); });
+  expect_refusal("read in place", [&] { prepack(weight, {weight.spec, transposed}); });
+  const TensorView plain = view(values, DType::float32, {1, 2, 2});
+  expect_refusal("gate has strides", [&] { in_place(transposed, &plain); });
+  expect_refusal<TypeError>("int8", [&] { in_place(view(values, DType::int8, {1, 2, 2})); });
+}
+
 }  // namespace
 
 int main() {
@@ -159,5 +186,6 @@ int main() {
   bad_weights(weight);
   strided_linear_with_any_workspace_alignment(weight.packed);
   plan_of_strided_ids();
+  linear_in_place();
   return failures == 0 ? 0 : 1;
 }

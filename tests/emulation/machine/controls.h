@@ -12,6 +12,10 @@ void turnout_emulation_set_seed(uint64_t seed);
 /// The compute capability that the device reports, at first 9.0.
 void turnout_emulation_set_capability(int major, int minor);
 
+/// Replaces the calling thread's context, and returns the earlier one. 0 is none, and an odd number
+/// stands for a context on another GPU.
+uintptr_t turnout_emulation_exchange_context(uintptr_t context);
+
 /// Whether the kernel at `offset` in this library, as `nm` prints it, has run to its end.
 bool turnout_emulation_has_run(uint64_t offset);
 }

@@ -24,6 +24,9 @@ std::atomic<int> capability_minor = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local std::string last_report;
 
+int primary_context;  // Only its address matters.
+thread_local CUcontext current_context = nullptr;
+
 }  // namespace
 
 cudaError_t fail(cudaError_t status) { return last_error = status; }
@@ -60,12 +63,34 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
+  *device = static_cast<int>(reinterpret_cast<uintptr_t>(current_context) % 2);
   return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int device) {
-  return device == 0 ? cudaSuccess : fail(cudaErrorInvalidDevice);
+  if (device != 0) return fail(cudaErrorInvalidDevice);
+  current_context = reinterpret_cast<CUcontext>(&primary_context);
+  return cudaSuccess;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = current_context;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  current_context = context;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
+  *id = reinterpret_cast<uintptr_t>(context != nullptr ? context : current_context);
+  return CUDA_SUCCESS;
+}
+
+uintptr_t turnout_emulation_exchange_context(uintptr_t context) {
+  return reinterpret_cast<uintptr_t>(
+      std::exchange(current_context, reinterpret_cast<CUcontext>(context)));
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
@@ -86,8 +111,15 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** entry, unsigned,
                                              unsigned long long, void*) {
-  const bool known = std::string_view(name) == "cuTensorMapEncodeTiled";
-  *entry = known ? reinterpret_cast<void*>(cuTensorMapEncodeTiled) : nullptr;
+  const std::pair<std::string_view, void*> functions[] = {
+      {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(cuTensorMapEncodeTiled)},
+      {"cuCtxGetCurrent", reinterpret_cast<void*>(cuCtxGetCurrent)},
+      {"cuCtxSetCurrent", reinterpret_cast<void*>(cuCtxSetCurrent)},
+      {"cuCtxGetId", reinterpret_cast<void*>(cuCtxGetId)}};
+  *entry = nullptr;
+  for (const auto& [known, function] : functions) {
+    if (known == name) *entry = function;
+  }
   return cudaSuccess;
 }
 

@@ -12,6 +12,29 @@ void* checked_shared_pointer(SharedAddress address, uint32_t alignment) {
   return current->block->shared.at(address, 0, alignment, "shared_pointer");
 }
 
+namespace {
+
+tile::Quad load_matrices(SharedAddress from, bool transposed) {
+  Warp& warp = *current->warp;
+  tile::Quad matrices;
+  warp.operands[current->lane] = from;
+  warp.targets[current->lane] = &matrices;
+  if (!gather_lanes(transposed ? "ldmatrix_transposed" : "ldmatrix")) return matrices;
+
+  for (int lane = 0; lane < warp_threads; ++lane) {
+    const uint8_t* row = current->block->shared.at(warp.operands[lane], 16, 16, "ldmatrix");
+    for (int column = 0; column < 8; ++column) {
+      const int g = transposed ? column : lane % 8;
+      const int along = transposed ? lane % 8 : column;
+      auto* to = static_cast<uint8_t*>(warp.targets[g * 4 + along / 2]);
+      std::memcpy(to + lane / 8 * 4 + along % 2 * 2, row + 2 * column, 2);
+    }
+  }
+  release_lanes();
+  return matrices;
+}
+
+}  // namespace
 }  // namespace turnout::emulation
 
 namespace turnout::tile::ptx {
@@ -24,23 +47,9 @@ SharedAddress shared_address(const void* pointer) {
   return current->block->shared.address_of(pointer);
 }
 
-Quad ldmatrix(SharedAddress from) {
-  Warp& warp = *current->warp;
-  Quad matrices;
-  warp.operands[current->lane] = from;
-  warp.targets[current->lane] = &matrices;
-  if (!gather_lanes("ldmatrix")) return matrices;
+Quad ldmatrix(SharedAddress from) { return load_matrices(from, false); }
 
-  for (int lane = 0; lane < warp_threads; ++lane) {
-    const uint8_t* row = current->block->shared.at(warp.operands[lane], 16, 16, "ldmatrix");
-    for (int pair = 0; pair < 4; ++pair) {
-      auto* to = static_cast<Quad*>(warp.targets[lane % 8 * 4 + pair]);
-      std::memcpy(&to->word[lane / 8], row + 4 * pair, 4);
-    }
-  }
-  release_lanes();
-  return matrices;
-}
+Quad ldmatrix_transposed(SharedAddress from) { return load_matrices(from, true); }
 
 void stmatrix_transposed(SharedAddress to, const Quad& matrices) {
   Warp& warp = *current->warp;

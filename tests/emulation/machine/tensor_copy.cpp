@@ -31,7 +31,7 @@ struct Tensor {
   uint32_t rank;
   uint32_t box_rows;
   uint32_t box_row_bytes;
-  bool swizzled;
+  uint32_t swizzle_bytes;  ///< 0, 64 or 128
 };
 static_assert(sizeof(Tensor) <= sizeof(CUtensorMap));
 
@@ -47,7 +47,8 @@ bool within_driver_limits(const Tensor& tensor) {
   }
   return tensor.data != nullptr && reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 &&
          within(tensor.box_rows, 256) && within(tensor.box_row_bytes, 256) &&
-         tensor.box_row_bytes % 16 == 0 && (!tensor.swizzled || tensor.box_row_bytes == 128);
+         tensor.box_row_bytes % 16 == 0 &&
+         (tensor.swizzle_bytes == 0 || tensor.box_row_bytes == tensor.swizzle_bytes);
 }
 
 Tensor decode(const tile::TensorMap* map, uint32_t rank, const Coordinates& first) {
@@ -74,8 +75,8 @@ void for_each_piece(const Tensor& tensor, const Coordinates& first, SharedAddres
         if (at[i] < 0 || at[i] >= tensor.extents[i]) present = 0;
         offset += at[i] * tensor.strides[i];
       }
-      visit(tensor.swizzled ? swizzle_128(box) : box, tensor.data + (present > 0 ? offset : 0),
-            present);
+      const SharedAddress swizzle = tensor.swizzle_bytes == 0 ? 0 : tensor.swizzle_bytes - 16;
+      visit(box ^ (box >> 3 & swizzle), tensor.data + (present > 0 ? offset : 0), present);
     }
   }
 }
@@ -115,7 +116,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_
                    .rank = rank,
                    .box_rows = box[1],
                    .box_row_bytes = box[0],
-                   .swizzled = swizzle == CU_TENSOR_MAP_SWIZZLE_128B};
+                   .swizzle_bytes = swizzle == CU_TENSOR_MAP_SWIZZLE_NONE ? 0U : 16U << swizzle};
   for (uint32_t i = 0; i < rank; ++i) {
     if (element_strides[i] != 1 || (i >= 2 && box[i] != 1)) return CUDA_ERROR_INVALID_VALUE;
     tensor.extents[i] = static_cast<int64_t>(extents[i]);
@@ -131,6 +132,11 @@ namespace turnout::tile::ptx {
 void tensor_copy_2d(SharedAddress to, const TensorMap* map, int column, int row,
                     SharedAddress barrier) {
   start_load(to, map, 2, {column, row, 0, 0}, barrier);
+}
+
+void tensor_copy_3d(SharedAddress to, const TensorMap* map, int column, int row, int depth,
+                    SharedAddress barrier, Eviction /*eviction*/) {
+  start_load(to, map, 3, {column, row, depth, 0}, barrier);
 }
 
 void tensor_copy_4d(SharedAddress to, const TensorMap* map, int column, int row, int depth,

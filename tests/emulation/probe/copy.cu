@@ -16,7 +16,7 @@ constexpr int threads = 64;
 constexpr int image_bytes = 8192;
 constexpr uint8_t filler = 0xC3;
 
-enum class Kind { bulk, tensor, small_with_arrival, small_expected, small_with_wait };
+enum class Kind { bulk, tensor, tensor_3d, small_with_arrival, small_expected, small_with_wait };
 
 struct Params {
   tile::TensorMap map;
@@ -35,6 +35,10 @@ TURNOUT_DEVICE void start_copy(const Params& params, tile::SharedAddress to,
     ptx::prefetch_tensor_map(&params.map);
     ptx::mbarrier_arrive_expect(barrier, params.bytes);
     ptx::tensor_copy_2d(to, &params.map, params.column, params.row, barrier);
+  } else if (params.kind == Kind::tensor_3d) {
+    ptx::mbarrier_arrive_expect(barrier, params.bytes);
+    ptx::tensor_copy_3d(to, &params.map, params.column, params.row, 1, barrier,
+                        tile::Eviction::first);
   } else {
     ptx::mbarrier_arrive_expect(barrier, params.bytes);
     ptx::bulk_copy(to, params.source, 16, barrier, tile::Eviction::normal);
@@ -47,7 +51,7 @@ __global__ void copy_and_return(const __grid_constant__ Params params) {
   uint8_t* shared = ptx::shared_memory();
   const tile::SharedAddress to = ptx::shared_address(shared) + params.to;
   const tile::SharedAddress barrier = ptx::shared_address(shared + image_bytes);
-  const bool small = params.kind != Kind::bulk && params.kind != Kind::tensor;
+  const bool small = params.kind > Kind::tensor_3d;
   for (int i = thread; i < image_bytes; i += threads) shared[i] = filler;
   if (thread == 0) ptx::mbarrier_init(barrier, small ? threads : 1);
   ptx::fence_proxy_async();
@@ -132,6 +136,29 @@ void probe_tensor(const Bytes& source, const uint8_t* on_device) {
   }
 }
 
+/// Boxes of both widths, which reach past the rows and columns of the second of two matrices.
+void probe_three_dimensions(const Bytes& source, const uint8_t* on_device) {
+  const cuda::ByteTensor tensor = {on_device, 154, 37, 176, 2, 7040};
+  constexpr int box_rows = 32;
+  constexpr int first_row = 9;
+  Check check("tensor_copy_3d");
+  for (const int width : {64, 128}) {
+    const int first_column = 176 - width;
+    Bytes expected(image_bytes, filler);
+    for (int i = 0; i < box_rows * width; ++i) {
+      const int row = first_row + i / width;
+      const int column = first_column + (i % width ^ i / 128 * 16 % width);
+      const bool inside = row < tensor.rows && column < tensor.row_bytes;
+      expected[1024 + i] =
+          inside ? source[tensor.depth_stride + row * tensor.row_stride + column] : 0;
+    }
+    expect_image(check,
+                 {cuda::map_matrices(tensor, box_rows, width), Kind::tensor_3d, nullptr, nullptr,
+                  1024, box_rows * width, first_column, first_row},
+                 expected);
+  }
+}
+
 struct BoxParams {
   tile::TensorMap from;
   tile::TensorMap to;
@@ -204,6 +231,7 @@ void probe_copies() {
   probe_tensor(source, on_device.data());
   probe_small("cp_async_16, cp_async_4, cp_async_arrive", Kind::small_with_arrival, source,
               on_device.data());
+  probe_three_dimensions(source, on_device.data());
   probe_four_dimensions(source, on_device.data());
   probe_small("cp_async_expect", Kind::small_expected, source, on_device.data());
   probe_small("cp_async_16, cp_async_4, cp_async_wait_all", Kind::small_with_wait, source,

@@ -83,6 +83,27 @@ __global__ void store_matrices(const Params params) {
       *ptx::shared_pointer<tile::Quad>(base + lane * 16);
 }
 
+/// Only the inverse of the store gives each lane its own words back.
+__global__ void store_and_load_matrices(const Params params) {
+  const int lane = static_cast<int>(threadIdx.x);
+  const tile::SharedAddress row =
+      ptx::shared_address(ptx::shared_memory()) + row_of_lane(lane) * 16;
+  ptx::stmatrix_transposed(row, reinterpret_cast<const tile::Quad*>(params.in)[lane]);
+  ptx::warp_sync();
+  reinterpret_cast<tile::Quad*>(params.out)[lane] = ptx::ldmatrix_transposed(row);
+}
+
+void probe_transposed_ldmatrix() {
+  const std::vector<uint32_t> in = random_bits<uint32_t>(32 * 4, 4);
+  const DeviceArray<uint32_t> on_device(in);
+  const DeviceArray<uint32_t> out(in.size());
+  cuda::launch(store_and_load_matrices, {.threads = 32, .shared_bytes = 32 * 16},
+               {on_device.data(), out.data()}, nullptr);
+  const std::vector<uint32_t> got = out.download();
+  Check check("ldmatrix_transposed");
+  for (size_t i = 0; i < in.size(); ++i) check.equal(got[i], in[i], i);
+}
+
 void probe_stmatrix() {
   const std::vector<uint32_t> in = random_bits<uint32_t>(32 * 4, 3);
   const DeviceArray<uint32_t> on_device(in);
@@ -107,6 +128,7 @@ void probe_stmatrix() {
 void probe_warp() {
   probe_exchanges();
   probe_stmatrix();
+  probe_transposed_ldmatrix();
 }
 
 }  // namespace turnout::probe

@@ -27,6 +27,17 @@ TURNOUT_DEVICE void tensor_copy_2d(SharedAddress to, const TensorMap* map, int c
       : "memory");
 }
 
+/// As `tensor_copy_2d`, for a map of three dimensions.
+TURNOUT_DEVICE void tensor_copy_3d(SharedAddress to, const TensorMap* map, int column, int row,
+                                   int depth, SharedAddress barrier, Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(map), "r"(column), "r"(row), "r"(depth), "r"(barrier),
+      "l"(static_cast<uint64_t>(eviction))
+      : "memory");
+}
+
 /// As `tensor_copy_2d`, for a map of four dimensions.
 TURNOUT_DEVICE void tensor_copy_4d(SharedAddress to, const TensorMap* map, int column, int row,
                                    int depth, int batch, SharedAddress barrier) {

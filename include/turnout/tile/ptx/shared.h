@@ -42,6 +42,17 @@ TURNOUT_DEVICE Quad ldmatrix(SharedAddress from) {
   return matrices;
 }
 
+/// As `ldmatrix`, but lane 4g + t gets rows 2t and 2t + 1 of column g.
+TURNOUT_DEVICE Quad ldmatrix_transposed(SharedAddress from) {
+  Quad matrices;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(matrices.word[0]), "=r"(matrices.word[1]), "=r"(matrices.word[2]),
+                 "=r"(matrices.word[3])
+               : "r"(from)
+               : "memory");
+  return matrices;
+}
+
 /// A whole warp. Stores four 8 x 8 matrices of 16-bit values, each transposed. Lane 4g + t holds
 /// (row g, columns 2t and 2t + 1) of matrix m in `matrices.word[m]`, and lane 8m + c gives the
 /// 16-byte aligned address that receives column c of matrix m.

@@ -9,6 +9,8 @@ void bulk_copy(SharedAddress to, const void* from, uint32_t bytes, SharedAddress
                Eviction eviction);
 void tensor_copy_2d(SharedAddress to, const TensorMap* map, int column, int row,
                     SharedAddress barrier);
+void tensor_copy_3d(SharedAddress to, const TensorMap* map, int column, int row, int depth,
+                    SharedAddress barrier, Eviction eviction);
 void tensor_copy_4d(SharedAddress to, const TensorMap* map, int column, int row, int depth,
                     int batch, SharedAddress barrier);
 void expect_copied_bytes(SharedAddress barrier, uint32_t bytes);

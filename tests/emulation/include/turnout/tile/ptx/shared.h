@@ -27,6 +27,7 @@ T* static_shared_memory() {
 }
 
 Quad ldmatrix(SharedAddress from);
+Quad ldmatrix_transposed(SharedAddress from);
 void stmatrix_transposed(SharedAddress to, const Quad& matrices);
 
 }  // namespace turnout::tile::ptx
