@@ -136,14 +136,13 @@ def _hub_has(name: str) -> bool:
 def load(name: str, text: str) -> Layer:
     """`name` is a folder, or a model on the Hub or in its cache. Raises OSError without it."""
     offline = os.path.isdir(name) or not _hub_has(name)
-    config = transformers.AutoConfig.from_pretrained(name, local_files_only=offline)
+    options = {"local_files_only": offline, "trust_remote_code": False}
+    config = transformers.AutoConfig.from_pretrained(name, **options)
     if config.model_type not in EXTRACTORS:
         raise ValueError(f"{name} is a {config.model_type} model; use {', '.join(EXTRACTORS)}")
     print(f"Loading {name}", flush=True)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, local_files_only=offline)
-    model = transformers.AutoModel.from_pretrained(
-        name, dtype=torch.bfloat16, local_files_only=offline
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.bfloat16, **options)
     token_ids = tokenizer(text, return_tensors="pt", truncation=True, max_length=TOKENS).input_ids
     layer = EXTRACTORS[config.model_type](model.requires_grad_(False), token_ids)
     layer.about = f"{name}, {layer.about}"

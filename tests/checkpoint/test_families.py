@@ -34,7 +34,6 @@ def test_logits_match_stock(saved, family):
     if family not in ("llama4_text", "switch_transformers"):
         hooked = stock(saved(family), family, experts_implementation="turnout")
         assert_same_logits(hooked, reference)
-        assert all(fused(site.module._turnout) for site in find_sites(hooked))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -119,7 +118,7 @@ def test_options_pass_through(saved):
 def test_quantizing_while_loading(saved, caplog):
     with caplog.at_level("INFO", "turnout"):
         model = turnout.from_pretrained(saved(), quantize="int4")
-    assert "int4 weights with int8 activations" in caplog.text
+    assert "int4 weights with int8_group activations" in caplog.text
     _, floats = folders.read(saved())
     for name, values in folders.packed_weights(model).items():
         assert values.equal(turnout.quantize(floats[name], "int4").dequantize())

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import zipfile
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -125,8 +124,7 @@ class _Pickle:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            mmap = zipfile.is_zipfile(path)  # Files from before torch 1.6 cannot be mapped.
-            self.tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+            self.tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
             self.shapes = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
         except Exception as error:  # A damaged pickle can raise anything.
             raise CheckpointError(

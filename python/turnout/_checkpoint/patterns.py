@@ -42,7 +42,7 @@ class Patterns:
     def __init__(self, settings: Settings, patterns: Iterable[str]) -> None:
         self._settings = settings
         # By the first and the last number that a pattern requires.
-        self._filed = defaultdict[tuple[str, str], list[tuple[int, Any]]](list)
+        self._filed = defaultdict[tuple[str, ...], list[tuple[int, Any]]](list)
         for place, pattern in enumerate(patterns):
             try:
                 numbers, compiled = _required_numbers(pattern) or [""], regex.compile(pattern)

@@ -19,10 +19,7 @@ from turnout._checkpoint.files import Tensors
 
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "num_decoder_layers")
 # Fields that count things. Each thing has a tensor of its own, or a row in one.
-_COUNT = re.compile(
-    r"^(num|n)_(?!.*(positions|ctx|tokens|samples))|_num(_|$)"
-    r"|(^|_)(layers|labels|experts|heads|depths?|blocks|dense_replace|dense_layer)$"
-)
+_COUNT = re.compile(r"(^|_)(layers|labels|experts|heads|depths?|blocks|(dense|n)_layer|replace)$")
 _HARMLESS_COUNT = 4096
 _HARMLESS_BYTES = 2**27
 

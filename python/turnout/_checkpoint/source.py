@@ -12,6 +12,7 @@ from typing import Any
 import huggingface_hub
 from transformers import modeling_utils, utils
 from transformers.utils.hub import cached_files
+from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
 from turnout._checkpoint import CheckpointError, reason
 from turnout._checkpoint.files import AGAIN, INDEX, Tensors
@@ -51,7 +52,7 @@ class Source:
             root = self._snapshot()
             self._hub_options["revision"] = root.name  # Every file comes from the same commit.
         self.folder = root / self._subfolder
-        if (adapter := self.folder / utils.ADAPTER_CONFIG_NAME).is_file():
+        if (adapter := self.folder / ADAPTER_CONFIG_NAME).is_file():
             raise CheckpointError(
                 f"{adapter} describes an adapter, which Turnout does not apply; merge it with "
                 "PEFT's merge_and_unload and save the result, or remove it to run the base model"

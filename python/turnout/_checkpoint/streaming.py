@@ -42,7 +42,9 @@ def encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> Tensor:
 
 def check_vocabulary(model: Any, ids: Tensor) -> None:
     rows = getattr(model.config.get_text_config(), "vocab_size", None)
-    if rows and (highest := int(ids.max())) >= max(rows, len(model.get_input_embeddings().weight)):
+    highest = int(ids.max())
+    # Some models embed more tokens than they can write.
+    if rows and highest >= rows and highest >= len(model.get_input_embeddings().weight):
         raise CheckpointError(
             f"the tokenizer gives token {highest}, but the model has only {rows}; use the model's "
             "own tokenizer"

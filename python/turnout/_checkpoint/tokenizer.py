@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.utils.hub import CHAT_TEMPLATE_FILE, LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE
 
 from turnout._checkpoint import CheckpointError, reason
 from turnout._checkpoint.files import read_json
@@ -20,8 +21,16 @@ _VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.model
 _EDITED_JSON = ("config.json", "tokenizer_config.json", "special_tokens_map.json")
 
 
+class NeedsOwnCode(CheckpointError):
+    """Nothing is damaged, but only code that comes with the checkpoint reads its vocabulary."""
+
+
+def _vocabularies(folder: Path) -> list[str]:
+    return [path.name for pattern in _VOCABULARIES for path in folder.glob(pattern)]
+
+
 def has_tokenizer(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
+    return bool(_vocabularies(folder))
 
 
 def _mirror(folder: Path, mirror: Path) -> None:
@@ -30,7 +39,7 @@ def _mirror(folder: Path, mirror: Path) -> None:
         copy = mirror / path.name
         if path.name in _EDITED_JSON:
             copy.write_text(json.dumps(read_json(path)))
-        elif path.name == transformers.utils.CHAT_TEMPLATE_FILE:
+        elif path.name == CHAT_TEMPLATE_FILE:
             try:
                 copy.write_text(path.read_text(encoding="utf-8-sig"), encoding="utf-8")
             except UnicodeDecodeError as error:
@@ -66,12 +75,18 @@ def load_tokenizer(folder: Path, config: Any = None) -> Any:
                     mirror, config=config, trust_remote_code=False
                 )
         except Exception as error:  # The tokenizers library raises plain Exceptions.
+            if "trust_remote_code" in str(error):
+                raise NeedsOwnCode(
+                    f"{folder}: the tokenizer reads {_vocabularies(folder)[0]} with code of its "
+                    "own, which Turnout never runs; load it yourself with AutoTokenizer, and the "
+                    "model with turnout.from_pretrained"
+                ) from error
             raise CheckpointError(
                 f"{folder}: the tokenizer cannot be loaded: "
                 + reason(error).replace(mirror, str(folder))
             ) from error
     # Multimodal models may have their template only where the processor reads it.
-    processors = folder / transformers.utils.LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE
+    processors = folder / LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE
     if not tokenizer.chat_template and processors.is_file():
         tokenizer.chat_template = read_json(processors).get("chat_template")
     return tokenizer

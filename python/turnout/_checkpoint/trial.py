@@ -18,7 +18,7 @@ from turnout._checkpoint import CheckpointError, reason
 from turnout._checkpoint.checkpoint import Checkpoint
 from turnout._checkpoint.load import Loader, fill, open_checkpoint
 from turnout._checkpoint.streaming import answer, encode_prompt
-from turnout._checkpoint.tokenizer import has_tokenizer, load_tokenizer
+from turnout._checkpoint.tokenizer import NeedsOwnCode, has_tokenizer, load_tokenizer
 from turnout.integrations._modules import RoutedExperts
 from turnout.integrations._projection import PackedLinear
 from turnout.integrations._sites import Site
@@ -48,7 +48,8 @@ def _prompt(checkpoint: Checkpoint, note: Callable[[str], None]) -> tuple[Any, T
             tokenizer = load_tokenizer(checkpoint.folder, checkpoint.model.config)
             return tokenizer, encode_prompt(tokenizer, _PROMPT, raw=False)
         except CheckpointError as error:
-            if (checkpoint.folder / "tokenizer.json").exists():
+            is_standard = (checkpoint.folder / "tokenizer.json").exists()
+            if is_standard and not isinstance(error, NeedsOwnCode):
                 raise
             # Other vocabularies may need a package or code that the model does not.
             note(f"The tokenizer was not checked: {error}")

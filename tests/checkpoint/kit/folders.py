@@ -35,6 +35,11 @@ def write(folder, config, tensors, shards=1):
     return folder
 
 
+def edit(file, **fields):
+    """Sets fields in a JSON file."""
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+
+
 def quantized(source, quantization, encode):
     """A config, its tensors, and the tensors of the float model that it should equal.
 
