@@ -138,7 +138,7 @@ def test_no_option_gets_stock_past_the_refusal(source, tmp_path, command):
     assert command("quantize", source("granitemoe"), tmp_path)[0] == 0
     dequantize = transformers.CompressedTensorsConfig(dequantize=True)
     for options in ({"ignore_mismatched_sizes": True}, {"quantization_config": dequantize}):
-        with pytest.raises(ValueError, match="no rule for quantized experts of granitemoe"):
+        with pytest.raises(ValueError, match="no rule for such experts in granitemoe"):
             stock(tmp_path, "granitemoe", **options)
 
 

@@ -17,8 +17,12 @@ from turnout._quantized import QuantizedWeight
 from turnout.integrations._projection import Projection
 from turnout.integrations._sites import Expert, Site
 
-# The only experts for which transformers and vLLM read the `mxfp4` method.
-_MXFP4_EXPERTS = "GptOssExperts"
+_ONLY_MXFP4 = "vLLM and transformers read gpt-oss only from --format mxfp4"
+
+
+def _is_gpt_oss(source: Checkpoint) -> bool:
+    """Both read the `mxfp4` method for this class alone."""
+    return all(site.kind == "GptOssExperts" for site in source.sites)
 
 
 def _weight(projection: Projection) -> QuantizedWeight:
@@ -63,7 +67,7 @@ class Layout:
         """Why transformers cannot read the output, if it cannot."""
         places, scheme, model = self.places(), self.scheme, self.source.model
         if Place.NOWHERE in places:
-            return f"it has no rule for quantized experts of {model.config.model_type}"
+            return f"it has no rule for such experts in {model.config.model_type}"
         if scheme.format in ("int4", "mxfp4") and needs_plain_weights(model, self.source.sites[0]):
             return f"its {model.config.model_type} does not take experts in 4 bits"
         widths, is_block = _widths(self.source), scheme.format == "fp8_block"
@@ -77,6 +81,16 @@ class Layout:
         if not scheme.symmetric:
             return "it does not decode experts with zero points"
         return None
+
+    def readers(self) -> str:
+        """For the user."""
+        engines = f"an engine such as vLLM if it reads this family in {self.name}"
+        if not (obstacle := self.obstacle()):
+            return f"Load it with turnout.from_pretrained, stock transformers, or {engines}."
+        refusal = f"Stock transformers will refuse it, as {obstacle}"
+        if _is_gpt_oss(self.source):
+            return f"Load it with turnout.from_pretrained. {refusal}: {_ONLY_MXFP4}."
+        return f"Load it with turnout.from_pretrained, or {engines}. {refusal}."
 
     def _encode(self, weight: QuantizedWeight) -> dict[str, Tensor]:
         return encode(weight)
@@ -124,6 +138,14 @@ class Layout:
                 "turnout.from_pretrained"
             )
             config["quantization_config"] = {"config_groups": {message: None}}
+        if _is_gpt_oss(self.source):
+            # vLLM would skip these experts in silence. It refuses a layer whose projections are in
+            # groups that differ, even if only in a note.
+            group = config["config_groups"]["group_0"]
+            config["config_groups"]["group_1"] = group | {
+                "targets": [r"re:.*\.experts\.\d+\.gate_proj$"],
+                "weights": group["weights"] | {"observer_kwargs": {"note": _ONLY_MXFP4}},
+            }
         return config
 
 
@@ -193,7 +215,7 @@ def choose_layout(source: Checkpoint, scheme: Scheme) -> Layout:
     """compressed-tensors, unless transformers reads only another."""
     arguments = source, scheme, Stock(source.model, source.sites)
     layout = Layout(*arguments)
-    if scheme.format == "mxfp4" and all(site.kind == _MXFP4_EXPERTS for site in source.sites):
+    if scheme.format == "mxfp4" and _is_gpt_oss(source):
         return Mxfp4Layout(*arguments)
     # transformers 5.17 takes the size of the fp8 method's blocks from the ratio of two shapes.
     has_blocks = scheme.format == "fp8_block" and not any(w % BLOCK for w in _widths(source))

@@ -201,18 +201,6 @@ def _keep_private(
     return closed
 
 
-def _readers(layout: Layout) -> str:
-    if obstacle := layout.obstacle():
-        return (
-            "Load it with turnout.from_pretrained, or an engine such as vLLM if it reads this "
-            f"family in {layout.name}. Stock transformers will refuse it, as {obstacle}."
-        )
-    return (
-        "Load it with turnout.from_pretrained, stock transformers, or an engine such as vLLM if it "
-        f"reads this family in {layout.name}."
-    )
-
-
 def write_quantized(name: str, out: Path, recipe: Recipe, overwrite: bool, report: Report) -> int:
     """Returns the bytes of the tensors written."""
     target, local = Target(out, overwrite), Path(name).expanduser()
@@ -240,5 +228,5 @@ def write_quantized(name: str, out: Path, recipe: Recipe, overwrite: bool, repor
             report.line(f"Copied {', '.join(companions)}")
         if _keep_private(folder, source, companions, target, is_local):
             report.line(f"Not everyone may read all of {name}, so the same holds for {out}.")
-        report.line(_readers(layout))
+        report.line(layout.readers())
     return size
