@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from support.ranks import Ranks
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "checkpoint"))
+sys.path[:0] = str(Path(__file__).parent), str(Path(__file__).parents[1] / "checkpoint")
+pytest.register_assert_rewrite("serving")
 
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",

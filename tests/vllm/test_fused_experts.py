@@ -89,3 +89,20 @@ def with_vllms_types(rank, size):
 
 def test_vllms_signature_and_quant_configs(ranks):
     ranks.run(1, with_vllms_types)
+
+
+@each_format([FLOAT, INT4_ZEROS])
+def test_a_change_of_the_weights_counts_at_the_next_call(format):
+    """vLLM's loaders write through `.data`, which leaves a tensor's version as it was."""
+    layer, other = (random_layer(format, shape=SHAPE) for _ in range(2))
+    (x, ids, weights), w1, w2 = layer.inputs(9), gate_then_up(layer), layer.parts["down"]
+    before = fused_experts(x, w1, w2, weights, ids)
+    for old, new in ((w1, gate_then_up(other)), (w2, other.parts["down"])):
+        pairs = [(old, new)]
+        if format is not FLOAT:
+            pairs = zip(old._tensors().values(), new._tensors().values(), strict=True)
+        for target, source in pairs:
+            target.data.copy_(source)
+    after = fused_experts(x, w1, w2, weights, ids)
+    assert not torch.equal(after, before)
+    other.check(after, x, ids, weights)

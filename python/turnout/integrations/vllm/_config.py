@@ -1,107 +1,122 @@
-"""Claims a checkpoint for `--quantization turnout`, and chooses each layer's method."""
+"""The config of a model whose routed experts are Turnout's, and the hooks that act on it.
+
+Importing this installs the hooks. A process does so only when it is given the flag or unpickles
+such a config, as every worker does. The hooks pass any other model on to vLLM.
+"""
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.weight_utils import get_quant_config
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+from vllm.transformers_utils.repo_utils import (
+    file_or_path_exists,
+    get_hf_file_bytes,
+    try_get_local_file,
+)
 
-NAME = "turnout"
-_TYPES = {
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "I8": torch.int8,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "U8": torch.uint8,
-}
+from turnout._checkpoint import CheckpointError, methods
+from turnout._checkpoint.files import read_json
+from turnout.integrations.vllm import _loading, _refusals
+from turnout.integrations.vllm._inbox import Mxfp4, Source
+
+_UNQUANTIZED_TYPES = ("BF16", "F16", "F32", "F64", "I64", "BOOL")
 
 
-class TurnoutConfig(QuantizationConfig):
-    """vLLM imports this in every process, so the rest is imported only once it is asked for."""
+class TurnoutModelConfig(ModelConfig):
+    """Its fields have the values that they would have without the flag."""
 
-    def __init__(self, fields: dict[str, Any] | None = None) -> None:
-        super().__init__()
-        self._fields = fields
-        self._plain: set[str] = set()  # The projections that the files have in floating point.
+    def __post_init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__post_init__(*args, **kwargs)
+        folder = self._folder()
+        self.turnout_source = source = self._source(folder)
+        if source.method_name and self.model_arch_config.quantization_config is None:
+            self._adopt_separate_file(folder, source.method_name)
+        if source.method_name in ("gptq", "compressed-tensors"):
+            self._check_dense_layers()
 
-    def get_name(self) -> Any:
-        return NAME
+    def compile_factors(self) -> dict[str, Any]:
+        """A graph that was compiled around vLLM's experts may assume their padding."""
+        return {**super().compile_factors(), "experts": "turnout"}
 
-    def get_supported_act_dtypes(self) -> list[torch.dtype]:
-        return [torch.bfloat16, torch.float16]
+    def _folder(self) -> Path:
+        """Where the reader finds a separate quantization config. A Hub model's is fetched."""
+        for name in () if Path(self.model).is_dir() else methods.CONFIG_FILES:
+            if file_or_path_exists(self.model, name, self.revision):
+                get_hf_file_bytes(name, self.model, self.revision)
+                if isinstance(path := try_get_local_file(self.model, name, self.revision), Path):
+                    return path.parent
+        return Path(self.model)
 
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 90
+    def _source(self, folder: Path) -> Source:
+        fields = dict(self.model_arch_config.quantization_config or {})
+        name = fields.get("quant_method", "")
+        # vLLM gives some methods names of its own, which the reader does not know.
+        if self.quantization == "deepseek_v4_fp8":
+            if getattr(self.hf_config, "expert_dtype", "fp4") != "fp4":
+                fields["quant_method"] = "fp8"
+            elif str(fields.get("moe_quant_algo")).upper() == "NVFP4":
+                fields = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+            else:
+                return Source(folder, "mxfp4", Mxfp4())
+        elif name in ("mxfp4", "gpt_oss_mxfp4") or fields.get("store_dtype") == "mxfp4":
+            return Source(folder, "mxfp4", Mxfp4())
+        elif name.startswith("modelopt"):
+            fields |= fields.get("quantization", {}) | {"quant_method": "modelopt"}
+        return Source(folder, *methods.find_method(folder, fields))
 
-    @staticmethod
-    def get_config_filenames() -> list[str]:
-        return []
+    def _adopt_separate_file(self, folder: Path, method_name: str) -> None:
+        """vLLM reads such a file only if `--quantization` names its method, as now it cannot."""
+        name = next(name for name in methods.CONFIG_FILES if (folder / name).exists())
+        fields = read_json(folder / name) | {"quant_method": method_name}
+        self.hf_config.quantization_config = fields
+        self.model_arch_config = self.get_model_arch_config()
+        self._verify_quantization()
 
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> TurnoutConfig:
-        if config.get("quant_method") == "gpt_oss_mxfp4":  # vLLM's own renaming.
-            config = config | {"quant_method": "mxfp4"}
-        elif str(config.get("quant_method")).startswith("modelopt"):
-            config = config | config.get("quantization", {}) | {"quant_method": "modelopt"}
-        return cls(config)
+    def _check_dense_layers(self) -> None:
+        """vLLM has no act-order or GPTQ zero points, and needs none if only experts have them."""
+        table = get_safetensors_params_metadata(self.model, revision=self.revision)
+        table.pop("__metadata__", None)
+        others = [name for name in table if not _loading.EXPERT.search(name)]
+        quantized = [name for name in others if table[name]["dtype"] not in _UNQUANTIZED_TYPES]
+        self.turnout_source.only_experts = bool(table) and not quantized
+        try:
+            get_quant_config(self, LoadConfig())
+        except ValueError as error:
+            quantized += [name for name in others if name.endswith(("k_scale", "v_scale"))]
+            if quantized or not table:
+                raise CheckpointError(
+                    f"{self.model}: {quantized[0] if quantized else 'each dense layer'} is left to "
+                    f"vLLM, which refuses the format ({error}); use another checkpoint, or load "
+                    "this one with turnout.from_pretrained"
+                ) from error
+            self.quantization = None
 
-    @classmethod
-    def override_quantization_method(
-        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
-    ) -> Any:
-        return NAME if user_quant == NAME else None
 
-    @staticmethod
-    def get_checkpoint_weight_mapper() -> Any:
-        """vLLM's would drop `g_idx`, which act-order needs."""
-        from vllm.model_executor.models.utils import WeightsMapper
+_initialize, _load_model = VllmConfig.__post_init__, BaseModelLoader.load_model
 
-        return WeightsMapper()
 
-    def maybe_update_config(
-        self, model_name: str, hf_config: Any = None, revision: str | None = None
-    ) -> None:
-        """Goes by the files' tensors, since a config's list of skipped layers can be wrong."""
-        from vllm.transformers_utils.config import get_safetensors_params_metadata
+@functools.wraps(_initialize)
+def _check_and_initialize(config: Any) -> None:
+    if isinstance(config.model_config, TurnoutModelConfig):
+        _refusals.check(config, config.model_config)
+    _initialize(config)
 
-        from turnout._checkpoint import methods
-        from turnout.integrations.vllm._inbox import Source
 
-        self.source = Source(Path(model_name), *methods.find_method(Path(model_name), self._fields))
-        table = get_safetensors_params_metadata(model_name, revision=revision)
-        parts = {name: name.rpartition(".")[::2] for name in table}
-        quantized = {stem for stem, suffix in parts.values() if suffix in methods._SIGNS}
-        self._plain = {stem for stem, suffix in parts.values() if suffix == "weight"} - quantized
-        self.source.types = {
-            suffix: _TYPES[table[name]["dtype"]]
-            for name, (stem, suffix) in parts.items()
-            if stem in quantized and table[name]["dtype"] in _TYPES
-        }
+@functools.wraps(_load_model)
+def _load(loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+    """A draft model comes through here too, with a `model_config` of its own."""
+    load = functools.partial(_load_model, loader, vllm_config, model_config, prefix)
+    if not isinstance(model_config, TurnoutModelConfig):
+        return load()
+    _refusals.check(vllm_config, model_config)
+    _refusals.check_device(loader.load_config.device or vllm_config.device_config.device)
+    return _loading.load_with_turnout(load, loader, model_config.turnout_source)
 
-    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
-        names = hf_to_vllm_mapper.apply_list([f"{stem}.weight" for stem in self._plain])
-        self._plain |= {name.removesuffix(".weight") for name in names}
 
-    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
-        from vllm.model_executor.layers.fused_moe import RoutedExperts
-        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-
-        from turnout.integrations.vllm._linear import TurnoutLinearMethod
-        from turnout.integrations.vllm._moe import TurnoutMoEMethod
-
-        if isinstance(layer, RoutedExperts):
-            return TurnoutMoEMethod(layer.moe_config, self.source)
-        if not isinstance(layer, LinearBase):
-            return None
-        parent, dot, leaf = prefix.rpartition(".")
-        stems = [parent + dot + name for name in self.packed_modules_mapping.get(leaf, [leaf])]
-        if self.source.method is None or prefix in self._plain or self._plain.issuperset(stems):
-            return UnquantizedLinearMethod()
-        return TurnoutLinearMethod(self.source, stems)
+VllmConfig.__post_init__, BaseModelLoader.load_model = _check_and_initialize, _load

@@ -1,4 +1,4 @@
-"""Takes a layer's tensors from vLLM's loader, and decodes them with Turnout's own readers.
+"""Takes experts' tensors from vLLM's loader, and decodes them with Turnout's own readers.
 
 vLLM would cut each tensor into equal parts as it arrives, which can fall inside a group or a word.
 So parameters here hold nothing: their loaders keep the whole tensors, which vLLM has only mapped
@@ -7,19 +7,18 @@ from the file, and the cut is made after decoding.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from turnout._checkpoint import methods
+from turnout._checkpoint.compute import with_compute
 from turnout._checkpoint.files import Tensors
-from turnout._checkpoint.load import with_compute
 from turnout._checkpoint.stored import Stored
-from turnout._parallel.split import take_outputs
 from turnout.integrations._projection import Projection
 
 # Every suffix that a projection's tensors have in some format, but for its bias.
@@ -50,23 +49,22 @@ class _HeldTensors(Tensors):
         self.table, self.unread, self._files = model, set(tensors), dict.fromkeys(tensors, held)
 
 
+class Mxfp4:
+    """Experts in MXFP4, one matrix each, beside dense layers in some other format."""
+
+    def read(self, stored: Stored) -> Projection:
+        codes = "weight_packed" if stored.has("weight_packed") else "weight"
+        return Projection(stored.fp4(codes, "weight_scale"))
+
+
 @dataclass
 class Source:
     """What the plugin knows of the checkpoint before any weight arrives."""
 
-    model: Path = field(default_factory=Path)
-    method_name: str | None = None
-    method: methods.Method | None = None
-    types: dict[str, torch.dtype] = field(default_factory=dict)  # By suffix.
-
-    def add_parameter(
-        self, layer: nn.Module, name: str, suffix: str, loader: Callable[..., Any]
-    ) -> None:
-        # With another type than the file's, vLLM would warn about every tensor.
-        empty = torch.empty(0, dtype=self.types.get(suffix))
-        parameter = nn.Parameter(empty, requires_grad=False)
-        vars(parameter)["weight_loader"] = loader
-        layer.register_parameter(name, parameter)
+    model: Path
+    method_name: str | None
+    method: methods.Method | None
+    only_experts: bool = False  # The files are known to quantize nothing else.
 
     def decode(
         self,
@@ -85,9 +83,3 @@ class Source:
         for name in sorted(held.unread):
             held.fail(name, "has no place in the format that the config describes; correct it")
         return with_compute(stem, projection, "auto", device, dtype)
-
-
-def keep_outputs(projection: Projection, part: range | Tensor) -> None:
-    projection.weight = take_outputs(projection.weight, part)
-    if projection.bias is not None:
-        projection.bias = projection.bias[torch.as_tensor(part)]

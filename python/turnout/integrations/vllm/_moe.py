@@ -7,19 +7,19 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from turnout._checkpoint import CheckpointError
 from turnout._experts import Experts
-from turnout._parallel.split import output_step, split_down
+from turnout._parallel.split import output_step, split_down, take_outputs
 from turnout._quantized import QuantizedWeight
 from turnout.integrations._packing import pack_experts
 from turnout.integrations._projection import Projection
 from turnout.integrations._sites import Expert, Site
-from turnout.integrations.vllm import _activations
+from turnout.integrations.vllm import _activations, _refusals
 from turnout.integrations.vllm._function import split_roles
-from turnout.integrations.vllm._inbox import SUFFIXES, Source, keep_outputs
+from turnout.integrations.vllm._inbox import SUFFIXES, Source
 
 
 class _LayerSite(Site):
@@ -48,7 +48,10 @@ def _keep_share(expert: Expert, rank: int, size: int) -> None:
     if rank:
         down.bias = None
     for role in expert.keys() - {"down"}:
-        keep_outputs(expert[role], rows)
+        projection = expert[role]
+        projection.weight = take_outputs(projection.weight, rows)
+        if projection.bias is not None:
+            projection.bias = projection.bias[torch.as_tensor(rows)]
 
 
 class TurnoutMoEMethod(FusedMoEMethodBase):
@@ -74,7 +77,9 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
             for name in (f"w13_{suffix}", f"w2_{suffix}"):
                 loader: Any = functools.partial(self._receive, layer, name)
                 loader.supports_moe_loading = True
-                self._source.add_parameter(layer, name, suffix, loader)
+                parameter = nn.Parameter(torch.empty(0), requires_grad=False)
+                vars(parameter)["weight_loader"] = loader
+                layer.register_parameter(name, parameter)
 
     def _receive(
         self,
@@ -87,6 +92,8 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
         expert_id: int | None = None,
         return_success: bool = False,
     ) -> bool:
+        if hasattr(layer, "turnout"):
+            _refusals.refuse_reload()
         if shard_id is None and expert_id is None and self._source.method_name == "mxfp4":
             self._stacks[name] = loaded_weight.cpu()
             return True
@@ -96,9 +103,12 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
                 "does not read; serve this checkpoint without --quantization turnout"
             )
         suffix, is_stack = name.partition("_")[2], loaded_weight.dim() == 3
-        for id, tensor in enumerate(loaded_weight) if is_stack else [(expert_id, loaded_weight)]:
-            local = layer._map_global_expert_id_to_local_expert_id(id)
-            if local >= 0:
+        local_id = layer._map_global_expert_id_to_local_expert_id
+        ids = list(range(layer.global_num_experts)) if is_stack else [expert_id]
+        if is_stack and len(loaded_weight) < len(ids):  # Llama 4 has picked this rank's already.
+            ids = [id for id in ids if local_id(id) >= 0]
+        for id, tensor in zip(ids, loaded_weight if is_stack else [loaded_weight], strict=True):
+            if (local := local_id(id)) >= 0:
                 self._tensors[local, shard_id][suffix] = tensor.cpu()
                 self._global_ids[local] = id
         return is_stack or local >= 0
@@ -136,6 +146,7 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
         device = layer.w13_weight.device
         read = functools.partial(self._expert, layer, device)
         layer.turnout = pack_experts(self._site, read, range(self._site.count), device)
+        layer.turnout_no_reload = _refusals.NoReload()
         self._stacks.clear()
 
     def apply(
