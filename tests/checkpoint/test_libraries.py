@@ -88,6 +88,7 @@ def test_compressed_tensors(saved, tmp_path, preset):
 def test_ours_read_back_in_compressed_tensors(saved, tmp_path, command, options):
     library = pytest.importorskip("compressed_tensors.quantization")
     from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.utils.match import match_name
 
     out = tmp_path / "out"
     assert command("quantize", saved(), out, "--format", *options.split())[0] == 0
@@ -107,7 +108,9 @@ def test_ours_read_back_in_compressed_tensors(saved, tmp_path, command, options)
         assert weight.float().equal(values)
         assert (values - floats[name]).norm() < 0.13 * floats[name].norm()
     matrices = {name for name, t in floats.items() if t.dim() == 2 and "embed" not in name}
-    assert {f"{stem}.weight" for stem in parsed.ignore} == matrices - found.keys()
+    *stems, pattern = parsed.ignore
+    matched = {name for name in matrices if match_name(name.removesuffix(".weight"), pattern)}
+    assert {f"{stem}.weight" for stem in stems} == matched == matrices - found.keys()
     assert_same_logits(model, stock(folders.write(tmp_path / "plain", config, floats | found)))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from transformers import tokenization_utils_base as tokenization
 from transformers import utils
 from transformers.dynamic_module_utils import get_relative_imports
+from transformers.utils import hub
 
 from turnout._checkpoint.files import read_json
 
@@ -44,9 +45,9 @@ _PATTERNS = (
     *(name + suffix for name in _TERMS for suffix in ("", ".txt", ".md")),
     utils.GENERATION_CONFIG_NAME,
     utils.AUDIO_TOKENIZER_NAME,
-    utils.CHAT_TEMPLATE_FILE,
-    utils.LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE,
-    f"{utils.CHAT_TEMPLATE_DIR}/*.jinja",
+    hub.CHAT_TEMPLATE_FILE,
+    hub.LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE,
+    f"{hub.CHAT_TEMPLATE_DIR}/*.jinja",
     _GENERATE,
     "custom_generate/requirements.txt",
     # How sentence-transformers and vLLM pool an embedding model's output.
