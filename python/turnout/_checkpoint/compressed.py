@@ -104,6 +104,8 @@ class _Group:
         is_float = self.inputs.choose("type", ("int", "float"), "int") == "float"
         projection.compute = "fp8" if is_float else "int8"
         if self.inputs.fields.get("dynamic"):
+            if not is_float and self.inputs.fields.get("strategy") == "group":
+                projection.compute = "int8_group"
             return
         scale = stored.positive("input_scale")
         if self.inputs.get("symmetric", bool, True):

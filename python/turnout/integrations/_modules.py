@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from turnout._routing import plan
 from turnout._state import InferenceModule
 from turnout.integrations._projection import PackedProjection
 from turnout.integrations._saving import Replacement
+from turnout.integrations._staged import run_staged
 
 
 class StagedExperts(InferenceModule):
@@ -33,21 +33,13 @@ class StagedExperts(InferenceModule):
         self.weights_on_input = weights_on_input
         self.num_experts = self.up.packed().shape[0]
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        routes = plan(ids, self.num_experts)
-        # Rows past the last expert's are never multiplied, so any valid index serves for them.
-        groups = routes.offsets, routes.packed_expert.clamp(0, self.num_experts - 1)
-        rows = x[routes.packed_token.clamp(min=0)]
-        if self.weights_on_input:
-            rows = (rows * weights.flatten()[routes.packed_slot.clamp(min=0), None]).to(x.dtype)
-        gate = None if self.gate is None else self.gate.grouped(rows, *groups)
-        rows = self.down.grouped(self.activate(gate, self.up.grouped(rows, *groups)), *groups)
+    def _grouped(self, rows: Tensor, offsets: Tensor, experts: Tensor) -> Tensor:
+        gate = None if self.gate is None else self.gate.grouped(rows, offsets, experts)
+        inner = self.activate(gate, self.up.grouped(rows, offsets, experts))
+        return self.down.grouped(inner, offsets, experts)
 
-        inverse = routes.inverse.view(ids.shape)
-        results = rows[inverse.clamp(min=0)].float()  # [token, slot, hidden]
-        if not self.weights_on_input:
-            results = results * weights[..., None]
-        return results.masked_fill(inverse[..., None] < 0, 0).sum(1).to(x.dtype)
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return run_staged(self._grouped, self.num_experts, x, ids, weights, self.weights_on_input)
 
 
 class RoutedExperts(Replacement):
