@@ -2,15 +2,15 @@
 // stream.
 #include "core/backend.h"
 
+#include "cuda/common/runtime.h"
 #include "cuda/layer.h"
-#include "cuda/layout.h"
 #include "cuda/linear.h"
-#include "cuda/plan.h"
-#include "cuda/prepack.h"
-#include "cuda/quantize_weight.h"
-#include "cuda/route.h"
-#include "cuda/runtime.h"
-#include "cuda/strided.h"
+#include "cuda/routing/plan.h"
+#include "cuda/routing/route.h"
+#include "cuda/weights/layout.h"
+#include "cuda/weights/prepack.h"
+#include "cuda/weights/quantize_weight.h"
+#include "cuda/weights/strided.h"
 
 namespace turnout {
 namespace {

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "core/tuning.h"
-#include "cuda/combine.h"
+#include "cuda/activations/combine.h"
+#include "cuda/activations/input.h"
 #include "cuda/decode/launch.h"
-#include "cuda/input.h"
-#include "cuda/plan.h"
+#include "cuda/routing/plan.h"
 
 namespace turnout::cuda {
 namespace {

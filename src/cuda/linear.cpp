@@ -1,8 +1,8 @@
 #include "cuda/linear.h"
 
 #include "core/tuning.h"
-#include "cuda/groups.h"
-#include "cuda/input.h"
+#include "cuda/activations/input.h"
+#include "cuda/routing/groups.h"
 
 namespace turnout::cuda {
 namespace {

@@ -32,7 +32,7 @@ add_dependencies(turnout_emulated turnout_machine)
 function(turnout_add_emulated_program name folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cu ${folder}/*.cpp)
   add_executable(${name})
-  turnout_add_emulated_sources(${name} ${sources} ${PROJECT_SOURCE_DIR}/src/cuda/runtime.cpp)
+  turnout_add_emulated_sources(${name} ${sources} ${PROJECT_SOURCE_DIR}/src/cuda/common/runtime.cpp)
   target_link_libraries(${name} PRIVATE turnout_machine ${CMAKE_DL_LIBS})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endfunction()
@@ -47,6 +47,6 @@ if(TURNOUT_NVCC)
   add_custom_target(turnout_gpu_probe VERBATIM
     COMMAND ${TURNOUT_NVCC} -std=c++20 -O2 -fmad=false -gencode=arch=compute_90a,code=sm_90a
       -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
-      ${probe_sources} ${PROJECT_SOURCE_DIR}/src/cuda/runtime.cpp
+      ${probe_sources} ${PROJECT_SOURCE_DIR}/src/cuda/common/runtime.cpp
       -o ${PROJECT_BINARY_DIR}/turnout_probe_on_gpu)
 endif()

@@ -1,8 +1,8 @@
 // A ring of stages in shared memory, which one warpgroup fills while others use it.
 #pragma once
 
+#include "turnout/tile/detail/pipeline_state.h"
 #include "turnout/tile/detail/window.h"
-#include "turnout/tile/ring.h"
 
 namespace turnout::tile {
 

@@ -5,12 +5,12 @@
 // still on their way through L2.
 #pragma once
 
-#include "cuda/chain.cuh"
+#include "cuda/common/pdl.cuh"
 #include "cuda/decode/combine.cuh"
 #include "cuda/decode/muster.cuh"
 #include "cuda/decode/panel.cuh"
-#include "cuda/plan.cuh"
-#include "cuda/route.cuh"
+#include "cuda/routing/plan.cuh"
+#include "cuda/routing/route.cuh"
 
 namespace turnout::cuda {
 

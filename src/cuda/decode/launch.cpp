@@ -4,10 +4,10 @@
 #include <algorithm>
 
 #include "core/tuning.h"
+#include "cuda/activations/input.h"
+#include "cuda/common/runtime.h"
 #include "cuda/decode/params.h"
-#include "cuda/input.h"
-#include "cuda/runtime.h"
-#include "cuda/strided.h"
+#include "cuda/weights/strided.h"
 
 namespace turnout::cuda {
 namespace {

@@ -4,10 +4,10 @@
 
 #include <type_traits>
 
+#include "cuda/activations/activate.cuh"
 #include "cuda/decode/row.cuh"
 #include "cuda/decode/stream.cuh"
-#include "cuda/gemm/activate.cuh"
-#include "cuda/gemm/warp_steps.cuh"
+#include "cuda/formats/warp_steps.cuh"
 #include "turnout/tile/register_tile.h"
 
 namespace turnout::cuda {

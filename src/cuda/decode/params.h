@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "cuda/gemm/params.h"
-#include "cuda/route.h"
+#include "cuda/routing/route.h"
+#include "cuda/sm90/params.h"
 
 namespace turnout::cuda {
 

@@ -6,8 +6,8 @@
 // part.
 #pragma once
 
+#include "cuda/activations/quantize_piece.cuh"
 #include "cuda/decode/agenda.cuh"
-#include "cuda/quantize_piece.cuh"
 #include "turnout/tile/ptx/copy.h"
 #include "turnout/tile/ptx/flags.h"
 #include "turnout/tile/shared_tile.h"

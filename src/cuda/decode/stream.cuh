@@ -7,7 +7,7 @@
 #pragma once
 
 #include "cuda/decode/agenda.cuh"
-#include "cuda/strided.cuh"
+#include "cuda/weights/strided.cuh"
 #include "turnout/tile/ptx/copy.h"
 
 namespace turnout::cuda {

@@ -1,8 +1,8 @@
 // A thread's reads from one block in shared memory, for the policies that unpack in registers.
 #pragma once
 
-#include "cuda/gemm/params.h"
-#include "cuda/gemm/policy.h"
+#include "cuda/formats/policy.h"
+#include "cuda/sm90/params.h"
 #include "turnout/tile/ptx/arithmetic.h"
 #include "turnout/tile/ptx/shared.h"
 #include "turnout/tile/register_tile.h"

@@ -1,7 +1,7 @@
 // A small pipelined product, with a switch for each way to get its synchronization wrong.
 #include <vector>
 
-#include "cuda/runtime.h"
+#include "cuda/common/runtime.h"
 #include "mistakes.h"
 #include "turnout/tile/ptx/barrier.h"
 #include "turnout/tile/ptx/copy.h"

@@ -1,5 +1,5 @@
 // Kernels of a few lines, each of which breaks one of the hardware's rules.
-#include "cuda/runtime.h"
+#include "cuda/common/runtime.h"
 #include "machine/controls.h"
 #include "mistakes.h"
 #include "turnout/tile/ptx/barrier.h"

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "cuda/runtime.h"
+#include "cuda/common/runtime.h"
 #include "turnout/tile/types.h"
 
 namespace turnout::probe {

@@ -1,7 +1,7 @@
 // Probes ptx/wgmma.h and the descriptors of shared_tile.h: every type, source of `a` and width.
 #include <utility>
 
-#include "cuda/panel_tile.h"
+#include "cuda/weights/panel_tile.h"
 #include "number_format.h"
 #include "probe.h"
 #include "turnout/tile/ptx/barrier.h"

@@ -1,0 +1,51 @@
+// The plan on the GPU, with what may ride in its first launch: routing, and converting the input.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "cuda/activations/convert_rows.h"
+#include "cuda/common/matrix.h"
+#include "cuda/routing/route.h"
+#include "cuda/routing/row_tiles.h"
+
+namespace turnout::cuda {
+
+/// As in turnout::Plan. All but `packed_token`, `inverse` and `packed_rows` may be null.
+struct PlanArrays {
+  int32_t* counts = nullptr;
+  int32_t* offsets = nullptr;
+  int32_t* packed_token = nullptr;
+  int32_t* packed_expert = nullptr;
+  int32_t* packed_slot = nullptr;
+  int32_t* inverse = nullptr;
+  float* packed_weight = nullptr;
+  int32_t* packed_rows = nullptr;  ///< One number: the routes that were not skipped.
+  TileTable table = {};
+};
+
+struct PlanJob {
+  /// With `route.logits`, these are int32 and float32 scratch, which routing fills.
+  Matrix ids = {};
+  Matrix weights = {};
+  RouteParams route = {};
+  Matrix expert_map = {};
+  int64_t expert_map_size = 0;
+  int32_t tokens = 0;
+  int32_t top_k = 0;
+  int32_t experts = 0;
+  int32_t* chunk_counts = nullptr;  ///< Scratch of `chunk_count_entries`.
+  PlanArrays out = {};
+  ConvertParams convert = {};
+};
+
+int64_t chunk_count_entries(int64_t routes, int64_t experts);
+
+void plan(const PlanJob& job, cudaStream_t stream);
+
+/// As `plan`, for a job that wants every array but `counts`, `offsets` and `packed_slot`, and reads
+/// no row past `packed_rows`.
+void plan_layer(PlanJob job, cudaStream_t stream);
+
+}  // namespace turnout::cuda

@@ -1,0 +1,55 @@
+#include "cuda/common/pdl.cuh"
+#include "cuda/common/runtime.h"
+#include "cuda/routing/route.cuh"
+#include "turnout/tile/ptx/shared.h"
+
+namespace turnout::cuda {
+namespace {
+
+constexpr int warps = 4;
+
+struct Params {
+  RouteParams route;
+  Matrix ids;
+  Matrix weights;
+  int64_t tokens;
+};
+
+__global__ void __launch_bounds__(warps * 32) route_tokens(const __grid_constant__ Params params) {
+  follow_previous_kernel();
+  const int warp = static_cast<int>(threadIdx.x) / tile::warp_threads;
+  const int64_t token = int64_t{blockIdx.x} * warps + warp;
+  if (token >= params.tokens) return;
+  const int first_key = warp * params.route.key_count();
+  Router(params.route, reinterpret_cast<uint32_t*>(ptx::shared_memory()) + first_key, token)
+      .run(params.ids, params.weights, token);
+}
+
+}  // namespace
+
+RouteParams route_params(const TensorView& logits, const RouteOptions& options) {
+  return {.logits = matrix_of(logits),
+          .bias = matrix_of(options.bias),
+          .experts = static_cast<int32_t>(logits.shape[1]),
+          .top_k = options.top_k,
+          .groups = options.num_groups,
+          .top_groups = options.top_groups,
+          .scoring = options.scoring,
+          .renormalize = options.renormalize,
+          .best_two = options.group_score == GroupScore::best_two,
+          .scale = options.scale};
+}
+
+void route(const TensorView& ids, const TensorView& weights, const TensorView& logits,
+           const RouteOptions& options, cudaStream_t stream) {
+  const Params params = {route_params(logits, options), matrix_of(ids), matrix_of(weights),
+                         logits.shape[0]};
+  launch(route_tokens,
+         {.blocks = ceil_div<int64_t>(params.tokens, warps),
+          .threads = warps * tile::warp_threads,
+          .shared_bytes = warps * params.route.key_count() * 4,
+          .chained = true},
+         params, stream);
+}
+
+}  // namespace turnout::cuda

@@ -1,0 +1,107 @@
+// The one GEMM: persistent, warp-specialized, grouped or dense, for every format.
+//
+// It computes the transposed product. Weights take wgmma's 64-row side, the only one that may come
+// from registers, and tokens take the side whose width moves in steps of 8.
+#pragma once
+
+#include "cuda/common/pdl.cuh"
+#include "cuda/sm90/epilogue.cuh"
+#include "cuda/sm90/loaders.cuh"
+#include "cuda/sm90/mainloop.cuh"
+#include "cuda/sm90/schedule.h"
+#include "cuda/sm90/unswapped_epilogue.cuh"
+
+namespace turnout::cuda {
+
+template <class Policy, class Schedule>
+TURNOUT_DEVICE void multiply_tiles(const GemmParams& params, tile::SharedAddress base, int warp) {
+  const int warpgroup = warp / 4;
+  const int thread = static_cast<int>(threadIdx.x % tile::warpgroup_threads);
+  const WeightLayout& layout = params.weights.layout;
+  Stages<Policy, Schedule> stages(params, base);
+  Mainloop<Policy, Schedule> mainloop(params, base, stages, warpgroup, thread);
+  // Left undefined, the columns that a narrow tile skips make the compiler serialize wgmma.
+  typename Mainloop<Policy, Schedule>::Totals totals = {};
+  TileQueue queue(params, base);
+  for (Tile tile; queue.take(tile);) {
+    Epilogue<Policy, Schedule> epilogue(params, base, tile, warpgroup, thread);
+    const int first_panel = (tile.channel_tile * params.warpgroups + warpgroup) * Schedule::panels;
+    if (Schedule::panels > 1 && first_panel >= layout.panels) {
+      mainloop.skip(totals);
+    } else {
+      run_mainloop<Schedule>(mainloop, totals, tile.rows);
+    }
+    epilogue.run(totals);
+    ptx::warp_sync();  // Or ptxas takes the loop for divergent, and drops uniform registers.
+  }
+}
+
+template <class Policy>
+TURNOUT_DEVICE void multiply_unswapped_tiles(const GemmParams& params, tile::SharedAddress base,
+                                             int warp) {
+  const WeightLayout& layout = params.weights.layout;
+  Stages<Policy, Unswapped> stages(params, base);
+  UnswappedMainloop<Policy> mainloop(params, base, stages, warp);
+  TileQueue queue(params, base);
+  for (Tile tile; queue.take(tile);) {
+    const int panels = layout.panels - tile.channel_tile * Unswapped::tile_panels;
+    UnswappedEpilogue<Policy> epilogue(params, base, tile, warp);
+    typename UnswappedMainloop<Policy>::Totals totals = {};
+    if (tile.rows <= warp / 4 * 64) {
+      stages.skip_tile();
+    } else {
+      mainloop.run(totals, tile.first_row, panels);
+    }
+    epilogue.run(totals);
+    ptx::warp_sync();
+  }
+}
+
+template <class Policy, class Schedule>
+__global__ void __launch_bounds__(max_threads<Schedule>, 1)
+    gemm(const __grid_constant__ GemmParams params) {
+  const tile::SharedAddress base = ptx::shared_address(ptx::shared_memory());
+  const tile::Ring ring(base + params.shared.barriers, params.shared.stages);
+  const int thread = static_cast<int>(threadIdx.x);
+  // The shuffle tells the compiler that the warp agrees, so descriptors stay in uniform registers.
+  const int warp = ptx::shuffle(thread / tile::warp_threads, 0);
+  const int loader_warp = warp - params.warpgroups * 4;
+  const bool paired = may_pair<Policy, Schedule> && params.tiles.table.paired;
+  if (thread < params.shared.stages) {
+    ring.initialize(thread, loader_arrivals<Policy, Schedule>(params),
+                    params.warpgroups * (paired ? 8 : 4));
+  }
+  if (warp == 1 && thread % 32 < queued_tiles) {
+    const int token_warps = threads_copy_tokens<Policy>(params) ? Schedule::token_warps : 1;
+    TileQueue(params, base).initialize(thread % 32, params.warpgroups * 4 + token_warps);
+  }
+  if (loader_warp == 1 && params.tokens.gather == nullptr) {
+    ptx::prefetch_tensor_map(&params.token_map);
+  }
+  if (Policy::is_strided && loader_warp == 0) {
+    ptx::prefetch_tensor_map(&params.weight_maps[0]);
+    if (params.weights.groups.has_halves) ptx::prefetch_tensor_map(&params.weight_maps[1]);
+  }
+  paired ? ptx::pair_sync() : ptx::block_sync();
+
+  if (loader_warp < 0) {
+    if constexpr (Schedule::moves_registers) ptx::grow_registers<232>();
+    follow_previous_kernel();
+    if constexpr (tile::same_type<Schedule, Unswapped>) {
+      multiply_unswapped_tiles<Policy>(params, base, warp);
+    } else {
+      multiply_tiles<Policy, Schedule>(params, base, warp);
+    }
+  } else {
+    if constexpr (Schedule::moves_registers) ptx::shrink_registers<40>();
+    if (loader_warp != 0 || !params.weights.load_early) follow_previous_kernel();
+    if (loader_warp == 0) {
+      if (ptx::elect_one()) load_weights<Policy, Schedule>(params, base, ring, paired);
+    } else {
+      load_tokens<Policy, Schedule>(params, base, ring, loader_warp - 1,
+                                    thread % tile::warp_threads);
+    }
+  }
+}
+
+}  // namespace turnout::cuda
