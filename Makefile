@@ -72,7 +72,7 @@ lint: $(INSTALLED) configure-cpu configure-emulated
 	clang-format --dry-run --Werror $(FORMATTED)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
-	$(BIN)/mypy python/turnout benchmarks/*.py examples
+	$(BIN)/mypy python/turnout benchmarks/*.py benchmarks/gpu examples
 	$(BIN)/mypy benchmarks/cpu
 	ls src/api/*.cpp src/core/*.cpp src/cpu/*.cpp src/cpu/isa/portable.cpp src/ffi/*.cpp | \
 		xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/cpu

@@ -21,10 +21,10 @@ import transformers
 from torch import nn
 
 from turnout import _native, _reference
+from turnout._base.devices import default_device
 from turnout._bench import timing
 from turnout._bench.catalog import Shape, find_shape
-from turnout._devices import default_device
-from turnout.integrations._sites import find_sites
+from turnout._model.sites import find_sites
 from turnout.integrations.transformers import replace_experts
 
 # The shape that is timed, and a family that has its layout.

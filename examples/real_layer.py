@@ -23,10 +23,10 @@ import transformers
 from torch import Tensor
 
 import turnout
+from turnout._base.devices import default_device, usable_device
+from turnout._base.saving import save_file
+from turnout._base.terminal import escape, escaping_output
 from turnout._checkpoint.text import read_text
-from turnout._devices import default_device, usable_device
-from turnout._saving import save_file
-from turnout._terminal import escape, escaping_output
 
 BATCH_SIZES = (1, 8, 64, 512)
 SAVED_BYTES = 20_000_000

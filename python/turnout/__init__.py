@@ -1,17 +1,18 @@
 """Turnout: the mixture-of-experts layer on quantized weights, for Hopper GPUs and CPUs."""
 
 from turnout import compat, tile
-from turnout._activation import Activation
+from turnout._base.pickling import install_migration as _install_migration
 from turnout._checkpoint import CheckpointError, from_pretrained
-from turnout._experts import Experts
-from turnout._linear import grouped_linear, int8_linear, linear
-from turnout._moe import MoE
-from turnout._packed import PackedWeight, prepack
+from turnout._layers.activation import Activation
+from turnout._layers.experts import Experts
+from turnout._layers.linear import grouped_linear, int8_linear, linear
+from turnout._layers.moe import MoE
+from turnout._layers.routing import Plan, plan, route
 from turnout._parallel.expert_parallel import ExpertParallel
 from turnout._parallel.split import expert_range, split_experts
-from turnout._quantize import quantize
-from turnout._quantized import QuantizedWeight
-from turnout._routing import Plan, plan, route
+from turnout._weights.packed import PackedWeight, prepack
+from turnout._weights.quantize import quantize
+from turnout._weights.quantized import QuantizedWeight
 from turnout.integrations import _register
 from turnout.tile._headers import include_dir
 
@@ -41,4 +42,9 @@ __all__ = [
     "tile",
 ]
 
+# Files from torch.save then name this module, and not the private ones that define them.
+for _name in set(__all__) - {"compat", "tile"}:
+    globals()[_name].__module__ = __name__
+
+_install_migration()
 _register.register()

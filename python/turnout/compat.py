@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from turnout._arguments import check_input
-from turnout._linear import int8_linear
+from turnout._base.arguments import check_input
+from turnout._layers.linear import int8_linear
 
 __all__ = ["I8CUGEMM", "from_col32", "from_col32_2r_4r4", "to_col32", "to_col32_2r_4r4"]
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import turnout
-from turnout import _calls, _native
+from turnout import _native
+from turnout._dispatch import calls as _calls
 
 LEADING_SHAPES = [(), (5,), (1, 5), (5, 1), (2, 1, 3, 1, 2), (0,), (2, 0)]
 

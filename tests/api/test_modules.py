@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 import turnout
-from turnout import _layout, _reference
+from turnout import _reference
+from turnout._weights import layout as _layout
 
 
 def assert_close(actual, expected):

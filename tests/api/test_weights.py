@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import turnout
-from turnout import QuantizedWeight, _layout
+from turnout import QuantizedWeight
+from turnout._weights import layout as _layout
 
 VARIANTS = {
     "int4": ("int4", {}),

@@ -10,9 +10,9 @@ from kit import folders
 from kit.models import ALL, distances, logits, stock, tiny_model, tiny_tokenizer
 
 import turnout
-from turnout._checkpoint.rounding import round_weight
+from turnout._base.terminal import escape
 from turnout._checkpoint.text import read_text
-from turnout._terminal import escape
+from turnout._tools.rounding import round_weight
 
 TEXT = Path(__file__).parents[2] / "LICENSE"
 SMOOTH = "--format", "int8", "--calibration", TEXT, "--tokens", "256"
@@ -20,7 +20,7 @@ SMOOTH = "--format", "int8", "--calibration", TEXT, "--tokens", "256"
 
 @pytest.mark.parametrize("family", ALL)
 def test_each_family_survives_smoothing_and_sharding(saved, tmp_path, command, monkeypatch, family):
-    monkeypatch.setattr("turnout._checkpoint.smoothing.ALPHAS", (0.5,))
+    monkeypatch.setattr("turnout._tools.smoothing.ALPHAS", (0.5,))
     status, out, err = command(
         "quantize", saved(family), tmp_path / "q", *SMOOTH, "--shard-mb", 0.3
     )

@@ -6,7 +6,7 @@ from kit.models import distances, logits, stock, tiny_model
 
 import turnout
 from turnout._checkpoint.compute import with_compute
-from turnout.integrations._projection import Projection
+from turnout._model.projection import Projection
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ from kit import folders
 from kit.models import ALL, assert_same_logits, distances, logits, stock, tiny_model
 
 import turnout
-from turnout._activation import NAMED
-from turnout._checkpoint.checkpoint import Checkpoint
-from turnout.integrations._modules import StagedExperts
-from turnout.integrations._packing import pack_experts
-from turnout.integrations._sites import find_sites
+from turnout._layers.activation import NAMED
+from turnout._model.checkpoint import Checkpoint
+from turnout._model.modules import StagedExperts
+from turnout._model.packing import pack_experts
+from turnout._model.sites import find_sites
 from turnout.integrations.transformers import replace_experts
 
 

@@ -15,7 +15,8 @@ from kit import folders
 from kit.folders import edit
 from kit.models import tiny_model, tiny_tokenizer
 
-from turnout import CheckpointError, _terminal
+from turnout import CheckpointError
+from turnout._base import terminal as _terminal
 from turnout._checkpoint.streaming import encode_prompt
 from turnout._checkpoint.tokenizer import load_tokenizer
 
@@ -131,7 +132,7 @@ def test_a_traceback_is_only_text(saved, command, monkeypatch):
     def fail(*_):
         raise LookupError("unforeseen") from ValueError(CODES)
 
-    monkeypatch.setattr("turnout._checkpoint.verify.problems", fail)
+    monkeypatch.setattr("turnout._tools.verify.problems", fail)
     status, _, err = command("verify", saved())
     assert status == 1 and "Traceback" in err and SPELT in err and not CONTROL.search(err)
 

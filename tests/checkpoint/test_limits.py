@@ -12,9 +12,9 @@ from kit.models import assert_same_logits, stock, tiny_model
 import turnout
 from turnout import CheckpointError
 from turnout._checkpoint import patterns
-from turnout._checkpoint.checkpoint import Checkpoint
 from turnout._checkpoint.files import Tensors
 from turnout._checkpoint.settings import Settings
+from turnout._model.checkpoint import Checkpoint
 
 
 @pytest.mark.parametrize(

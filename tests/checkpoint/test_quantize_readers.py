@@ -10,8 +10,8 @@ from kit import folders
 from kit.models import ALL, FAMILIES, auto_class, distances, logits, stock, tiny_model
 
 import turnout
-from turnout._checkpoint.rounding import round_weight
-from turnout.integrations._sites import find_sites
+from turnout._model.sites import find_sites
+from turnout._tools.rounding import round_weight
 
 library = pytest.importorskip("compressed_tensors.quantization")
 pytest.importorskip("accelerate", reason="transformers needs it for the fp8 and mxfp4 methods")

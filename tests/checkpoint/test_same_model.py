@@ -186,7 +186,7 @@ def test_a_gpu_that_the_kernels_cannot_use_is_not_taken(folder, command, monkeyp
             raise RuntimeError("it is an A100")
 
     monkeypatch.setattr("turnout._native.describe", describe)
-    monkeypatch.setattr("turnout._devices.check_device", torch.device)
+    monkeypatch.setattr("turnout._base.devices.check_device", torch.device)
     assert turnout.from_pretrained(folder, device="auto").device.type == "cpu"
     status, _, err = command("generate", folder, "hi", "--max-tokens", 1)
     assert status == 0 and "on cpu" in err
@@ -194,4 +194,4 @@ def test_a_gpu_that_the_kernels_cannot_use_is_not_taken(folder, command, monkeyp
         status, _, err = command(*arguments, "--device", "cuda")
         assert status == 2 and "it is an A100" in err
     monkeypatch.setattr("turnout._native.describe", str)
-    assert turnout._devices.default_device().type == "cuda"
+    assert turnout._base.devices.default_device().type == "cuda"

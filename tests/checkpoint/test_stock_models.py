@@ -21,7 +21,7 @@ from support.layers import random_layer
 from support.stock import LAYOUTS, StockExperts, stacked
 from torch.autograd import forward_ad
 
-from turnout.integrations._sites import find_sites
+from turnout._model.sites import find_sites
 from turnout.integrations.transformers import replace_experts
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

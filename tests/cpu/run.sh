@@ -51,7 +51,7 @@ run_table() {
   selection=$1 command=$2
   shift 2
   OMP_WAIT_POLICY=passive "$python" -m pytest -q -m cpu -k "$selection" --runner "$command" \
-    tests/test_*.py "$@"
+    tests/ops "$@"
 }
 
 case $mode in

@@ -8,7 +8,8 @@ from support.spread import experts_of
 from support.weights import FLOAT, INT4, PAIRS, VARIANTS, each_format, values_of
 
 import turnout
-from turnout import _layout, _reference
+from turnout import _reference
+from turnout._weights import layout as _layout
 
 
 @pytest.fixture(autouse=True)

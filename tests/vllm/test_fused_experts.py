@@ -10,7 +10,7 @@ from support.spread import experts_of
 from support.weights import FLOAT, FP8_BLOCK, FP8_FP8, W8A8, Format, each_format
 
 import turnout
-from turnout._activation import NAMED
+from turnout._layers.activation import NAMED
 from turnout.integrations.vllm import _activations, fused_experts
 
 SHAPE = (4, 128, 256)

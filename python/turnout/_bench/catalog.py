@@ -75,7 +75,7 @@ COMPUTE_TYPES = {
 }
 ROUTINGS = ("uniform", "skewed", "same")
 
-# Their product is the 168 cells of benchmarks/peers-h100.csv.
+# Their product is the 168 cells of benchmarks/gpu/peers-h100.csv.
 STANDARD_MODELS = ("qwen3-30b-a3b", "mixtral-8x7b", "deepseek-v3-tp8", "gpt-oss-20b")
 STANDARD_TOKENS = (1, 8, 64, 512, 4096, 16384)
 STANDARD_PAIRS = (

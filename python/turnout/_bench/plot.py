@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
+from turnout._base.saving import save_file
 from turnout._bench.cells import Cell
-from turnout._saving import save_file
 
 
 def file_types() -> list[str]:

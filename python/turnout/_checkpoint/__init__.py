@@ -6,7 +6,7 @@ import os
 from importlib.util import find_spec
 from typing import Any
 
-from turnout._terminal import escape
+from turnout._base.terminal import escape
 
 
 class CheckpointError(ValueError):
@@ -44,6 +44,6 @@ def from_pretrained(
     they hold the same model.
     """
     require_transformers()
-    from turnout._checkpoint.load import load
+    from turnout._model.load import load
 
     return load(name_or_folder, quantize, compute, options)

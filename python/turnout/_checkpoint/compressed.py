@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from turnout._arguments import FLOAT_TYPES
+from turnout._base.arguments import FLOAT_TYPES
 from turnout._checkpoint import CheckpointError
 from turnout._checkpoint.patterns import Patterns
 from turnout._checkpoint.settings import Settings
 from turnout._checkpoint.stored import BLOCK, E4M3, Stored, ceil_div, flip_sign, unpack_words
-from turnout._quantized import QuantizedWeight
-from turnout.integrations._projection import Projection
+from turnout._model.projection import Projection
+from turnout._weights.quantized import QuantizedWeight
 
 FORMATS = (
     "pack-quantized",

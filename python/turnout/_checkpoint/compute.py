@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from turnout._quantized import QuantizedWeight
-from turnout.integrations._projection import Projection
+from turnout._model.projection import Projection
+from turnout._weights.quantized import QuantizedWeight
 
 
 def _compute_types(weight: QuantizedWeight) -> tuple[str, ...]:

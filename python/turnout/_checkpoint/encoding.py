@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from turnout._checkpoint.stored import pack_halves
-from turnout._quantized import QuantizedWeight
+from turnout._weights.quantized import QuantizedWeight
 
 FILE_FORMATS = {
     "int4": "pack-quantized",

@@ -24,7 +24,7 @@ _MAPPED_BYTES = 2**20
 
 def find_folder(name: str | os.PathLike[str]) -> Path:
     """A local folder, or that of a model on the Hub, which is downloaded with its weights."""
-    from turnout._checkpoint.checkpoint import Checkpoint
+    from turnout._model.checkpoint import Checkpoint
 
     return Checkpoint(name).folder
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from turnout._arguments import FLOAT_TYPES
+from turnout._base.arguments import FLOAT_TYPES
 from turnout._checkpoint.patterns import Patterns
 from turnout._checkpoint.settings import Settings
 from turnout._checkpoint.stored import Stored, ceil_div, unpack_words
-from turnout.integrations._projection import Projection
+from turnout._model.projection import Projection
 
 WORDS = (torch.int32,)
 BITS, GROUP_SIZE = "bits w_bit wbits", "group_size q_group_size"

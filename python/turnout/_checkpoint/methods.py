@@ -8,14 +8,14 @@ from typing import Any, Protocol
 
 import torch
 
-from turnout._arguments import FLOAT_TYPES
+from turnout._base.arguments import FLOAT_TYPES
 from turnout._checkpoint.compressed import CompressedTensors
 from turnout._checkpoint.files import read_json
 from turnout._checkpoint.gptq import Awq, Gptq
 from turnout._checkpoint.settings import Settings
 from turnout._checkpoint.stored import BLOCK, E4M3, Stored
-from turnout._quantized import QuantizedWeight
-from turnout.integrations._projection import Projection
+from turnout._model.projection import Projection
+from turnout._weights.quantized import QuantizedWeight
 
 CONFIG_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 # A projection that has one of these is quantized, whatever the config's skip list says.

@@ -9,11 +9,11 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from turnout._arguments import FLOAT_TYPES
+from turnout._base.arguments import FLOAT_TYPES
 from turnout._checkpoint.files import Tensors
-from turnout._formats import GROUP_SIZES
-from turnout._quantized import QuantizedWeight
-from turnout.integrations._projection import Projection
+from turnout._model.projection import Projection
+from turnout._weights.formats import GROUP_SIZES
+from turnout._weights.quantized import QuantizedWeight
 
 E4M3 = torch.float8_e4m3fn
 BLOCK = 128

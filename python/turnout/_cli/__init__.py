@@ -7,12 +7,12 @@ import traceback
 
 import typer
 
+from turnout._base.terminal import escaping_output
 from turnout._cli.bench import bench
 from turnout._cli.generate import generate
 from turnout._cli.info import info
 from turnout._cli.quantize import quantize
 from turnout._cli.verify import verify
-from turnout._terminal import escaping_output
 
 app = typer.Typer(
     help="Mixture-of-experts layers on quantized weights.",

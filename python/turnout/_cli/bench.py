@@ -15,10 +15,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from turnout import _native
+from turnout._base.devices import default_device
+from turnout._base.saving import is_writable, save_file
 from turnout._bench import catalog, ceilings, cells, peers
 from turnout._bench.cells import Cell, Request
-from turnout._devices import default_device
-from turnout._saving import is_writable, save_file
 
 _ROW = "{:<15}{:>7}  {:<8}{:>11}{:>11}{:>8}{:>8}  {}"
 

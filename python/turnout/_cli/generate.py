@@ -36,9 +36,9 @@ def generate(
     if not prompt.strip():
         raise ValueError("the prompt is empty; pass some text")
     require_transformers()
-    from turnout._checkpoint.load import Loader, check_formats, describe, fill, open_checkpoint
     from turnout._checkpoint.streaming import TimedStreamer, answer, encode_prompt
     from turnout._checkpoint.tokenizer import load_tokenizer
+    from turnout._model.load import Loader, check_formats, describe, fill, open_checkpoint
 
     device, formats = pick_device(device), (quantize and quantize.lower(), pick_compute(compute))
     check_formats(*formats)

@@ -10,8 +10,8 @@ import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from turnout._devices import default_device, usable_device
-from turnout._terminal import raw_stderr
+from turnout._base.devices import default_device, usable_device
+from turnout._base.terminal import raw_stderr
 
 Model = Annotated[str, typer.Argument(help="A folder, or a model's name on the Hugging Face Hub.")]
 Device = Annotated[

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from turnout._base.saving import exit_on_signals
 from turnout._checkpoint import require_transformers
 from turnout._cli.progress import Device, Model, pick_device, reporting
-from turnout._saving import exit_on_signals
 
 
 def quantize(
@@ -32,7 +32,7 @@ def quantize(
 ) -> None:
     """Quantize a model's experts, and write it as a new checkpoint."""
     require_transformers()
-    from turnout._checkpoint.write import Recipe, write_quantized
+    from turnout._tools.write import Recipe, write_quantized
 
     format = format.lower().replace("-", "_").replace("w8a8", "int8")
     sizes = tokens, int(shard_mb * 1e6)

@@ -20,7 +20,7 @@ from turnout._cli.progress import (
 )
 
 if TYPE_CHECKING:
-    from turnout._checkpoint.checkpoint import Checkpoint
+    from turnout._model.checkpoint import Checkpoint
 
 MOST_PROBLEMS = 20
 
@@ -28,8 +28,8 @@ MOST_PROBLEMS = 20
 def _check(
     name: str, checkpoint: Checkpoint, device: torch.device, compute: str | None, report: Report
 ) -> None:
-    from turnout._checkpoint.trial import run_trial
-    from turnout._checkpoint.verify import count_checks, problems
+    from turnout._tools.trial import run_trial
+    from turnout._tools.verify import count_checks, problems
 
     found, is_all = problems(checkpoint, report.stage("Checking", count_checks(checkpoint)))
     if not found:
@@ -51,7 +51,7 @@ def _check(
 
 
 def _compare(checkpoint: Checkpoint, original: Checkpoint, report: Report) -> None:
-    from turnout._checkpoint.verify import check_comparable, layer_errors
+    from turnout._tools.verify import check_comparable, layer_errors
 
     check_comparable(checkpoint, original)
     advance, paths = (
@@ -80,12 +80,12 @@ def verify(
 ) -> None:
     """Check every tensor of a checkpoint, run it briefly, and say what is wrong."""
     require_transformers()
-    from turnout._checkpoint.checkpoint import Checkpoint
-    from turnout._checkpoint.load import check_formats, describe
     from turnout._checkpoint.streaming import check_vocabulary
     from turnout._checkpoint.text import default_text, read_text, windows
     from turnout._checkpoint.tokenizer import has_tokenizer
-    from turnout._checkpoint.verify import perplexity
+    from turnout._model.checkpoint import Checkpoint
+    from turnout._model.load import check_formats, describe
+    from turnout._tools.verify import perplexity
 
     sample, device = read_text(text, tokens) if text else default_text(), pick_device(device)
     check_formats(None, pick_compute(compute))

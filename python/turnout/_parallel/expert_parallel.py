@@ -10,18 +10,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from turnout import _autocast
-from turnout._arguments import FLOAT_TYPES, as_rows, as_rows_of, check_storage, shaped_like
-from turnout._experts import Experts
-from turnout._module import formats_in
-from turnout._moe import _check_shared
+from turnout._base.arguments import FLOAT_TYPES, as_rows, as_rows_of, check_storage, shaped_like
+from turnout._dispatch import autocast as _autocast
+from turnout._layers.experts import Experts
+from turnout._layers.module import formats_in
+from turnout._layers.moe import _check_shared
+from turnout._layers.state import InferenceModule
 from turnout._parallel import arithmetic, terms
 from turnout._parallel.exchange import Exchange, check_group, check_in_step, on_every_rank
 from turnout._parallel.itinerary import Itinerary
 from turnout._parallel.messages import MessageLayout, Tokens, quantize_rows
 from turnout._parallel.trip import Leg, Trip
-from turnout._spec import FLOAT_FORMATS
-from turnout._state import InferenceModule
+from turnout._weights.spec import FLOAT_FORMATS
 
 _serials = itertools.count()
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._arguments import check_tensor
-from turnout._experts import Experts, _check_shapes
-from turnout._formats import FORMATS
-from turnout._layout import layout_of
-from turnout._spec import Weight, as_stack
+from turnout._base.arguments import check_tensor
+from turnout._layers.experts import Experts, _check_shapes
+from turnout._weights.formats import FORMATS
+from turnout._weights.layout import layout_of
+from turnout._weights.spec import Weight, as_stack
 
 # Where no group forces a boundary, this keeps 4-bit pairs together and rows aligned.
 _LEAST_STEP = 16

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from turnout._arguments import FLOAT_TYPES
+from turnout._base.arguments import FLOAT_TYPES
 from turnout._parallel.exchange import Exchange, gather_outcomes, in_step
 
 # In place of a header's `top_k`.

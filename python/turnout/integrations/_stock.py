@@ -8,12 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads
 
-from turnout import _autocast, _calls, _eager, _in_place, _native, _ops
-from turnout._activation import Activation
-from turnout._arguments import as_rows, as_rows_of, check_input, shaped_like
-from turnout.integrations._activations import find_activation
-from turnout.integrations._sites import OwnActivation, other_tensors
-from turnout.integrations._staged import run_staged
+from turnout import _native
+from turnout._base.arguments import as_rows, as_rows_of, check_input, shaped_like
+from turnout._dispatch import autocast as _autocast
+from turnout._dispatch import calls as _calls
+from turnout._dispatch import eager as _eager
+from turnout._dispatch import ops as _ops
+from turnout._layers.activation import Activation
+from turnout._model.activations import find_activation
+from turnout._model.sites import OwnActivation, other_tensors
+from turnout._model.staged import run_staged
+from turnout._weights import in_place as _in_place
 
 # The integers and floats of a fused layer, and both as one `bytes`.
 Numbers = tuple[tuple[int, ...], tuple[float, ...], bytes]

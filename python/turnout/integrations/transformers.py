@@ -1,29 +1,49 @@
-"""Turnout in a transformers model that is already loaded."""
+"""Turnout in a transformers model that is already loaded.
+
+The names besides `replace_experts` are what such a model, or one from `from_pretrained`, holds.
+Files from `torch.save` name them here.
+"""
 
 from __future__ import annotations
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
-from turnout._arguments import check_tensor
-from turnout._state import check_state
-from turnout.integrations import _saving
-from turnout.integrations._packing import pack_experts
-from turnout.integrations._sites import find_sites
+from turnout._base.arguments import check_tensor
+from turnout._layers.state import check_state
+from turnout._model.modules import RoutedExperts, StagedExperts, SwitchExperts
+from turnout._model.packing import pack_experts
+from turnout._model.projection import PackedLinear, PackedProjection
+from turnout._model.routers import forward_in_own_type
+from turnout._model.saving import mark_packed, refuse_to_save
+from turnout._model.sites import OwnActivation, find_sites
 
-__all__ = ["replace_experts"]
+__all__ = [
+    "Llama4Block",  # noqa: F822
+    "OwnActivation",
+    "PackedLinear",
+    "PackedProjection",
+    "RoutedExperts",
+    "StagedExperts",
+    "SwitchExperts",
+    "check_state",
+    "forward_in_own_type",
+    "refuse_to_save",
+    "replace_experts",
+]
 
 M = TypeVar("M", bound=nn.Module)
 
-# Models that were saved with torch.save name it here.
-_refuse_to_save = _saving.refuse_to_save
 
+def __getattr__(name: str) -> Any:
+    if name == "Llama4Block":  # Importing it imports transformers' Llama 4, which is slow.
+        from turnout._model.llama4 import Llama4Block
 
-def _mark_packed(model: nn.Module) -> None:
-    """From now on it cannot be saved as a checkpoint, and takes a state whole or not at all."""
-    _saving.guard_saving()
-    model.register_load_state_dict_pre_hook(check_state)
+        return Llama4Block
+    if name == "_refuse_to_save":  # Its name in the files of release 0.1.
+        return refuse_to_save
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def replace_experts(model: M) -> M:
@@ -37,7 +57,7 @@ def replace_experts(model: M) -> M:
     for site in sites:  # Refuses offloaded and sharded weights before any layer is replaced.
         for name, weight in site.module.named_parameters(site.path):
             check_tensor(name, weight)
-    _mark_packed(model)
+    mark_packed(model)
     while sites:
         site = sites.pop()  # The last reference to the layer's original weights.
         device = next(site.module.parameters()).device

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from turnout._arguments import check_tensor
+from turnout._base.arguments import check_tensor
 
 # In the order of `type_code` in turnout/tile/detail/signature.h.
 _TYPES = (

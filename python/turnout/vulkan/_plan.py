@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, overload
 import torch
 from torch import Tensor
 
-from turnout._arguments import check_tensor
-from turnout._routing import Plan
+from turnout._base.arguments import check_tensor
+from turnout._layers.routing import Plan
 from turnout.vulkan._device import default_device, int32_buffer, require_slangpy
 from turnout.vulkan._passes import MAX_EXPERTS, BufferPlan, Sizes, chunk_count, passes_for
 

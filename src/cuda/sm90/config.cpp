@@ -1,4 +1,4 @@
-// The thresholds come from benchmarks/sweep.py on an H100.
+// The thresholds come from benchmarks/gpu/sweep.py on an H100.
 #include "cuda/sm90/config.h"
 
 #include <algorithm>

@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 import turnout
 from kit.models import assert_same_logits, stock
-from turnout.integrations._modules import RoutedExperts
-from turnout.integrations._projection import PackedLinear, Projection
+from turnout._model.modules import RoutedExperts
+from turnout._model.projection import PackedLinear, Projection
 
 PROJECTION = re.compile(r"(.*_proj)\.weight")
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from turnout._quantized import QuantizedWeight
+from turnout._weights.quantized import QuantizedWeight
 
 # Takes x, logits and top-k.
 Layer = Callable[[Tensor, Tensor, int], Tensor]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from turnout._activation import NAMED, Activation
-from turnout._arguments import choose
+from turnout._base.arguments import choose
+from turnout._layers.activation import NAMED, Activation
 
 _PLAIN = {name: NAMED[name] for name in ("silu", "gelu", "gelu_tanh", "relu2")}
 _KNOWN = (

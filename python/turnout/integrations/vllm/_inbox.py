@@ -19,7 +19,7 @@ from turnout._checkpoint import methods
 from turnout._checkpoint.compute import with_compute
 from turnout._checkpoint.files import Tensors
 from turnout._checkpoint.stored import Stored
-from turnout.integrations._projection import Projection
+from turnout._model.projection import Projection
 
 # Every suffix that a projection's tensors have in some format, but for its bias.
 SUFFIXES = (

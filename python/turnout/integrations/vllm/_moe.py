@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from turnout._checkpoint import CheckpointError
-from turnout._experts import Experts
+from turnout._layers.experts import Experts
+from turnout._model.packing import pack_experts
+from turnout._model.projection import Projection
+from turnout._model.sites import Expert, Site
 from turnout._parallel.split import output_step, split_down, take_outputs
-from turnout._quantized import QuantizedWeight
-from turnout.integrations._packing import pack_experts
-from turnout.integrations._projection import Projection
-from turnout.integrations._sites import Expert, Site
+from turnout._weights.quantized import QuantizedWeight
 from turnout.integrations.vllm import _activations, _refusals
 from turnout.integrations.vllm._function import split_roles
 from turnout.integrations.vllm._inbox import SUFFIXES, Source

@@ -1,0 +1,134 @@
+"""Times cells of `turnout bench` under several tuning strings (see src/core/tuning.h).
+
+    python benchmarks/gpu/sweep.py --format int4 --tokens 1,8 "up.stages=4" "up.schedule=2"
+
+Each line has a cell's floor, best peer and error, then microseconds by the rule [0] and under each
+string. `*` marks the fastest, and BITS an output that differs from the rule's.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import statistics
+from collections.abc import Sequence
+
+import torch
+from compare import Key, read_peers
+from torch.profiler import ProfilerActivity, profile
+
+from turnout import _native, _reference
+from turnout._bench import catalog, ceilings, timing
+from turnout._bench.cells import measure
+from turnout._bench.weights import FormatWeights, random_weights
+from turnout._bench.workload import Workload, expected_rows, make_workload
+from turnout._cli.bench import parse_device, parse_tokens, split_list
+
+
+def short_name(kernel: str) -> str:
+    """The function's name, without its namespaces and arguments."""
+    head = re.split(r"[<(]", kernel.replace("(anonymous namespace)", ""))[0]
+    return re.split(r"[ :]", head.strip())[-1]
+
+
+def kernel_times(calls: Sequence[timing.Call]) -> str:
+    """A layer's kernels in launch order, as name duration@end in median microseconds.
+
+    A kernel launched early spends part of its duration waiting for the one before it. Its end,
+    counted from the end of the previous layer, shows what it adds.
+    """
+    with torch.no_grad():
+        graph, _outputs = timing.capture(calls)
+        graph.replay()
+        torch.cuda.synchronize()
+        with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
+            for _ in range(3):
+                graph.replay()
+            torch.cuda.synchronize()
+    kernels = [e for e in trace.events() if e.device_type.name == "CUDA"]
+    kernels.sort(key=lambda event: event.time_range.start)
+    per_layer, rest = divmod(len(kernels), 3 * len(calls))
+    if rest or not per_layer:
+        return f"the profiler saw {len(kernels)} kernels in {3 * len(calls)} layers"
+    spans = [event.time_range for event in kernels]
+    firsts = [i for i in range(0, len(spans), per_layer) if i % (per_layer * len(calls))]
+    texts = []
+    for step in range(per_layer):
+        duration = statistics.median(spans[i + step].elapsed_us() for i in firsts)
+        end = statistics.median(spans[i + step].end - spans[i - 1].end for i in firsts)
+        texts.append(f"{short_name(kernels[step].name)} {duration:.1f}@{end:.1f}")
+    return "  ".join(texts)
+
+
+def sweep_cell(
+    weights: FormatWeights,
+    compute: str,
+    workload: Workload,
+    expected: torch.Tensor,
+    options: argparse.Namespace,
+) -> str:
+    calls = weights.calls(compute, workload)
+    default_us, default = measure(calls, workload, weights.expert_bytes)
+    error = _reference.row_errors(workload.checked_outputs(default), expected).max().item()
+    times, marks = {0: default_us}, {}
+    details = [f"[0] {kernel_times(calls)}"] if options.kernels else []
+    for index, text in enumerate(options.tunings, 1):
+        try:
+            with _native.tuning(text):
+                times[index], outputs = measure(calls, workload, weights.expert_bytes)
+                if options.kernels:
+                    details.append(f"[{index}] {kernel_times(calls)}")
+        except (ValueError, RuntimeError) as refusal:
+            details.append(f"[{index}] {str(refusal).splitlines()[0][:100]}")
+            continue
+        marks[index] = "" if all(map(torch.equal, outputs, default)) else " BITS"
+    best = min(times, key=lambda index: times[index])
+    figures = (f"[{i}] {us:.1f}{'*' * (i == best)}{marks.get(i, '')}" for i, us in times.items())
+    return "\n    ".join([f"err {error:.2%} | {' '.join(figures)}", *details])
+
+
+def sweep_model(model: str, options: argparse.Namespace) -> None:
+    device, shape, peers = parse_device(options.device), catalog.find_shape(model), read_peers()
+    formats = split_list(options.format) or ([] if options.all else ["int4"])
+    pairs = catalog.choose_pairs(formats, split_list(options.compute), options.all)
+    routings = split_list(options.routing) or ["uniform"]
+    catalog.check_names("--routing", routings, catalog.ROUTINGS)
+    sizes = parse_tokens(split_list(options.tokens)) or catalog.STANDARD_TOKENS
+    source = random_weights(shape, device)
+    workloads = [make_workload(shape, t, routing, device) for routing in routings for t in sizes]
+    for format, compute in pairs:
+        weights = FormatWeights(source, format)
+        expected = expected_rows(weights.reference(), shape.top_k, workloads)
+        for workload, rows in zip(workloads, expected, strict=True):
+            key = Key(model, f"{format}/{compute}", workload.tokens)
+            floor = ceilings.floor_us(shape, workload, weights.expert_bytes, compute)
+            peer = peers[key]["best_peer_us"] if key in peers else "-"
+            routing = "" if workload.routing == "uniform" else f" {workload.routing}"
+            print(
+                f"{model} {key.pair} {key.tokens}{routing} floor {floor:.0f} peer {peer}", end=" "
+            )
+            try:
+                print(sweep_cell(weights, compute, workload, rows, options), flush=True)
+            except (ValueError, RuntimeError) as failure:
+                print(f"FAILED: {str(failure).splitlines()[0]}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("tunings", nargs="*", help="tuning strings, each in quotes")
+    for name in ("model", "format", "compute", "tokens", "routing"):
+        parser.add_argument(f"--{name}", action="append", help="as in turnout bench")
+    parser.add_argument("--all", action="store_true", help="as in turnout bench")
+    parser.add_argument("--device", help="as in turnout bench")
+    parser.add_argument("--kernels", action="store_true", help="also time each kernel on a GPU")
+    options = parser.parse_intermixed_args()
+    for index, text in enumerate(options.tunings, 1):
+        print(f"[{index}] {text}")
+    for model in split_list(options.model) or catalog.STANDARD_MODELS[: None if options.all else 1]:
+        sweep_model(model, options)
+
+
+if __name__ == "__main__":
+    main()

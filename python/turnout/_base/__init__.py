@@ -1,0 +1,1 @@
+"""Helpers that know nothing of weights or layers: arguments, devices, files and the terminal."""

@@ -1,0 +1,83 @@
+"""Keeps files from `torch.save` independent of where Turnout's code lies.
+
+A pickle names each class and function by its module. New files name only public modules, which do
+not move. Files of release 0.1 name private modules that are gone, and `install_migration` leads
+those names to the public ones.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, TypeVar
+
+T = TypeVar("T", bound=Callable[..., Any])
+
+_MODELS = "turnout.integrations.transformers"
+
+
+def in_saved_models(definition: T) -> T:
+    """For a class or function that a model holds. `integrations.transformers` must export it."""
+    definition.__module__ = _MODELS
+    return definition
+
+
+class _OldLayout:
+    """Opens as its compute type. The rest of a layout follows from the weights saved beside it."""
+
+    def __new__(cls, specs: object, compute: str | None) -> Any:
+        return compute
+
+
+class _OldSpec:
+    """Occurs only within an `_OldLayout`, which drops it."""
+
+    def __new__(cls, *fields: object) -> Any:
+        return None
+
+
+# By old module: the public module that has the same names, or what takes each name's place.
+_OLD_MODULES: dict[str, str | dict[str, type]] = {
+    "turnout._activation": "turnout",
+    "turnout._experts": "turnout",
+    "turnout._layout": {"Layout": _OldLayout},
+    "turnout._linear": "turnout",
+    "turnout._moe": "turnout",
+    "turnout._packed": "turnout",
+    "turnout._quantize": "turnout",
+    "turnout._quantized": "turnout",
+    "turnout._routing": "turnout",
+    "turnout._spec": {"Spec": _OldSpec},
+    "turnout.integrations._llama4": _MODELS,
+    "turnout.integrations._modules": _MODELS,
+    "turnout.integrations._projection": _MODELS,
+    "turnout.integrations._sites": _MODELS,
+}
+
+
+def _public(module: str, name: str) -> Any:
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module(module), name)
+
+
+class _Migration:
+    """An import hook, which Python asks only for modules that it has found nowhere else."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in _OLD_MODULES else None  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        new = _OLD_MODULES[module.__name__]
+        vars(module).update({"__getattr__": partial(_public, new)} if isinstance(new, str) else new)
+
+
+def install_migration() -> None:
+    sys.meta_path.append(_Migration())

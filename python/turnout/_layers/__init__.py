@@ -1,0 +1,1 @@
+"""The public layers and functions."""

@@ -1,0 +1,1 @@
+"""Builds a transformers model whose experts run on Turnout."""

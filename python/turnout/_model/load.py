@@ -1,0 +1,224 @@
+"""Fills a model from its checkpoint, one tensor or one expert at a time."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from turnout._base.arguments import FLOAT_TYPES, choose
+from turnout._base.devices import default_device, usable_device
+from turnout._base.terminal import escape
+from turnout._checkpoint.compute import with_compute
+from turnout._checkpoint.files import NOT_FINITE, is_finite
+from turnout._layers.module import PackedModule
+from turnout._model import routers, skeleton
+from turnout._model.checkpoint import Checkpoint
+from turnout._model.modules import RoutedExperts
+from turnout._model.packing import pack_experts, pack_linear
+from turnout._model.projection import PackedLinear, Projection
+from turnout._model.saving import mark_packed
+from turnout._model.sharding import load_shares, take_group
+from turnout._model.sites import Expert, Site
+from turnout._weights.formats import FORMATS
+from turnout._weights.quantize import quantize
+from turnout._weights.spec import COMPUTE_CODES, FLOAT_FORMATS
+
+log = logging.getLogger("turnout")
+
+# Options of transformers that ask for what this loader always does.
+_ALWAYS = ("low_cpu_mem_usage", "weights_only", "trust_remote_code")
+
+
+@dataclass
+class Loader:
+    checkpoint: Checkpoint
+    device: torch.device
+    format: str | None
+    compute: str | None
+
+    def _with_compute(self, name: str, projection: Projection) -> Projection:
+        return with_compute(name, projection, self.compute, self.device, self.checkpoint.dtype)
+
+    def _expert(self, site: Site, index: int) -> Expert:
+        expert = self.checkpoint.read_expert(site, index)
+        for role, projection in expert.items():
+            if self.format and isinstance(projection.weight, Tensor):
+                weight = projection.weight.to(self.device)
+                if not is_finite(weight):
+                    name = self.checkpoint.expert_name(site, index, role)
+                    self.checkpoint.tensors.fail(name, NOT_FINITE)
+                projection.weight = quantize(weight, self.format)
+            expert[role] = self._with_compute(site.path, projection)
+        return expert
+
+    def pack_experts(self, site: Site, ids: range) -> RoutedExperts:
+        return pack_experts(site, lambda index: self._expert(site, index), ids, self.device)
+
+    def _set(self, key: str, value: Tensor) -> None:
+        path, _, leaf = key.rpartition(".")
+        owner = self.checkpoint.model.get_submodule(path)
+        if leaf in owner._parameters and not isinstance(value, nn.Parameter):
+            value = nn.Parameter(value, requires_grad=False)
+        setattr(owner, leaf, value)
+
+    def read_other(self, key: str, dtype: torch.dtype, is_routing: bool) -> Tensor | PackedLinear:
+        """On the device, and packed or of `dtype`."""
+        value, path = self.checkpoint.read_other(key), key.rpartition(".")[0]
+        if isinstance(value, Projection):
+            if type(self.checkpoint.model.get_submodule(path)) is nn.Linear:
+                return pack_linear(
+                    self._with_compute(path, value), self.checkpoint.dtype, self.device
+                )
+            value = value.dequantize()  # A router, whose module reads the weight itself.
+        elif is_routing and value.dtype == torch.float32:
+            dtype = torch.float32
+        return value.to(self.device, dtype)
+
+    def _tie(self, missing: dict[str, str]) -> None:
+        """As in transformers, two tied tensors in the file are shared only if they are equal."""
+        model = self.checkpoint.model
+        for key, source in missing.items():
+            if (weight := model.get_parameter_or_buffer(source)).is_meta:
+                self.checkpoint.tensors.fail(
+                    key, f"is missing, and cannot share the quantized {source}"
+                )
+            self._set(key, weight)
+        for key, source in list(model.all_tied_weights_keys.items()):
+            if key in self.checkpoint.others and source in self.checkpoint.others:
+                own, shared = map(model.get_parameter_or_buffer, (key, source))
+                if own is shared or (not (own.is_meta or shared.is_meta) and own.equal(shared)):
+                    self._set(key, shared)
+                else:
+                    del model.all_tied_weights_keys[key]
+
+    def load_others(self) -> None:
+        checkpoint, model = self.checkpoint, self.checkpoint.model
+        checkpoint.check_sizes()
+        skeleton.compute_tables(checkpoint.config_file, model, checkpoint.tensors)
+        wide = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(checkpoint.dtype)]
+        routing = dict(routers.routing_tensors(model, checkpoint.sites))
+        quantized = {
+            router for key, router in routing.items() if router and checkpoint.is_quantized(key)
+        }
+        routing = {key: router for key, router in routing.items() if router not in quantized}
+        linears, ties, widened = {}, {}, set()
+        for key, like in checkpoint.others.items():
+            if not checkpoint.has(key) and (source := checkpoint.tied_to(key)):
+                ties[key] = source
+                continue
+            is_wide = any(re.search(pattern, key) for pattern in wide)
+            dtype = torch.float32 if is_wide else like.dtype
+            value = self.read_other(key, dtype, key in routing)
+            if isinstance(value, PackedLinear):
+                linears[key.rpartition(".")[0]] = value
+                continue
+            self._set(key, value)
+            if value.dtype != dtype and (router := routing[key]):
+                widened.add(router)
+        self._tie(ties)
+        for path, linear in linears.items():
+            if (bias := model.get_submodule(path).bias) is not None:
+                linear._add_tensor("bias", bias[None], self.device)
+            model.set_submodule(path, linear)
+        for key, buffer in list(model.named_non_persistent_buffers()):
+            self._set(key, buffer.to(self.device))
+        for router in widened:
+            routers.run_in_float32(model.get_submodule(router))
+
+
+def _take(options: dict[str, Any], name: str, other_name: str) -> Any:
+    value, other = options.pop(name, None), options.pop(other_name, None)
+    return other if value is None else value
+
+
+def _take_device(options: dict[str, Any]) -> torch.device:
+    device = _take(options, "device", "device_map")
+    if isinstance(device, dict):
+        if len(places := set(device.values())) != 1:
+            raise ValueError(f"device_map is {device}; a model loads on one device, so name one")
+        (device,) = places
+    if device == "auto":
+        return default_device()
+    return usable_device("cpu" if device is None else device)
+
+
+def _take_dtype(options: dict[str, Any]) -> torch.dtype | None:
+    dtype = _take(options, "dtype", "torch_dtype")
+    if dtype in (None, "auto"):
+        return None
+    return choose("dtype", str(dtype).removeprefix("torch."), FLOAT_FORMATS)
+
+
+def check_formats(format: str | None, compute: str | None) -> None:
+    choose("quantize", format, dict.fromkeys((None, *FORMATS)))
+    choose("compute", compute, dict.fromkeys(("auto", *COMPUTE_CODES)))
+
+
+def open_checkpoint(
+    name: str | os.PathLike[str], device: torch.device, **options: Any
+) -> Checkpoint:
+    """The GPU's kernels take no float32 activations."""
+    return Checkpoint(name, FLOAT_TYPES if device.type == "cpu" else FLOAT_TYPES[1:], **options)
+
+
+def describe(model: nn.Module) -> str:
+    """The formats and compute types in use, with the bytes in each."""
+    sizes: Counter[str] = Counter()
+    for module in model.modules():
+        if isinstance(module, PackedModule):
+            for buffer, layout in module._layouts.items():
+                inputs = layout.compute or "unquantized"
+                kind = f"{layout.specs[0].format} weights with {inputs} activations"
+                sizes[kind] += module.get_buffer(buffer).nbytes
+    parts = [f"{size / 1e6:,.1f} MB of {kind}" for kind, size in sizes.most_common()]
+    return "; ".join(parts) or "no experts and no quantized layers, so nothing runs on Turnout"
+
+
+@torch.inference_mode(False)
+def fill(loader: Loader, group: Any = None, generation_config: Any = None) -> Any:
+    """Turns the checkpoint's skeleton into the model. With a group, this rank takes its share."""
+    checkpoint, model = loader.checkpoint, loader.checkpoint.model
+    if loader.format and not checkpoint.sites:
+        raise ValueError(
+            f"quantize is {loader.format!r}, but {type(model).__name__} has no experts; "
+            "leave it out"
+        )
+    if model.can_generate():
+        model.generation_config = copy.deepcopy(generation_config) or skeleton.generation_config(
+            checkpoint.config_file
+        )
+    if group is None:
+        loader.load_others()
+        for site in checkpoint.sites:
+            site.install(model, loader.pack_experts(site, range(site.count)))
+    else:
+        load_shares(checkpoint, group, loader.load_others, loader.pack_experts)
+    checkpoint.check_all_used()
+    mark_packed(model)
+    return model.eval()
+
+
+@torch.inference_mode(False)
+def load(
+    name: str | os.PathLike[str], format: str | None, compute: str | None, options: dict[str, Any]
+) -> Any:
+    check_formats(format, compute)
+    options = {key: value for key, value in options.items() if key not in _ALWAYS}
+    choose(
+        "experts_implementation", options.pop("experts_implementation", "turnout"), {"turnout": 0}
+    )
+    group = take_group(options)
+    device, dtype = _take_device(options), _take_dtype(options)
+    generation_config = options.pop("generation_config", None)
+    checkpoint = open_checkpoint(name, device, dtype=dtype, **options)
+    model = fill(Loader(checkpoint, device, format, compute), group, generation_config)
+    log.info("%s on %s: %s", escape(str(name)), device, describe(model))
+    return model

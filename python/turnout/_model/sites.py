@@ -1,0 +1,132 @@
+"""Where a transformers model keeps its experts, and in what form."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from turnout._base.pickling import in_saved_models
+from turnout._layers.activation import Activation
+from turnout._model.activations import find_activation
+from turnout._model.modules import RoutedExperts, SwitchExperts
+from turnout._model.projection import Projection
+
+Expert = dict[str, Projection]  # By role: "gate" if there is one, "up" and "down".
+
+LLAMA4, SWITCH = "Llama4TextExperts", "SwitchTransformersExperts"
+_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+
+
+def other_tensors(module: nn.Module) -> list[str]:
+    """The names of what a stock module holds besides its experts' weights and biases."""
+    known = {name + suffix for name in _WEIGHTS for suffix in ("", "_bias")}
+    # A parametrization, such as an unmerged LoRA, only computes one of the known ones.
+    names = (name for name in module.state_dict() if not name.startswith("parametrizations."))
+    return sorted(set(names) - known)
+
+
+@in_saved_models
+class OwnActivation:
+    """The model's function of gate and up, from a copy of its module that holds no weights."""
+
+    def __init__(self, module: Any, interleaved: bool) -> None:
+        self.module: Any = object.__new__(type(module))
+        vars(self.module).update(vars(module), _parameters={})
+        self.interleaved = interleaved
+
+    def __call__(self, gate: Tensor | None, up: Tensor) -> Any:
+        if gate is None:
+            return self.module.act_fn(up) if hasattr(self.module, "act_fn") else self.module(up)
+        if not hasattr(self.module, "_apply_gate"):
+            return self.module.act_fn(gate) * up
+        both = torch.stack((gate, up), dim=-1 if self.interleaved else -2)
+        return self.module._apply_gate(both.flatten(-2))
+
+
+class Site:
+    """One layer's experts in a stock model, whose weights may be on the meta device."""
+
+    def __init__(self, path: str, module: Any) -> None:
+        self.path, self.module, self.kind = path, module, type(module).__name__
+        self.gated: bool = getattr(module, "has_gate", self.kind == LLAMA4)
+        self.transposed: bool = getattr(module, "is_transposed", self.kind == LLAMA4)
+        self.interleaved = not getattr(module, "is_concatenated", True)
+        self.has_bias: bool = getattr(module, "has_bias", False)
+        self.weights_on_input = self.kind == LLAMA4
+        self.roles = ("gate", "up", "down") if self.gated else ("up", "down")
+        if self.kind == SWITCH:
+            self.count, (self.hidden, self.inner) = len(module), module.expert_0.wo.weight.shape
+            self.activate = OwnActivation(module.expert_0.act, False)
+            return
+        if parametrize.is_parametrized(module):
+            raise ValueError(
+                f"{path} has an unmerged LoRA or another parametrization, which packing would "
+                "lose; merge it first, as PEFT's merge_and_unload() does"
+            )
+        extra = other_tensors(module)
+        if extra or getattr(module, "has_post_expert_norm", False):
+            raise ValueError(
+                f"{self.kind} has {extra[0] if extra else 'a norm after each expert'}, which "
+                "Turnout's packed experts lack; load it in transformers with "
+                'experts_implementation="turnout"'
+            )
+        down = module.down_proj.mT if self.transposed else module.down_proj
+        self.count, self.hidden, self.inner = down.shape
+        self.activate = OwnActivation(module, self.interleaved)
+
+    @cached_property
+    def activation(self) -> Activation | None:
+        return find_activation(self.module, self.activate, self.gated)
+
+    def shape(self, role: str) -> tuple[int, int]:
+        return (self.hidden, self.inner) if role == "down" else (self.inner, self.hidden)
+
+    def parameter(self, role: str) -> str:
+        """The name of the stacked tensor that holds a role."""
+        return "down_proj" if role == "down" else "gate_up_proj" if self.gated else "up_proj"
+
+    def rows(self, role: str) -> slice:
+        """A role's rows in that tensor."""
+        if role == "down" or not self.gated:
+            return slice(None)
+        half = int(role == "up")
+        if self.interleaved:
+            return slice(half, None, 2)
+        return slice(half * self.inner, (half + 1) * self.inner)
+
+    def expert(self, index: int) -> Expert:
+        """From the module's own weights."""
+        if self.kind == SWITCH:
+            dense = self.module[f"expert_{index}"]
+            return {"up": Projection(dense.wi.weight), "down": Projection(dense.wo.weight)}
+        result = {}
+        for role in self.roles:
+            name, rows = self.parameter(role), self.rows(role)
+            weight = getattr(self.module, name)[index]
+            bias = getattr(self.module, f"{name}_bias")[index, rows] if self.has_bias else None
+            result[role] = Projection((weight.T if self.transposed else weight)[rows], bias)
+        return result
+
+    def install(self, model: nn.Module, experts: RoutedExperts) -> None:
+        if self.kind == LLAMA4:
+            from turnout._model.llama4 import Llama4Block
+
+            block = self.path.rpartition(".")[0]
+            model.set_submodule(block, Llama4Block(model.get_submodule(block), experts))
+        elif self.kind == SWITCH:
+            model.set_submodule(self.path, SwitchExperts(list(experts.parts), experts.local_ids))
+        else:
+            model.set_submodule(self.path, experts)
+
+
+def find_sites(model: nn.Module) -> list[Site]:
+    return [
+        Site(path, module)
+        for path, module in model.named_modules()
+        if type(module).__name__ in (LLAMA4, SWITCH)
+        or (hasattr(module, "is_concatenated") and hasattr(module, "down_proj"))
+    ]

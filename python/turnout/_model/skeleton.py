@@ -1,0 +1,155 @@
+"""Builds the transformers model that a config describes, with no weights and no outside code."""
+
+from __future__ import annotations
+
+import copy
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from transformers.configuration_utils import get_configuration_file
+
+from turnout._checkpoint import CheckpointError, reason
+from turnout._checkpoint.files import Tensors, read_json
+from turnout._model import sizes
+
+# With these a config could have code fetched and run. The caller may still pass them.
+_CODE_FIELDS = ("auto_map", "attn_implementation", "experts_implementation", "custom_pipelines")
+_TORCHS_ATTENTION = ("eager", "sdpa")
+
+
+def _sections(fields: dict[str, Any]) -> list[dict[str, Any]]:
+    sections = [fields]
+    for section in sections:
+        sections += [value for value in section.values() if isinstance(value, dict)]
+    return sections
+
+
+@contextmanager
+def _blaming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, ImportError):  # The attention that the caller asked for may be absent.
+        raise
+    except Exception as error:  # Each family checks its fields in its own way, if at all.
+        raise CheckpointError(
+            f"{file} does not describe a model: {type(error).__name__}: {reason(error)}"
+        ) from error
+
+
+def read_config(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """config.json, or the file that it names for this release of transformers."""
+    file = folder / transformers.CONFIG_NAME
+    fields = read_json(file)
+    if "configuration_files" in fields:
+        with _blaming(file):
+            file = folder / Path(get_configuration_file(fields["configuration_files"])).name
+        fields = read_json(file)
+        fields.pop("configuration_files", None)
+    return file, fields
+
+
+def take_quantization(fields: dict[str, Any]) -> Any:
+    """Removes the quantization config, which multimodal models may keep in their text config."""
+    found = [
+        section.pop(key, None)
+        for section in _sections(fields)
+        for key in ("quantization_config", "compression_config")
+    ]
+    return next((value for value in found if value is not None), None)
+
+
+def check_model_type(file: Path, model_type: Any) -> None:
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+        raise CheckpointError(
+            f"{file}: model_type is {model_type!r}, which transformers {transformers.__version__} "
+            "does not have; Turnout never runs a checkpoint's code, so try a newer transformers"
+        )
+
+
+def _refuse_option(name: str, why: str) -> NoReturn:
+    raise TypeError(f"{name} is not an option of turnout.from_pretrained, {why}")
+
+
+def make_config(
+    file: Path, fields: dict[str, Any], tensors: Tensors, overrides: dict[str, Any]
+) -> Any:
+    sections = _sections(fields)
+    sizes.check_counts(file, sections, tensors)
+    for section in sections:
+        for key, value in list(section.items()):
+            is_code = key.strip("_").removesuffix("_internal") in _CODE_FIELDS
+            if is_code and not ("attn" in key and value in _TORCHS_ATTENTION):
+                del section[key]
+    # AutoConfig has rules of its own for the class, and reads only files.
+    with tempfile.TemporaryDirectory() as folder, _blaming(file):
+        Path(folder, transformers.CONFIG_NAME).write_text(json.dumps(fields))
+        config, unused = transformers.AutoConfig.from_pretrained(
+            folder, return_unused_kwargs=True, trust_remote_code=False, **overrides
+        )
+    for name in overrides.keys() & unused.keys():
+        _refuse_option(name, f"nor a field of {type(config).__name__}; leave it out")
+    return config
+
+
+def given_config(config: Any, options: dict[str, Any]) -> Any:
+    """A copy of the caller's. As in transformers, its fields cannot also be passed beside it."""
+    if not isinstance(config, transformers.PreTrainedConfig):
+        raise TypeError(f"config is {config!r}; pass a transformers config, as from AutoConfig")
+    config = copy.deepcopy(config)
+    for name, value in options.items():
+        if name != "attn_implementation":
+            _refuse_option(name, "and beside config= a field must be set on that config")
+        config._attn_implementation = value
+    return config
+
+
+def _model_class(config: Any) -> Any:
+    for name in config.architectures or ():
+        found = getattr(transformers, name, None)
+        is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+        if is_model and getattr(found, "config_class", None) is type(config):
+            return found
+    if config.is_encoder_decoder:
+        return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def make_model(file: Path, config: Any, dtype: torch.dtype, tensors: Tensors) -> Any:
+    """Every tensor is on the meta device."""
+    with _blaming(file):
+        model_class = _model_class(config)
+        with torch.device("meta"), sizes.TensorBudget(file, tensors):
+            model = model_class._from_config(config, dtype=dtype, experts_implementation="eager")
+    return model.eval().requires_grad_(False)
+
+
+def compute_tables(file: Path, model: Any, tensors: Tensors) -> None:
+    """Gives the buffers that no checkpoint holds their values."""
+    sizes.check_tables(file, model, tensors)
+    with _blaming(file):
+        for name, buffer in list(model.named_non_persistent_buffers()):
+            owner, _, leaf = name.rpartition(".")
+            setattr(model.get_submodule(owner), leaf, torch.empty_like(buffer, device="cpu"))
+        with torch.random.fork_rng(devices=[]):
+            model.initialize_weights()
+
+
+def generation_config(file: Path) -> Any:
+    """From generation_config.json, or else from the model's config, which is `file`."""
+    own = file.with_name(transformers.utils.GENERATION_CONFIG_NAME)
+    kind: Any = transformers.GenerationConfig
+    file, make = (own, kind.from_dict) if own.exists() else (file, kind.from_model_config)
+    fields = read_json(file)
+    take_quantization(fields)
+    try:
+        return make(fields)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise CheckpointError(
+            f"{file} has invalid generation settings: {reason(error)}; correct them"
+        ) from error

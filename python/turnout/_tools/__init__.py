@@ -1,0 +1,1 @@
+"""What `turnout quantize` and `turnout verify` do."""

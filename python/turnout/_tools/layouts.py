@@ -1,0 +1,224 @@
+"""How quantized experts lie in the files, chosen so that transformers reads them or raises."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from turnout._checkpoint.encoding import Scheme, encode
+from turnout._checkpoint.stored import BLOCK
+from turnout._model.checkpoint import ROLE_NAMES, Checkpoint
+from turnout._model.projection import Projection
+from turnout._model.sites import Expert, Site
+from turnout._tools.stock import Place, Stock, needs_plain_weights
+from turnout._weights.quantized import QuantizedWeight
+
+_ONLY_MXFP4 = "vLLM and transformers read gpt-oss only from --format mxfp4"
+
+
+def _is_gpt_oss(source: Checkpoint) -> bool:
+    """Both read the `mxfp4` method for this class alone."""
+    return all(site.kind == "GptOssExperts" for site in source.sites)
+
+
+def _weight(projection: Projection) -> QuantizedWeight:
+    assert isinstance(projection.weight, QuantizedWeight)
+    return projection.weight
+
+
+class Layout:
+    """compressed-tensors, with one matrix for each expert and projection."""
+
+    name = "compressed-tensors"
+
+    def __init__(self, source: Checkpoint, scheme: Scheme, stock: Stock) -> None:
+        self.source, self.scheme, self._stock = source, scheme, stock
+        self._leaves = {
+            (site.path, role): self._choose_leaf(site, role)
+            for site in source.sites
+            for role in site.roles
+        }
+
+    def _choose_leaf(self, site: Site, role: str) -> str:
+        """For experts that the source stacks: the name that transformers would stack again."""
+        places = {
+            leaf: self._stock.place(f"{site.path}.0.{leaf}.weight") for leaf in ROLE_NAMES[role]
+        }
+        return next((leaf for leaf in places if places[leaf] != Place.NOWHERE), ROLE_NAMES[role][0])
+
+    def _stem(self, site: Site, index: int, role: str) -> str:
+        if key := self.source.expert_key(site, index, role):
+            return self.source.name(key).removesuffix(".weight")
+        return f"{site.path}.{index}.{self._leaves[site.path, role]}"
+
+    def places(self) -> set[Place]:
+        return {
+            self._stock.place(f"{self._stem(site, 0, role)}.{suffix}")
+            for site in self.source.sites
+            for role in site.roles
+            for suffix in ("weight", "bias")[: 1 + site.has_bias]
+        }
+
+    def obstacle(self) -> str | None:
+        """Why transformers cannot read the output, if it cannot."""
+        places, scheme, model = self.places(), self.scheme, self.source.model
+        if Place.NOWHERE in places:
+            return f"it has no rule for such experts in {model.config.model_type}"
+        if scheme.format in ("int4", "mxfp4") and needs_plain_weights(model, self.source.sites[0]):
+            return f"its {model.config.model_type} does not take experts in 4 bits"
+        widths, is_block = _widths(self.source), scheme.format == "fp8_block"
+        is_ragged = any(width % BLOCK for width in widths)
+        if is_block and (max(widths) > BLOCK if Place.STACK in places else is_ragged):
+            return f"it decodes experts in fp8_block only if {BLOCK} divides their widths"
+        if Place.STACK not in places:
+            return None
+        if scheme.format == "int8":
+            return "it does not decode experts in int8"
+        if not scheme.symmetric:
+            return "it does not decode experts with zero points"
+        return None
+
+    def readers(self) -> str:
+        """For the user."""
+        engines = f"an engine such as vLLM if it reads this family in {self.name}"
+        if not (obstacle := self.obstacle()):
+            return f"Load it with turnout.from_pretrained, stock transformers, or {engines}."
+        refusal = f"Stock transformers will refuse it, as {obstacle}"
+        if _is_gpt_oss(self.source):
+            return f"Load it with turnout.from_pretrained. {refusal}: {_ONLY_MXFP4}."
+        return f"Load it with turnout.from_pretrained, or {engines}. {refusal}."
+
+    def _encode(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+        return encode(weight)
+
+    def tensors(self, site: Site, experts: Iterable[Expert]) -> Iterator[dict[str, Tensor]]:
+        """By name, in groups that belong in one shard."""
+        for index, expert in enumerate(experts):
+            group: dict[str, Tensor] = {}
+            for role, projection in expert.items():
+                parts, stem = self._encode(_weight(projection)), self._stem(site, index, role)
+                parts |= {} if projection.bias is None else {"bias": projection.bias}
+                group |= {f"{stem}.{suffix}": tensor for suffix, tensor in parts.items()}
+            yield group
+
+    def _unquantized(self, extras: list[str]) -> list[str]:
+        """Linear layers and routers, as both the model and the file name them."""
+        source = self.source
+        keys = [
+            key
+            for key, like in source.others.items()
+            if like.dim() == 2
+            and not isinstance(source.model.get_submodule(key.rpartition(".")[0]), nn.Embedding)
+        ]
+        extras = [name for name in extras if len(source.tensors.shape(name)) == 2]
+        names = (*keys, *map(source.name, keys), *extras)
+        return sorted({name.rpartition(".")[0] for name in names})
+
+    def _outside_experts(self) -> str:
+        """A pattern for all other modules.
+
+        They have other names, and there are other heads, when a model is loaded through another
+        class, such as a multimodal model's text part. No list of names covers those.
+        """
+        leaves = {"experts", *(site.path.rpartition(".")[2] for site in self.source.sites)}
+        return rf"(?!(.*\.)?({'|'.join(map(re.escape, sorted(leaves)))})(\.|$)).+"
+
+    def config(self, extras: list[str]) -> dict[str, Any]:
+        """`extras` are the tensors that were copied though the model has no place for them."""
+        config = self.scheme.config([*self._unquantized(extras), f"re:{self._outside_experts()}"])
+        if obstacle := self.obstacle():
+            # transformers, alone among readers, takes a nested config in place of the outer one.
+            # It rejects this one before it reads a tensor, and its error quotes the group's name.
+            message = (
+                f"transformers cannot read this checkpoint, as {obstacle}; load it with "
+                "turnout.from_pretrained"
+            )
+            config["quantization_config"] = {"config_groups": {message: None}}
+        if _is_gpt_oss(self.source):
+            # vLLM would skip these experts in silence. It refuses a layer whose projections are in
+            # groups that differ, even if only in a note.
+            group = config["config_groups"]["group_0"]
+            config["config_groups"]["group_1"] = group | {
+                "targets": [r"re:.*\.experts\.\d+\.gate_proj$"],
+                "weights": group["weights"] | {"observer_kwargs": {"note": _ONLY_MXFP4}},
+            }
+        return config
+
+
+class BlockFp8Layout(Layout):
+    """DeepSeek's. In compressed-tensors, transformers decodes only experts of a single block."""
+
+    name = "fp8"
+
+    def obstacle(self) -> None:
+        return None
+
+    def _encode(self, weight: QuantizedWeight) -> dict[str, Tensor]:
+        return {"weight": weight.codes, "weight_scale_inv": weight.scales}
+
+    def config(self, extras: list[str]) -> dict[str, Any]:
+        unquantized = self._unquantized(extras)
+        # transformers would also skip all that is within a module that it is told to skip.
+        outer = {path[: dot.start()] for path in self._paths() for dot in re.finditer(r"\.", path)}
+        return {
+            "quant_method": self.name,
+            "fmt": "e4m3",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [BLOCK, BLOCK],
+            "modules_to_not_convert": [
+                *(name for name in unquantized if name not in outer),
+                f"{self._outside_experts()}$",
+            ],
+        }
+
+    def _paths(self) -> Iterator[str]:
+        for site in self.source.sites:
+            yield from (site.path, self._stem(site, 0, "down"))
+
+
+class Mxfp4Layout(Layout):
+    """gpt-oss's own, which stacks each layer's experts."""
+
+    name = "mxfp4"
+
+    def obstacle(self) -> None:
+        return None
+
+    def tensors(self, site: Site, experts: Iterable[Expert]) -> Iterator[dict[str, Tensor]]:
+        stacks: dict[str, Tensor] = {}
+        for index, expert in enumerate(experts):
+            for role, projection in expert.items():
+                weight, parameter = _weight(projection), site.parameter(role)
+                rows = len(weight.codes) * sum(site.parameter(r) == parameter for r in site.roles)
+                parts = {"blocks": weight.codes.unflatten(1, (-1, 16)), "scales": weight.scales}
+                parts |= {} if projection.bias is None else {"bias": projection.bias}
+                for suffix, part in parts.items():
+                    if (name := f"{site.path}.{parameter}_{suffix}") not in stacks:
+                        shape = site.count, rows, *part.shape[1:]
+                        stacks[name] = torch.empty(shape, dtype=part.dtype)
+                    stacks[name][index, site.rows(role)] = part
+        yield stacks
+
+    def config(self, extras: list[str]) -> dict[str, Any]:
+        return {"quant_method": self.name, "modules_to_not_convert": self._unquantized(extras)}
+
+
+def _widths(source: Checkpoint) -> set[int]:
+    return {width for site in source.sites for width in (site.hidden, site.inner)}
+
+
+def choose_layout(source: Checkpoint, scheme: Scheme) -> Layout:
+    """compressed-tensors, unless transformers reads only another."""
+    arguments = source, scheme, Stock(source.model, source.sites)
+    layout = Layout(*arguments)
+    if scheme.format == "mxfp4" and _is_gpt_oss(source):
+        return Mxfp4Layout(*arguments)
+    # transformers 5.17 takes the size of the fp8 method's blocks from the ratio of two shapes.
+    has_blocks = scheme.format == "fp8_block" and not any(w % BLOCK for w in _widths(source))
+    if has_blocks and layout.obstacle() and layout.places() == {Place.STACK}:
+        return BlockFp8Layout(*arguments)
+    return layout

@@ -1,0 +1,1 @@
+"""Weights in their portable form, and in the back ends' private layouts."""
