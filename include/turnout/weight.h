@@ -36,7 +36,7 @@ enum class Format : int32_t {
   nvfp4,
 };
 
-/// The type in which activations enter the products.
+/// The type in which activations enter the GEMMs.
 enum class Compute : int32_t {
   native,  ///< Their own type: they are not quantized.
   int8,
@@ -102,7 +102,7 @@ TURNOUT_API void prepack(const PackedWeight& packed, const WeightView& weight,
 TURNOUT_API void unpack(const WeightView& weight, const WeightView* gate,
                         const PackedWeight& packed, const Resources& resources = {});
 
-/// Lets products and layers read a float weight [E, N, K] where it lies. `gate` has the same shape,
+/// Lets GEMMs and layers read a float weight [E, N, K] where it lies. `gate` has the same shape,
 /// type and strides. Nothing is copied or kept, so every call sees the values of its time. A GPU
 /// gives the bits of the packed weight, and a CPU may add in another order.
 TURNOUT_API PackedWeight in_place(const TensorView& weight, const TensorView* gate = nullptr);

@@ -13,9 +13,8 @@ constexpr const char* axes = "[experts, outputs, inputs]";
 TensorView view_of(const PackedWeight& weight, const void* data) {
   const WeightSpec& spec = weight.spec;
   const InPlace& place = weight.in_place;
-  const DType narrow = spec.format == Format::bfloat16 ? DType::bfloat16 : DType::float16;
   return {.data = const_cast<void*>(data),
-          .dtype = spec.format == Format::float32 ? DType::float32 : narrow,
+          .dtype = format_info(spec.format).code_type,
           .device = weight.device,
           .rank = 3,
           .shape = {spec.experts, spec.out_features, spec.in_features},
@@ -31,8 +30,9 @@ void check_matrices(CallCheck& check, const char* name, const TensorView& matric
 }  // namespace
 
 void check_in_place(CallCheck& check, const char* name, const PackedWeight& weight) {
-  if (weight.spec.format > Format::float16) {
-    fail(name, " is ", weight.spec.format, "; only float weights are read in place, so prepack it");
+  if (!format_info(weight.spec.format).reads_in_place) {
+    fail(name, " is ", weight.spec.format, "; only ", formats_where(&FormatInfo::reads_in_place),
+         " is read in place, so prepack it");
   }
   const TensorView matrices = view_of(weight, weight.data);
   check_matrices(check, name, matrices);

@@ -4,7 +4,7 @@
 
 #include "api/checks.h"
 #include "api/dispatch.h"
-#include "core/activation_scale.h"
+#include "core/formats.h"
 #include "core/limits.h"
 
 namespace turnout {
@@ -20,7 +20,7 @@ void check_weight(const PackedWeight& weight) {
 void check_one_expert(const PackedWeight& weight) {
   if (weight.spec.experts != 1) {
     fail("weight has ", weight.spec.experts,
-         " experts; this product takes one, so pack a single matrix or use grouped_linear");
+         " experts; this call takes one, so pack a single matrix or use grouped_linear");
   }
 }
 
@@ -30,7 +30,7 @@ size_t workspace_bytes(const TensorView& x, const PackedWeight& weight) {
   return x.shape[0] == 0 ? 0 : with_alignment_slack(backend.linear_workspace_bytes(x, weight));
 }
 
-/// What the three products have in common, once `call.x` has been checked.
+/// What the three GEMMs have in common, once `call.x` has been checked.
 void finish(CallCheck& check, const LinearCall& call, TypeSet out_types,
             const Resources& resources) {
   const int64_t rows = call.x.shape[0];
@@ -43,7 +43,7 @@ void finish(CallCheck& check, const LinearCall& call, TypeSet out_types,
   if (rows != 0) backend_for(call.weight.device).linear(call, lent);
 }
 
-void float_product(CallCheck& check, const LinearCall& call, const Resources& resources) {
+void float_gemm(CallCheck& check, const LinearCall& call, const Resources& resources) {
   const WeightSpec& spec = call.weight.spec;
   const LinearOptions& options = call.options;
   check_x(check, call.x, options.x_scales, call.weight);
@@ -61,7 +61,7 @@ void float_product(CallCheck& check, const LinearCall& call, const Resources& re
 
 size_t linear_workspace_bytes(const TensorView& x, const PackedWeight& weight) {
   check_weight(weight);
-  const DType code_type = weight.compute == Compute::int8 ? DType::int8 : DType::float8_e4m3;
+  const DType code_type = activation_quantization(weight).type;
   CallCheck check("weight", weight.device);
   if (takes_given_scales(weight.compute) && x.dtype == code_type) {
     check.input("x", x, {{code_type}, {any_size, weight.spec.in_features}, "[rows, inputs]"});
@@ -76,7 +76,7 @@ void linear(const TensorView& out, const TensorView& x, const PackedWeight& weig
   check_weight(weight);
   check_one_expert(weight);
   CallCheck check("weight", weight.device);
-  float_product(check, {.out = out, .x = x, .weight = weight, .options = options}, resources);
+  float_gemm(check, {.out = out, .x = x, .weight = weight, .options = options}, resources);
 }
 
 void grouped_linear(const TensorView& out, const TensorView& x, const PackedWeight& weight,
@@ -85,9 +85,8 @@ void grouped_linear(const TensorView& out, const TensorView& x, const PackedWeig
   check_weight(weight);
   CallCheck check("weight", weight.device);
   check.input("offsets", offsets, {index_types, {weight.spec.experts + 1}, "[experts + 1]"});
-  float_product(check,
-                {.out = out, .x = x, .weight = weight, .offsets = offsets, .options = options},
-                resources);
+  float_gemm(check, {.out = out, .x = x, .weight = weight, .offsets = offsets, .options = options},
+             resources);
 }
 
 void int8_linear(const TensorView& out, const TensorView& x, const PackedWeight& weight,

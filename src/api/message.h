@@ -2,13 +2,15 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <ostream>
 #include <span>
 #include <sstream>
+#include <string>
 
+#include "core/formats.h"
 #include "turnout/error.h"
 #include "turnout/tensor.h"
-#include "turnout/weight.h"
 
 namespace turnout {
 
@@ -29,6 +31,11 @@ std::ostream& operator<<(std::ostream& text, DType type);
 std::ostream& operator<<(std::ostream& text, Device device);
 std::ostream& operator<<(std::ostream& text, Format format);
 std::ostream& operator<<(std::ostream& text, Compute compute);
+std::ostream& operator<<(std::ostream& text, CodeKind kind);
+std::ostream& operator<<(std::ostream& text, ScaleKind kind);
+
+/// The formats whose row passes `keep`, as in "int4, fp8 or fp8_block".
+std::string formats_where(const std::function<bool(const FormatInfo&)>& keep);
 
 /// Throws with the parts printed one after another.
 template <class Error = ValueError, class... Parts>

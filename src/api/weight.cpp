@@ -2,40 +2,10 @@
 
 #include "api/checks.h"
 #include "api/dispatch.h"
-#include "core/activation_scale.h"
+#include "core/formats.h"
 
 namespace turnout {
 namespace {
-
-/// The table at Format, for one spec.
-struct PortableForm {
-  DType code_type;
-  int64_t code_columns;
-  DType scale_type = DType::float32;
-  int64_t scale_rows = 0;  ///< Zero for a format without scales.
-  int64_t scale_columns = 0;
-};
-
-PortableForm portable_form(const WeightSpec& spec) {
-  const int64_t outputs = spec.out_features;
-  const int64_t inputs = spec.in_features;
-  const auto runs_of = [inputs](int64_t size) { return size == 0 ? 1 : ceil_div(inputs, size); };
-  const DType scales = spec.scale_type;
-  switch (spec.format) {
-    case Format::float32: return {DType::float32, inputs};
-    case Format::bfloat16: return {DType::bfloat16, inputs};
-    case Format::float16: return {DType::float16, inputs};
-    case Format::int4: return {DType::uint8, runs_of(2), scales, outputs, runs_of(spec.group_size)};
-    case Format::int8: return {DType::int8, inputs, scales, outputs, runs_of(spec.group_size)};
-    case Format::fp8: return {DType::float8_e4m3, inputs, scales, outputs, 1};
-    case Format::fp8_block:
-      return {DType::float8_e4m3, inputs, scales, ceil_div<int64_t>(outputs, fp8_block_size),
-              runs_of(fp8_block_size)};
-    case Format::mxfp4: return {DType::uint8, runs_of(2), DType::uint8, outputs, runs_of(32)};
-    case Format::nvfp4: break;
-  }
-  return {DType::uint8, runs_of(2), DType::float8_e4m3, outputs, runs_of(16)};
-}
 
 struct Names {
   const char* weight;
@@ -61,20 +31,25 @@ void check_tensors(CallCheck& check, const Names& names, const WeightView& weigh
       fail(name, " was given, but this ", spec.format, " spec has none; leave it out");
     }
   };
-  const PortableForm form = portable_form(spec);
-  const auto codes = {spec.experts, spec.out_features, form.code_columns};
-  const auto grid = {spec.experts, form.scale_rows, form.scale_columns};
+  const FormatInfo format = format_info(spec.format);
+  const int64_t group = scale_group(spec);
+  const int64_t codes_per_element = element_bytes(format.code_type) * 8 / format.code_bits;
+  const auto codes = {spec.experts, spec.out_features,
+                      ceil_div(spec.in_features, codes_per_element)};
+  const auto grid = {spec.experts, ceil_div<int64_t>(spec.out_features, format.block_outputs),
+                     group == 0 ? 1 : ceil_div(spec.in_features, group)};
+  const DType scale_type = scale_type_of(spec);
   const char* grid_axes = "[experts, outputs or their blocks, groups]";
-  one(names.codes, weight.codes, true, {{form.code_type}, codes, "[experts, outputs, columns]"});
+  one(names.codes, weight.codes, true, {{format.code_type}, codes, "[experts, outputs, columns]"});
   if (scale_row == nullptr) {
-    one(names.scales, weight.scales, form.scale_rows != 0, {{form.scale_type}, grid, grid_axes});
+    one(names.scales, weight.scales, format.is_quantized(), {{scale_type}, grid, grid_axes});
   } else {
     CallCheck(names.codes, weight.codes.device)
-        .input(names.scales, weight.scales, {{form.scale_type}, grid, grid_axes});
-    check.output(names.scales, *scale_row, {{form.scale_type}, {spec.experts, 1, 1}, grid_axes});
+        .input(names.scales, weight.scales, {{scale_type}, grid, grid_axes});
+    check.output(names.scales, *scale_row, {{scale_type}, {spec.experts, 1, 1}, grid_axes});
   }
-  one(names.zeros, weight.zeros, spec.has_zeros, {{form.code_type}, grid, grid_axes});
-  one(names.global_scales, weight.global_scales, spec.format == Format::nvfp4,
+  one(names.zeros, weight.zeros, spec.has_zeros, {{format.code_type}, grid, grid_axes});
+  one(names.global_scales, weight.global_scales, format.has_global_scale,
       {{DType::float32}, {spec.experts}, "[experts]"});
 }
 
@@ -130,15 +105,15 @@ void unpack(const WeightView& weight, const WeightView* gate, const PackedWeight
 void quantize(const WeightView& quantized, const TensorView& source, const Resources& resources) {
   const WeightSpec& spec = quantized.spec;
   check_spec("quantized", spec);
-  if (spec.format <= Format::float16) {
-    fail("the format of quantized is ", spec.format,
-         "; use int4, int8, fp8, fp8_block, mxfp4 or nvfp4, or prepack float weights as they are");
+  if (!format_info(spec.format).is_quantized()) {
+    fail("the format of quantized is ", spec.format, "; use ",
+         formats_where(&FormatInfo::is_quantized), ", or prepack float weights as they are");
   }
   const bool one_scale = wants_one_scale(quantized);
-  if (one_scale && ((spec.format != Format::int8 && spec.format != Format::fp8) ||
-                    spec.group_size != 0 || spec.has_zeros)) {
+  if (one_scale && !(format_info(spec.format).quantizes_per_tensor() && is_per_channel(spec))) {
     fail("scales has stride 0 along the outputs, which asks for one scale per matrix; that needs ",
-         "int8 or fp8 without groups or zero points, not this ", spec.format, " spec");
+         formats_where(&FormatInfo::quantizes_per_tensor),
+         " without groups or zero points, not this ", spec.format, " spec");
   }
   TensorView scale_row = quantized.scales;
   scale_row.shape[1] = 1;

@@ -1,7 +1,9 @@
-// The formats, the compute types that each supports, and the activations that can meet them.
+// Checks a weight against its row of core/formats.h, and activations against their weight.
+#include <bit>
+
 #include "api/checks.h"
 #include "api/dispatch.h"
-#include "core/activation_scale.h"
+#include "core/formats.h"
 #include "core/limits.h"
 
 namespace turnout {
@@ -14,42 +16,51 @@ void check_size(const char* name, const char* what, int64_t size, int64_t limit)
   }
 }
 
-bool supports(const WeightSpec& spec, Compute compute) {
-  switch (compute) {
-    case Compute::native: return true;
-    case Compute::int8:
-      return spec.format == Format::int4 ||
-             (spec.format == Format::int8 && spec.group_size == 0 && !spec.has_zeros);
-    case Compute::int8_group: return spec.format == Format::int4 || spec.format == Format::int8;
-    case Compute::fp8:
-      return spec.format == Format::int4 || spec.format == Format::fp8 ||
-             spec.format == Format::fp8_block;
+void check_group_size(const char* name, const WeightSpec& spec) {
+  const int sizes = format_info(spec.format).group_sizes;
+  const auto group = static_cast<uint32_t>(spec.group_size);
+  if (group == 0 || (std::has_single_bit(group) && (group & sizes) != 0)) return;
+  std::ostringstream choices;
+  for (int size = 1; size <= sizes; size *= 2) {
+    if ((size & sizes) != 0) choices << size << ", ";
   }
-  return false;
+  fail("group_size ", spec.group_size, " of ", name, " is not supported for ", spec.format,
+       "; use ", choices.str(), sizes != 0 ? "or 0 for a whole row" : "0");
+}
+
+std::string supported_pairs() {
+  std::ostringstream text;
+  text << "every format with native compute (None in Python)";
+  for (int code = 1; code < compute_count; ++code) {
+    const uint32_t bit = compute_set(Compute{code});
+    const std::string per_channel =
+        formats_where([bit](auto& row) { return (row.per_channel_computes & bit) != 0; });
+    text << "; " << formats_where([bit](auto& row) { return (row.computes & bit) != 0; });
+    if (!per_channel.empty()) {
+      text << ", or " << per_channel << " with whole-row scales and no zero points,";
+    }
+    text << " with " << Compute{code};
+  }
+  return text.str();
 }
 
 }  // namespace
 
 void check_spec(const char* name, const WeightSpec& spec) {
-  if (spec.format < Format::float32 || spec.format > Format::nvfp4) {
+  const FormatInfo format = format_info(spec.format);
+  if (format.name == nullptr) {
     fail("the format of ", name, " is ", spec.format, "; use a member of turnout::Format");
   }
   check_size(name, "experts", spec.experts, limits::experts);
   check_size(name, "outputs", spec.out_features, limits::features);
   check_size(name, "inputs", spec.in_features, limits::features);
-
-  const bool integer = spec.format == Format::int4 || spec.format == Format::int8;
-  const int32_t group = spec.group_size;
-  if (group != 0 && !(integer && (group == 32 || group == 64 || group == 128))) {
-    fail("group_size ", group, " of ", name, " is not supported for ", spec.format, "; use ",
-         integer ? "32, 64, 128, or 0 for a whole row" : "0");
+  check_group_size(name, spec);
+  if (spec.has_zeros && format.offset != OffsetKind::zero_point) {
+    fail(name, " has zero points, but only ",
+         formats_where([](auto& row) { return row.offset == OffsetKind::zero_point; }),
+         " can, not ", spec.format, "; clear has_zeros");
   }
-  if (spec.has_zeros && !integer) {
-    fail(name, " has zero points, but only int4 and int8 can, not ", spec.format,
-         "; clear has_zeros");
-  }
-  const bool fp8 = spec.format == Format::fp8 || spec.format == Format::fp8_block;
-  if ((integer || fp8) && !float_types.contains(spec.scale_type)) {
+  if (format.scale == ScaleKind::floats && !float_types.contains(spec.scale_type)) {
     fail<TypeError>("scale_type of ", name, " is ", spec.scale_type, "; for ", spec.format,
                     " it must be ", float_types);
   }
@@ -61,13 +72,12 @@ void check_packed(const char* name, const PackedWeight& weight) {
   if (!supports(spec, weight.compute)) {
     fail("compute is ", weight.compute, ", which ", name, " in ", spec.format,
          spec.group_size != 0 ? " with groups" : "", spec.has_zeros ? " and zero points" : "",
-         " does not support; the supported pairs are: every format with native compute (None in "
-         "Python); int4, or int8 with whole-row scales and no zero points, with int8; int4 or int8 "
-         "with int8_group; int4, fp8 or fp8_block with fp8");
+         " does not support; the supported pairs are: ", supported_pairs());
   }
   if (weight.compute == Compute::int8 && spec.in_features > limits::int8_in_features) {
     fail(name, " has ", spec.in_features, " inputs; with int8 compute, more than ",
-         limits::int8_in_features, " could overflow an int32 sum, so split it along its inputs");
+         limits::int8_in_features,
+         " could overflow an int32 accumulator, so split it along its inputs");
   }
   if (spec.format == Format::float32 && runs_gpu_kernels(weight.device)) {
     fail<TypeError>(name, " has type float32, which only the CPU runs; for a GPU, convert it to ",
@@ -107,7 +117,8 @@ void check_x(CallCheck& check, const TensorView& x, const TensorView& x_scales,
              const PackedWeight& weight) {
   const int64_t inputs = weight.spec.in_features;
   const bool eight_bit = takes_given_scales(weight.compute);
-  const DType code_type = weight.compute == Compute::int8 ? DType::int8 : DType::float8_e4m3;
+  const ActivationQuantization quantization = activation_quantization(weight);
+  const DType code_type = quantization.type;
   if (!x_scales.present()) {
     if (eight_bit && x.dtype == code_type) {
       fail<TypeError>("x has type ", x.dtype, " but no x_scales; pass its scales, or float input");
@@ -125,18 +136,18 @@ void check_x(CallCheck& check, const TensorView& x, const TensorView& x_scales,
                     " compute it must be ", code_type, ", so quantize it or leave x_scales out");
   }
   check.input("x", x, {{code_type}, {any_size, inputs}, "[rows, inputs]"});
-  const bool blocks = weight.spec.format == Format::fp8_block;
-  const int64_t count = blocks ? ceil_div<int64_t>(inputs, fp8_block_size) : 1;
+  const int64_t count = quantization.scales_per_row(inputs);
   check.input("x_scales", x_scales, {{DType::float32}, {x.shape[0], count}, "[rows, blocks]"});
 }
 
 void check_static_scales(CallCheck& check, const char* name, const TensorView& scales,
                          const PackedWeight& weight) {
   if (!scales.present()) return;
-  if (!takes_given_scales(weight.compute) || weight.spec.format == Format::fp8_block) {
+  if (!activation_quantization(weight).takes_static_scales()) {
     fail(name, " was given for ", weight.spec.format, " with ", weight.compute,
-         " compute; static scales need int8 or fp8 compute and a format other than fp8_block, so "
-         "leave them out");
+         " compute; static scales need int8 or fp8 compute and a format other than ",
+         formats_where([](auto& row) { return row.computes != 0 && row.block_inputs != 0; }),
+         ", so leave them out");
   }
   check.input(name, scales, {{DType::float32}, {weight.spec.experts}, "[experts]"});
 }

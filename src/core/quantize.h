@@ -7,10 +7,9 @@
 
 #include <cstdint>
 
-#include "core/activation_scale.h"
+#include "core/formats.h"
 #include "core/numbers.h"
 #include "core/portable.h"
-#include "turnout/weight.h"
 
 namespace turnout::quantization {
 
@@ -34,15 +33,11 @@ struct Grid {
 
 TURNOUT_HOST_DEVICE Grid grid_of(const WeightView& weight) {
   const WeightSpec& spec = weight.spec;
+  const int group = scale_group(spec);
+  const bool one_scale = weight.scales.strides[1] == 0;
   Grid grid;
-  grid.channels = weight.scales.strides[1] == 0 ? spec.out_features : 1;
-  grid.inputs = spec.group_size != 0 ? spec.group_size : spec.in_features;
-  if (spec.format == Format::mxfp4) grid.inputs = 32;
-  if (spec.format == Format::nvfp4) grid.inputs = 16;
-  if (spec.format == Format::fp8_block) {
-    grid.inputs = fp8_block_size;
-    if (weight.scales.strides[1] != 0) grid.channels = fp8_block_size;
-  }
+  grid.channels = one_scale ? spec.out_features : format_info(spec.format).block_outputs;
+  grid.inputs = group != 0 ? group : spec.in_features;
   grid.rows = ceil_div(spec.out_features, grid.channels);
   grid.columns = ceil_div(spec.in_features, grid.inputs);
   return grid;
@@ -109,56 +104,78 @@ TURNOUT_HOST_DEVICE float storable_step(float step, DType type) {
   return fp16_to_float(static_cast<uint16_t>(code < 0x7BFF ? code : 0x7BFF));
 }
 
+/// The value, in steps, that a symmetric scale gives a region's largest magnitude.
+TURNOUT_HOST_DEVICE constexpr float largest_value(CodeKind code) {
+  switch (code) {
+    case CodeKind::uint4: return 7.5F;  // As in compressed-tensors: it puts all 16 codes to use.
+    case CodeKind::int8: return 127.0F;
+    case CodeKind::e4m3: return 448.0F;
+    case CodeKind::e2m1: return 6.0F;
+    case CodeKind::float32:
+    case CodeKind::bfloat16:
+    case CodeKind::float16: break;  // Never quantized.
+  }
+  return 1.0F;
+}
+
 /// For the formats with float scales.
 TURNOUT_HOST_DEVICE Scale choose_scale(const WeightSpec& spec, Range range) {
-  const bool is_int4 = spec.format == Format::int4;
+  const FormatInfo format = format_info(spec.format);
   const float magnitude = range.magnitude();
   if (!spec.has_zeros) {
-    // 7.5, as in compressed-tensors, puts all 16 codes to use.
-    const float largest = is_int4 ? 7.5F : spec.format == Format::int8 ? 127.0F : 448.0F;
-    return {storable_step(magnitude / largest, spec.scale_type), is_int4 ? 8.0F : 0.0F};
+    return {storable_step(magnitude / largest_value(format.code), spec.scale_type),
+            static_cast<float>(format.default_zero)};
   }
   const float below = bits_to_float(static_cast<uint32_t>(range.below));
   const float above = bits_to_float(static_cast<uint32_t>(range.above));
-  const float steps = is_int4 ? 15.0F : 255.0F;
+  const auto steps = static_cast<float>((1 << format.code_bits) - 1);
   const float exact = magnitude == magnitude ? below / steps + above / steps : magnitude;
   const float step = storable_step(exact, spec.scale_type);
-  return {step, round_and_clamp(below / step, 0.0F, steps) - (is_int4 ? 0.0F : 128.0F)};
+  const float signed_offset = format.code == CodeKind::int8 ? 128.0F : 0.0F;
+  return {step, round_and_clamp(below / step, 0.0F, steps) - signed_offset};
 }
 
-/// The power of two that brings the largest magnitude into [3.5, 7), which rounds to at most 6.
-TURNOUT_HOST_DEVICE uint8_t mxfp4_scale(Range range) {
+/// The power of two that brings the largest magnitude into [3.5, 7), which E2M1 rounds to at
+/// most 6.
+TURNOUT_HOST_DEVICE uint8_t e8m0_scale(Range range) {
   const float magnitude = range.magnitude();
   if (magnitude != magnitude) return 255;
   const uint32_t exponent = (float_to_bits(magnitude) + (1U << 21)) >> 23;
   return static_cast<uint8_t>(exponent > 2 ? exponent - 2 : 0);
 }
 
-/// From the range of a whole matrix.
-TURNOUT_HOST_DEVICE float nvfp4_global_scale(Range range) {
-  return storable_step(range.magnitude() / (6.0F * 448.0F), DType::float32);
+/// From the range of a whole matrix: the global scale that lets its E4M3 scales use their full
+/// range.
+TURNOUT_HOST_DEVICE float global_scale(Format format, Range range) {
+  const float largest = largest_value(format_info(format).code) * largest_value(CodeKind::e4m3);
+  return storable_step(range.magnitude() / largest, DType::float32);
 }
 
-/// Chooses a region's scale and zero point, and writes them if `store` is set. For nvfp4 the global
+/// Chooses a region's scale and zero point, and writes them if `store` is set. A format's global
 /// scales must already be in place.
 TURNOUT_HOST_DEVICE Scale write_scale(const WeightView& weight, const Region& region, Range range,
                                       bool store) {
+  const FormatInfo format = format_info(weight.spec.format);
   const int64_t at = index_of(weight.scales, region.expert, region.scale_row, region.scale_column);
   auto* bytes = static_cast<uint8_t*>(weight.scales.data);
-  if (weight.spec.format == Format::mxfp4) {
-    const uint8_t code = mxfp4_scale(range);
-    if (store) bytes[at] = code;
-    return {e8m0_to_float(code), 0.0F};
-  }
-  if (weight.spec.format == Format::nvfp4) {
-    const TensorView& globals = weight.global_scales;
-    const float global =
-        static_cast<const float*>(globals.data)[region.expert * globals.strides[0]];
-    const float exact = range.magnitude() / 6.0F / global;
-    const uint8_t code = exact == exact ? float_to_e4m3(exact) : uint8_t{0x7F};
-    if (store) bytes[at] = code;
-    const float step = e4m3_to_float(code) * global;
-    return {step == 0.0F ? bits_to_float(float_infinity_bits) : step, 0.0F};
+  switch (format.scale) {
+    case ScaleKind::e8m0: {
+      const uint8_t code = e8m0_scale(range);
+      if (store) bytes[at] = code;
+      return {e8m0_to_float(code), 0.0F};
+    }
+    case ScaleKind::e4m3: {
+      const TensorView& globals = weight.global_scales;
+      const float global =
+          static_cast<const float*>(globals.data)[region.expert * globals.strides[0]];
+      const float exact = range.magnitude() / largest_value(format.code) / global;
+      const uint8_t code = exact == exact ? float_to_e4m3(exact) : uint8_t{0x7F};
+      if (store) bytes[at] = code;
+      const float step = e4m3_to_float(code) * global;
+      return {step == 0.0F ? bits_to_float(float_infinity_bits) : step, 0.0F};
+    }
+    case ScaleKind::none:
+    case ScaleKind::floats: break;
   }
   const Scale scale = choose_scale(weight.spec, range);
   if (!store) return scale;
@@ -172,19 +189,23 @@ TURNOUT_HOST_DEVICE Scale write_scale(const WeightView& weight, const Region& re
   return scale;
 }
 
-TURNOUT_HOST_DEVICE constexpr bool has_4_bit_codes(Format format) {
-  return format == Format::int4 || format == Format::mxfp4 || format == Format::nvfp4;
-}
-
-TURNOUT_HOST_DEVICE uint8_t encode(Format format, float value, Scale scale) {
+TURNOUT_HOST_DEVICE uint8_t encode(CodeKind kind, float value, Scale scale) {
   const float exact = value / scale.step;
   const float steps = exact == exact ? exact : 0.0F;  // The sign of a NaN differs between devices.
-  if (format == Format::fp8 || format == Format::fp8_block) return float_to_e4m3(steps);
-  if (format == Format::mxfp4 || format == Format::nvfp4) return float_to_e2m1(steps);
-  const float low = format == Format::int4 ? 0.0F : -128.0F;
-  const float high = format == Format::int4 ? 15.0F : 127.0F;
-  const float code = round_and_clamp(steps, low - scale.zero, high - scale.zero) + scale.zero;
-  return static_cast<uint8_t>(static_cast<int32_t>(code));
+  const auto integer = [&](float low, float high) {
+    const float code = round_and_clamp(steps, low - scale.zero, high - scale.zero) + scale.zero;
+    return static_cast<uint8_t>(static_cast<int32_t>(code));
+  };
+  switch (kind) {
+    case CodeKind::uint4: return integer(0.0F, 15.0F);
+    case CodeKind::int8: return integer(-128.0F, 127.0F);
+    case CodeKind::e4m3: return float_to_e4m3(steps);
+    case CodeKind::e2m1: return float_to_e2m1(steps);
+    case CodeKind::float32:
+    case CodeKind::bfloat16:
+    case CodeKind::float16: break;  // Never quantized.
+  }
+  return 0;
 }
 
 }  // namespace turnout::quantization

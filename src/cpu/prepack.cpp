@@ -166,7 +166,7 @@ void move_panel_header(const Channel& channel) {
                      index_of(weight.scales, channel.expert, channel.row, 0));
   }
   if (layout.has_row_zeros) move_zero<To>(channel.panel + Layout::row_zeros_offset, channel, 0);
-  if (layout.format == Format::nvfp4) {
+  if (format_info(layout.format).has_global_scale) {
     if (To == Way::unpack && channel.row != 0) return;
     move_widened<To>(factor, weight.global_scales,
                      channel.expert * weight.global_scales.strides[0]);

@@ -56,10 +56,10 @@ Range range_of(const TensorView& source, const Region& region) {
   return range;
 }
 
-template <Format Codes>
+template <CodeKind Codes, int Bits>
 void quantize_region(const WeightView& weight, const TensorView& source, const Region& region) {
   const Scale scale = quantization::write_scale(weight, region, range_of(source, region), true);
-  constexpr int per_byte = quantization::has_4_bit_codes(Codes) ? 2 : 1;
+  constexpr int per_byte = 8 / Bits;
   const int64_t stride = weight.codes.strides[2];
   const auto write = [&](const float* values, int count, int64_t channel, int64_t input) {
     uint8_t codes[piece_inputs + 1];
@@ -76,23 +76,29 @@ void quantize_region(const WeightView& weight, const TensorView& source, const R
   for_each_piece(source, region, write);
 }
 
-auto quantizer_of(Format format) {
-  switch (format) {
-    case Format::int4: return quantize_region<Format::int4>;
-    case Format::int8: return quantize_region<Format::int8>;
-    case Format::mxfp4:
-    case Format::nvfp4: return quantize_region<Format::mxfp4>;
-    default: return quantize_region<Format::fp8>;
+using Quantizer = void (*)(const WeightView&, const TensorView&, const Region&);
+
+Quantizer quantizer_of(CodeKind code) {
+  switch (code) {
+    case CodeKind::uint4: return quantize_region<CodeKind::uint4, 4>;
+    case CodeKind::int8: return quantize_region<CodeKind::int8, 8>;
+    case CodeKind::e4m3: return quantize_region<CodeKind::e4m3, 8>;
+    case CodeKind::e2m1: return quantize_region<CodeKind::e2m1, 4>;
+    case CodeKind::float32:
+    case CodeKind::bfloat16:
+    case CodeKind::float16: break;  // The API refuses to quantize to these.
   }
+  return nullptr;
 }
 
 }  // namespace
 
 void quantize(const WeightView& quantized, const TensorView& source, const Resources& resources) {
   const WeightSpec& spec = quantized.spec;
+  const FormatInfo format = format_info(spec.format);
   const int threads = thread_count(
       resources, static_cast<double>(spec.experts * spec.out_features * spec.in_features));
-  if (spec.format == Format::nvfp4) {
+  if (format.has_global_scale) {
     const TensorView& globals = quantized.global_scales;
     in_parallel(threads, [&] {
 #pragma omp for schedule(static) nowait
@@ -100,12 +106,12 @@ void quantize(const WeightView& quantized, const TensorView& source, const Resou
         const Region matrix{
             .expert = expert, .channels = spec.out_features, .inputs = spec.in_features};
         static_cast<float*>(globals.data)[expert * globals.strides[0]] =
-            quantization::nvfp4_global_scale(range_of(source, matrix));
+            quantization::global_scale(spec.format, range_of(source, matrix));
       }
     });
   }
   const quantization::Grid grid = quantization::grid_of(quantized);
-  const auto quantizer = quantizer_of(spec.format);
+  const Quantizer quantizer = quantizer_of(format.code);
   in_parallel(threads, [&] {
 #pragma omp for schedule(guided) nowait
     for (int64_t row = 0; row < spec.experts * grid.rows; ++row) {

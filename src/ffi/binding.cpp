@@ -10,6 +10,7 @@
 #include "api/checks.h"
 #include "core/tuning.h"
 #include "ffi/eager.h"
+#include "ffi/formats.h"
 #include "ffi/reader.h"
 #include "turnout/info.h"
 #include "turnout/linear.h"
@@ -29,6 +30,8 @@ std::string set_tuning(Reader& read) {
   turnout::set_tuning(text);
   return std::exchange(current, std::string(text));
 }
+
+std::string format_table(Reader&) { return format_table_json(); }
 
 void check_spec(Reader& read) { turnout::check_spec("w", read.spec()); }
 
@@ -194,6 +197,7 @@ int call(Result (*function)(Reader&), Reader read, TVMFFIAny* result) noexcept {
 TURNOUT_BIND(describe)
 TURNOUT_BIND(built_with_cuda)
 TURNOUT_BIND(set_tuning)
+TURNOUT_BIND(format_table)
 TURNOUT_BIND(check_spec)
 TURNOUT_BIND(quantize)
 TURNOUT_BIND(packed_expert_bytes)

@@ -86,7 +86,7 @@ struct Weight {
       codes = Tensor(format == Format::float32 ? DType::float32 : narrow, {e, n, k});
       return;
     }
-    codes = quantization::has_4_bit_codes(format)
+    codes = format_info(format).code_bits == 4
                 ? Tensor(DType::uint8, {e, n, (k + 1) / 2})
                 : Tensor(format == Format::int8 ? DType::int8 : DType::float8_e4m3, {e, n, k});
     DType scale_type = spec.scale_type;
@@ -112,7 +112,7 @@ struct Weight {
     return weight;
   }
 
-  bool is_float() const { return spec.format <= Format::float16; }
+  bool is_float() const { return !format_info(spec.format).is_quantized(); }
   WeightView view() const { return {spec, codes.view, scales.view, zeros.view, globals.view}; }
 
   double value(int64_t e, int64_t n, int64_t k) const {
@@ -120,7 +120,7 @@ struct Weight {
     if (is_float()) return codes[index_of(codes.view, e, n, k)];
     const int64_t at = index_of(scales.view, e, n / block, k / group);
     const uint8_t code =
-        quantization::has_4_bit_codes(spec.format)
+        format_info(spec.format).code_bits == 4
             ? codes.at<uint8_t>(index_of(codes.view, e, n, k / 2)) >> k % 2 * 4 & 15
             : codes.at<uint8_t>(index_of(codes.view, e, n, k));
     const int zero = spec.has_zeros ? zeros.at<int8_t>(at) : spec.format == Format::int4 ? 8 : 0;

@@ -31,7 +31,7 @@ struct QuantizeParams {
   WeightView weight;
   TensorView source;
   Grid grid;
-  bool finds_global_scales;  ///< The first of nvfp4's two launches, over whole matrices.
+  bool finds_global_scales;  ///< In a first launch, over whole matrices.
 };
 
 /// Calls `visit(channel, input, even, odd, has_odd)` on a member's share of a region. Inputs go in
@@ -86,17 +86,17 @@ TURNOUT_DEVICE void quantize_region(const QuantizeParams& params, const Region& 
   if (params.finds_global_scales) {
     auto* globals = static_cast<float*>(weight.global_scales.data);
     const int64_t at = region.expert * weight.global_scales.strides[0];
-    if (member == 0) globals[at] = quantization::nvfp4_global_scale(range);
+    if (member == 0) globals[at] = quantization::global_scale(weight.spec.format, range);
     return;
   }
 
   const Scale scale = quantization::write_scale(weight, region, range, member == 0);
-  const Format format = weight.spec.format;
+  const FormatInfo format = format_info(weight.spec.format);
   auto* codes = static_cast<uint8_t*>(weight.codes.data);
   const auto write = [&](int64_t channel, int64_t input, float even, float odd, bool has_odd) {
-    const uint8_t low = quantization::encode(format, even, scale);
-    const uint8_t high = has_odd ? quantization::encode(format, odd, scale) : uint8_t{0};
-    if (quantization::has_4_bit_codes(format)) {
+    const uint8_t low = quantization::encode(format.code, even, scale);
+    const uint8_t high = has_odd ? quantization::encode(format.code, odd, scale) : uint8_t{0};
+    if (format.code_bits == 4) {
       codes[index_of(weight.codes, region.expert, channel, input / 2)] =
           static_cast<uint8_t>(low | high << 4);
     } else {
@@ -148,7 +148,7 @@ void launch_grid(const QuantizeParams& params, cudaStream_t stream) {
 
 void quantize_weight(const WeightView& quantized, const TensorView& source, cudaStream_t stream) {
   const WeightSpec& spec = quantized.spec;
-  if (spec.format == Format::nvfp4) {
+  if (format_info(spec.format).has_global_scale) {
     launch_grid({quantized, source, Grid{spec.out_features, spec.in_features, 1, 1}, true}, stream);
   }
   launch_grid({quantized, source, quantization::grid_of(quantized), false}, stream);
