@@ -93,7 +93,7 @@ def copy_count(shape: Shape, ggml_type: str) -> int:
     return math.ceil(COLD_BYTES / (shape.experts * shape.expert_weights * BITS[ggml_type] / 8))
 
 
-def turnout_side(weights: FloatWeights, ggml_type: str, group_size: int = 0) -> Side:
+def turnout_side(weights: FloatWeights, ggml_type: str, group_size: int, compute: str | None) -> Side:
     def convert(weight: Tensor) -> Tensor | turnout.QuantizedWeight:
         if ggml_type == "q4_0":
             return turnout.quantize(weight, "int4", group_size=group_size)
@@ -102,7 +102,6 @@ def turnout_side(weights: FloatWeights, ggml_type: str, group_size: int = 0) -> 
     shape = weights.shape
     parts = {name: convert(weight) for name, weight in weights.projections().items()}
     router = weights.down.new_zeros(shape.experts, shape.hidden)  # The logits are given.
-    compute = None if ggml_type == "bf16" else "int8"
     layers = itertools.cycle(
         [
             turnout.MoE(
@@ -115,7 +114,7 @@ def turnout_side(weights: FloatWeights, ggml_type: str, group_size: int = 0) -> 
     )
     name = {"q4_0": f"int4, groups of {group_size}", "q8_0": "int8", "bf16": "bf16"}[ggml_type]
     return Side(
-        f"turnout {name}",
+        f"turnout {name}, compute={compute}",
         lambda x, logits: next(layers)(x, logits=logits),
         expert_bytes=sum(part.nbytes for part in parts.values()) // shape.experts,
     )
@@ -201,7 +200,9 @@ def main() -> None:
         for ggml_type in options.type:
             with ExitStack() as stack:
                 groups = (128, 32) if ggml_type == "q4_0" else (0,)
-                sides = [turnout_side(weights, ggml_type, group) for group in groups]
+                computes = (None,) if ggml_type == "bf16" else ("int8_group", "int8")
+                choices = itertools.product(groups, computes)
+                sides = [turnout_side(weights, ggml_type, *choice) for choice in choices]
                 sides += peers.sides(weights, ggml_type, stack)
                 if ggml_type == "bf16":
                     sides.append(transformers_side(weights))
