@@ -27,6 +27,7 @@ from turnout._bench.catalog import Shape, find_shape
 from turnout._model.sites import find_sites
 from turnout.integrations.transformers import replace_experts
 
+TRANSPOSED = "transposed"  # Qwen3's experts in Aria's layout: inputs first, and gate before up.
 # The shape that is timed, and a family that has its layout.
 LAYERS = {
     "qwen3-30b-a3b": "qwen3_moe",
@@ -34,7 +35,7 @@ LAYERS = {
     "deepseek-v3-tp8": "qwen3_moe",
     "mixtral-8x7b": "qwen3_moe",
     "gpt-oss-20b": "gpt_oss",  # Transposed, with gate and up in turns, and biases.
-    "64x6x2560x1664": "aria_text",  # Transposed, with the gate first.
+    "64x6x2560x1664": TRANSPOSED,
 }
 
 
@@ -42,14 +43,21 @@ def stock_experts(family: str, shape: Shape, dtype: torch.dtype, device: torch.d
     sizes = dict.fromkeys(("num_experts", "num_local_experts", "moe_num_experts"), shape.experts)
     sizes |= dict.fromkeys(("intermediate_size", "moe_intermediate_size"), shape.inner)
     config = transformers.AutoConfig.for_model(
-        family, hidden_size=shape.hidden, num_hidden_layers=1, **sizes
+        "qwen3_moe" if family == TRANSPOSED else family,
+        hidden_size=shape.hidden,
+        num_hidden_layers=1,
+        **sizes,
     )
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(
             config, dtype=dtype, experts_implementation="turnout"
         )
     experts = find_sites(model)[0].module.to_empty(device=device).requires_grad_(False)
+    if family == TRANSPOSED:
+        experts.is_transposed = True
     for weight in experts.parameters():
+        if family == TRANSPOSED:
+            weight.data = weight.data.view(-1, weight.shape[2], weight.shape[1])
         weight.copy_(torch.randn(weight.shape[1:], device=device) * shape.hidden**-0.5)
     return experts
 

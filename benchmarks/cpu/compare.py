@@ -93,7 +93,9 @@ def copy_count(shape: Shape, ggml_type: str) -> int:
     return math.ceil(COLD_BYTES / (shape.experts * shape.expert_weights * BITS[ggml_type] / 8))
 
 
-def turnout_side(weights: FloatWeights, ggml_type: str, group_size: int, compute: str | None) -> Side:
+def turnout_side(
+    weights: FloatWeights, ggml_type: str, group_size: int, compute: str | None
+) -> Side:
     def convert(weight: Tensor) -> Tensor | turnout.QuantizedWeight:
         if ggml_type == "q4_0":
             return turnout.quantize(weight, "int4", group_size=group_size)

@@ -136,11 +136,12 @@ class Layer {
   }
 
   void run_band(float* band, int64_t first, int64_t panels, Place& claimed) {
-    schedule_.work_until(
-        up_panels() + first + panels, down_.has_wide_tiles(), claimed, [&](Place place, Place next) {
-          place = in_down(place);
-          project_down(place, next, band + (place.panel - first) * buffers_.panel_stride);
-        });
+    schedule_.work_until(up_panels() + first + panels, down_.has_wide_tiles(), claimed,
+                         [&](Place place, Place next) {
+                           place = in_down(place);
+                           project_down(place, next,
+                                        band + (place.panel - first) * buffers_.panel_stride);
+                         });
 #pragma omp barrier
     constexpr int64_t piece_panels = 4;  // Even one token is shared among threads.
 #pragma omp for collapse(2) schedule(static) nowait

@@ -13,7 +13,7 @@ namespace turnout::cpu {
 /// What to prefetch of the tile that a thread does next.
 struct NextTile {
   const std::byte* panel = nullptr;
-  StridedTile strided = {};  ///< In place of the panel.
+  StridedTile strided = {};         ///< In place of the panel.
   const std::byte* rows = nullptr;  ///< Only if they lie together, and are not this tile's.
   int64_t row_bytes = 0;            ///< Of them all.
 };
@@ -26,7 +26,9 @@ class Projection {
         outputs(weight.spec.out_features),
         weight_(weight) {}
 
-  bool has_wide_tiles() const { return weight_.in_place.present && matrix_of(weight_, 0).is_transposed(); }
+  bool has_wide_tiles() const {
+    return weight_.in_place.present && matrix_of(weight_, 0).is_transposed();
+  }
 
   /// The weights that `claim` starts with.
   NextTile start_of(Place claim) const {
@@ -75,7 +77,8 @@ class Projection {
   }
 
   StridedTile strided_at(Place place) const {
-    return {matrix_of(weight_, place.block->expert), place.panel, static_cast<int>(place.panels), place.block->rows};
+    return {matrix_of(weight_, place.block->expert), place.panel, static_cast<int>(place.panels),
+            place.block->rows};
   }
 
   // Inlined, these two would put both their sums on the stack.

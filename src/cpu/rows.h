@@ -32,8 +32,8 @@ struct Product {
   Operand operand = Operand::float32;
   int64_t inputs = 0;  ///< Not padded.
   bool has_block_scales = false;
-  /// For bfloat16 rows that are read in place: of every two vectors of float32 values, the first has
-  /// the even inputs and the second the odd ones.
+  /// For bfloat16 rows that are read in place: of every two vectors of float32 values, the first
+  /// has the even inputs and the second the odd ones.
   bool splits_pairs = false;
   int64_t terms_offset = 0;
   int64_t scale_offset = 0;
@@ -52,7 +52,8 @@ inline Product product_of(const PackedWeight& weight, DType x_type, bool has_bfl
   product.has_block_scales = format == Format::fp8_block && weight.compute == Compute::fp8;
 
   product.splits_pairs = weight.in_place.present && format == Format::bfloat16 &&
-                         product.operand == Operand::float32 && !matrix_of(weight, 0).is_transposed();
+                         product.operand == Operand::float32 &&
+                         !matrix_of(weight, 0).is_transposed();
 
   const int64_t padded = round_up<int64_t>(product.inputs, largest_group);
   const int64_t terms =

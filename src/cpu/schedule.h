@@ -47,7 +47,7 @@ struct Place {
   Place first_tile(bool is_wide) const {
     if (!is_wide) return {block, panel, 1};
     const int fitting = largest_strided_rows / StridedTile::padded_rows(block->rows);
-    return {block, panel, std::min<int64_t>({panels, fitting, knob(1, 99)})};
+    return {block, panel, std::min<int64_t>(panels, fitting)};
   }
 };
 

@@ -15,9 +15,6 @@
 
 namespace turnout::cpu {
 
-inline int knobs[8];
-inline int knob(int i, int d) { return knobs[i] ? knobs[i] : d; }
-
 /// Memory to prefetch: runs of equal length. Those of a gate and its up projection may take turns.
 struct Stripe {
   const std::byte* start = nullptr;
@@ -41,7 +38,6 @@ class StripeFetcher {
     for (owed_ += pace_ * shares; owed_ >= unit && stripe_.runs != 0;) {
       const int64_t lines = std::min(owed_ / unit, stripe_.run_lines - line_);
       const std::byte* next = stripe_.start + line_ * cache_line;
-      if (knobs[3] == 2) { for (int i = 0; i < lines; ++i) __builtin_prefetch(next + i * cache_line, 0, 3); } else if (knobs[3] != 3)
       for (int i = 0; i < lines; ++i) __builtin_prefetch(next + i * cache_line, 0, 2);
       owed_ -= lines * unit;
       line_ += lines;
@@ -98,7 +94,8 @@ struct StridedMatrix {
   /// `count` whole rows, unless their inputs lie apart.
   Stripe rows(const std::byte* first, int count) const {
     if (!has_contiguous_inputs()) return {};
-    return {first, output_stride, output_stride, lines_of(first, output_stride, inputs * value_bytes), count};
+    return {first, output_stride, output_stride,
+            lines_of(first, output_stride, inputs * value_bytes), count};
   }
 
   /// `width` inputs of some panels.
@@ -115,7 +112,8 @@ struct StridedMatrix {
     return {.start = start,
             .first_jump = has_two ? up - gate : stride,
             .second_jump = has_two ? stride - (up - gate) : stride,
-            .run_lines = lines_of(start, stride, by_rows ? width * value_bytes : height * output_stride),
+            .run_lines =
+                lines_of(start, stride, by_rows ? width * value_bytes : height * output_stride),
             .runs = static_cast<int>(by_rows ? height : width) * (has_two ? 2 : 1)};
   }
 

@@ -58,7 +58,8 @@ class Pass {
   static constexpr int row_stride = chunk_inputs * operand_size;
 
   /// `prefetcher` advances twice for each `depth_bytes` of a row.
-  Pass(const Tile& tile, const Chunk& chunk, int first_row, int height, int depth_bytes, Prefetch& prefetcher)
+  Pass(const Tile& tile, const Chunk& chunk, int first_row, int height, int depth_bytes,
+       Prefetch& prefetcher)
       : chunk_(chunk),
         product_(*tile.product),
         rows_(tile.rows + first_row),
@@ -247,9 +248,8 @@ struct PairProducts : FloatProducts {
   }
 };
 
-int stripe_inputs(const StridedMatrix& matrix) {
-  return matrix.is_transposed() ? knob(2, 128) : knob(0, 512);
-}
+/// Chosen with benchmarks/in_place.py on a Xeon, where longer stripes were up to a sixth slower.
+int stripe_inputs(const StridedMatrix& matrix) { return matrix.is_transposed() ? 128 : 256; }
 
 Stripe stripe_of(const StridedTile& tile, int64_t first_input) {
   if (tile.panels == 0) return {};
@@ -287,11 +287,13 @@ void multiply_strided(const Tile& whole, const StridedTile& strided, const Strid
       chunk.first_input = input;
       chunk.inputs = std::min(pack_inputs, end - input);
       for (int panel = 0; panel < strided.panels; ++panel) {
-        pack_pairs(codes, strided.matrix, strided.first_panel + panel, input, chunk.inputs, fetcher);
+        pack_pairs(codes, strided.matrix, strided.first_panel + panel, input, chunk.inputs,
+                   fetcher);
         tile.sums = whole.sums + panel * strided.sums_stride();
         for (int row = 0; row < tile.row_count; row += 2 * height) {
           upcoming.advance();
-          Pass<PairProducts, StripeFetcher>(tile, chunk, row, height, depth_bytes, fetcher).run_unscaled();
+          Pass<PairProducts, StripeFetcher>(tile, chunk, row, height, depth_bytes, fetcher)
+              .run_unscaled();
         }
       }
     }

@@ -88,7 +88,8 @@ struct ScaledRuns : Arithmetic<Floats, typename Integers::Partial> {
   using Partial = typename Integers::Partial;
   static constexpr int parts = 1;
   static constexpr int rows = Integers::rows;
-  static constexpr int chunk_inputs = Integers::chunk_inputs;
+  /// With AVX-512 on a Xeon, int4 chunks of 256 inputs were 3% faster than those of 512.
+  static constexpr int chunk_inputs = vector_bytes == 64 ? 256 : Integers::chunk_inputs;
 
   TURNOUT_INLINE static Floats start(const std::byte* term, const std::byte* zeros) {
     constexpr int bias = std::is_same_v<Integers, ByteProducts> ? byte_bias - int8_bias : 0;

@@ -208,7 +208,7 @@ void multiply_as(const Tile& tile) {
   constexpr int single_pass_inputs = std::min(256, Products::chunk_inputs);
   // With AVX-512 on Zen 5, int4 chunks of twice the length were up to 7% faster.
   constexpr bool doubles = std::is_base_of_v<Nibbles, Codes> && vector_bytes == 64;
-  constexpr int long_inputs = Products::chunk_inputs * (doubles ? 2 : 1);
+  constexpr int long_inputs = doubles ? 2 * NibbleProducts::chunk_inputs : Products::chunk_inputs;
   alignas(cache_line) float scales[long_inputs / Products::fewest_inputs * panel_channels];
   int chunk_inputs = tile.prefetches_into_l1 ? long_inputs : Products::chunk_inputs;
   if (tile.row_count <= direct_rows) chunk_inputs = single_pass_inputs;
@@ -231,7 +231,8 @@ void multiply_as(const Tile& tile) {
 }
 
 /// For int8 and float32 operands, which every instruction set has.
-template <class Int4Products = NibbleProducts, class Int4Runs = ScaledRuns<NibbleProducts>, class Int4Codes = Nibbles>
+template <class Int4Products = NibbleProducts, class Int4Runs = ScaledRuns<NibbleProducts>,
+          class Int4Codes = Nibbles>
 void multiply(const Tile& tile) {
   const Format format = tile.product->weight.format;
   if (tile.product->weight.compute == Compute::int8_group) {

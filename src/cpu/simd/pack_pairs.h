@@ -66,7 +66,8 @@ __attribute__((noinline)) inline void pack_padded(std::byte* chunk, const Stride
   for (int half = 0; half < 2; ++half) {
     const HalfPanel source = matrix.half_of(panel, half);
     for (int row = 0; row < source.outputs; ++row) {
-      const std::byte* values = source.data + row * matrix.output_stride + first_input * matrix.input_stride;
+      const std::byte* values =
+          source.data + row * matrix.output_stride + first_input * matrix.input_stride;
       if (matrix.has_contiguous_inputs()) {
         std::copy_n(values, present * 2, rows[half][row]);
       } else {

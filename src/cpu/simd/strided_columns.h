@@ -10,11 +10,14 @@
 namespace turnout::cpu {
 namespace {
 
-constexpr int most_stripe_inputs = 128;
+constexpr int most_stripe_inputs = 64;
 
 /// Each input is a stream through memory, and few streams are fastest. Many rows are bound by
 /// arithmetic, and take more inputs for each load and store of their sums.
-inline int stripe_inputs(int rows) { return rows <= 2 ? knob(0, 8) : rows <= 12 ? knob(2, 16) : knob(4, 64); }
+inline int stripe_inputs(int rows) {
+  if (rows <= 2) return 8;
+  return rows <= 12 ? 16 : most_stripe_inputs;
+}
 
 /// The 64 columns of a panel as they lie in memory, for some inputs.
 struct Columns {
@@ -46,12 +49,15 @@ __attribute__((noinline)) void add_columns(float* all_totals, const std::byte* c
     const int64_t offset = strip / strips * columns.panel_bytes;
     float* totals = all_totals + strip / strips * columns.sums_stride;
     if (columns.ahead == 0) fetcher.advance(Rows * vectors);
-    const std::byte* left = columns.halves[first / half_channels] + offset + first % half_channels * Values::bytes;
-    const std::byte* right = columns.halves[1] + offset;  // Only a tile of all 64 columns reaches it.
+    const std::byte* left =
+        columns.halves[first / half_channels] + offset + first % half_channels * Values::bytes;
+    const std::byte* right =
+        columns.halves[1] + offset;  // Only a tile of all 64 columns reaches it.
     Floats sums[Rows][vectors];
     TURNOUT_UNROLL
     for (int i = 0; i < Rows * vectors; ++i) {
-      sums[i / vectors][i % vectors] = load<Floats>(totals + i / vectors * panel_channels + first + i % vectors * lanes);
+      sums[i / vectors][i % vectors] =
+          load<Floats>(totals + i / vectors * panel_channels + first + i % vectors * lanes);
     }
     int64_t x = 0;
     TURNOUT_KEEP_LOOP
@@ -80,7 +86,8 @@ __attribute__((noinline)) void add_columns(float* all_totals, const std::byte* c
     } while (x < x_end);
     TURNOUT_UNROLL
     for (int i = 0; i < Rows * vectors; ++i) {
-      store(totals + i / vectors * panel_channels + first + i % vectors * lanes, sums[i / vectors][i % vectors]);
+      store(totals + i / vectors * panel_channels + first + i % vectors * lanes,
+            sums[i / vectors][i % vectors]);
     }
   }
 }
@@ -89,7 +96,8 @@ template <class Values, int Most = float_rows>
 TURNOUT_INLINE void add_columns_of(int rows, float* totals, const std::byte* const* staged,
                                    const Columns& columns, StripeFetcher& fetcher) {
   if constexpr (Most > 1) {
-    if (rows < Most) return add_columns_of<Values, Most - 1>(rows, totals, staged, columns, fetcher);
+    if (rows < Most)
+      return add_columns_of<Values, Most - 1>(rows, totals, staged, columns, fetcher);
   }
   add_columns<Values, Most>(totals, staged, columns, fetcher);
 }
@@ -112,7 +120,8 @@ TURNOUT_INLINE Columns columns_at(const StridedMatrix& matrix, int64_t panel, in
   std::memset(padded, 0, static_cast<size_t>(round_up(inputs, 2)) * 2 * half_bytes);
   for (int i = 0; i < 2 * inputs; ++i) {
     const HalfPanel& half = halves[i % 2];
-    std::copy_n(half.data + i / 2 * stride, half.outputs * matrix.value_bytes, padded + i * half_bytes);
+    std::copy_n(half.data + i / 2 * stride, half.outputs * matrix.value_bytes,
+                padded + i * half_bytes);
   }
   return {{padded, padded + half_bytes}, 2 * half_bytes, first_input, inputs};
 }
@@ -131,7 +140,8 @@ TURNOUT_INLINE void sort_sums(float* sums, bool alternates) {
       store(sums + v / 2 * lanes, Values::splits_pairs ? b : every_second<1>(a, b));
     } else if (Values::splits_pairs) {
       store(sums + v * lanes, shuffle(a, b, [](int i) { return i / 2 + i % 2 * lanes; }));
-      store(sums + (v + 1) * lanes, shuffle(a, b, [](int i) { return (lanes + i) / 2 + i % 2 * lanes; }));
+      store(sums + (v + 1) * lanes,
+            shuffle(a, b, [](int i) { return (lanes + i) / 2 + i % 2 * lanes; }));
     }
   }
 }
@@ -150,10 +160,12 @@ void multiply_columns(const Tile& tile, const StridedTile& strided, const Stripe
   for (int64_t input = 0; input < matrix.inputs; input += width) {
     const int64_t end = std::min(input + width, matrix.inputs);
     upcoming.advance();
-    fetcher.start(end < matrix.inputs ? matrix.stripe(strided.first_panel, strided.panels, end, width) : last,
-                  strided.panels * tile.row_count * (panel_channels / lanes));
+    fetcher.start(
+        end < matrix.inputs ? matrix.stripe(strided.first_panel, strided.panels, end, width) : last,
+        strided.panels * tile.row_count * (panel_channels / lanes));
     for (int panel = 0, count = 1; panel < strided.panels; panel += count) {
-      Columns columns = columns_at(matrix, strided.first_panel + panel, input, static_cast<int>(end - input), padded);
+      Columns columns = columns_at(matrix, strided.first_panel + panel, input,
+                                   static_cast<int>(end - input), padded);
       if (passes == 1 && columns.halves[0] != padded) {
         const int64_t whole_panels = matrix.outputs / matrix.panel_outputs() - strided.first_panel;
         columns.panels = static_cast<int>(std::min<int64_t>(strided.panels, whole_panels)) - panel;
@@ -165,14 +177,16 @@ void multiply_columns(const Tile& tile, const StridedTile& strided, const Stripe
       float* totals = tile.sums + panel * strided.sums_stride();
       for (int pass = 0, row = 0; pass < passes; ++pass) {
         const int rows = height + (pass < taller ? 1 : 0);
-        add_columns_of<Values>(rows, totals + row * panel_channels, tile.rows + row, columns, fetcher);
+        add_columns_of<Values>(rows, totals + row * panel_channels, tile.rows + row, columns,
+                               fetcher);
         row += rows;
       }
     }
   }
   for (int panel = 0; panel < strided.panels; ++panel) {
     for (int row = 0; row < tile.row_count; ++row) {
-      sort_sums<Values>(tile.sums + panel * strided.sums_stride() + row * panel_channels, matrix.alternates());
+      sort_sums<Values>(tile.sums + panel * strided.sums_stride() + row * panel_channels,
+                        matrix.alternates());
     }
   }
 }

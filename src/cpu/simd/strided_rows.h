@@ -20,8 +20,8 @@ constexpr int inputs_per_prefetch = 64;
 /// The outputs of a stripe: about 16 KiB, and for several passes enough to pay for the rows' loads.
 inline int stripe_outputs(const StridedTile& tile) {
   const int64_t row_bytes = tile.matrix.inputs * tile.matrix.value_bytes;
-  int outputs = tile.rows <= knob(4, 2) * dot_rows ? dot_outputs : knob(2, 16);
-  while (outputs < half_channels && outputs * row_bytes < knob(0, 12) << 10) outputs *= 2;
+  int outputs = tile.rows <= 2 * dot_rows ? dot_outputs : 16;
+  while (outputs < half_channels && outputs * row_bytes < 12 * 1024) outputs *= 2;
   return outputs;
 }
 
@@ -107,7 +107,8 @@ void multiply_block(const Tile& tile, float* totals, const StridedMatrix& matrix
   const int height = tile.row_count / passes;
   const int taller = tile.row_count % passes;
   alignas(cache_line) std::byte padded[dot_outputs][block_inputs * Values::bytes];
-  DotWeights weights = {.outputs = {}, .first_input = first_input, .inputs = round_up(inputs, dot_step)};
+  DotWeights weights = {
+      .outputs = {}, .first_input = first_input, .inputs = round_up(inputs, dot_step)};
   first += first_input * matrix.input_stride;
   for (int pass = 0, row = 0; pass < passes; ++pass) {
     const int rows = height + (pass < taller ? 1 : 0);
@@ -115,11 +116,14 @@ void multiply_block(const Tile& tile, float* totals, const StridedMatrix& matrix
       for (int c = 0; c < dot_outputs; ++c) {
         weights.outputs[c] = first + std::min(output + c, outputs - 1) * matrix.output_stride;
         if (!copies) continue;
-        std::memset(padded[c] + (weights.inputs - dot_step) * Values::bytes, 0, dot_step * Values::bytes);
-        copy_strided(padded[c], 1, weights.outputs[c], matrix.input_stride / Values::bytes, inputs, Values::bytes);
+        std::memset(padded[c] + (weights.inputs - dot_step) * Values::bytes, 0,
+                    dot_step * Values::bytes);
+        copy_strided(padded[c], 1, weights.outputs[c], matrix.input_stride / Values::bytes, inputs,
+                     Values::bytes);
         weights.outputs[c] = padded[c];
       }
-      add_dots_of<Values>(rows, totals + row * panel_channels + output, tile.rows + row, weights, fetcher);
+      add_dots_of<Values>(rows, totals + row * panel_channels + output, tile.rows + row, weights,
+                          fetcher);
     }
     row += rows;
   }
@@ -141,13 +145,13 @@ void multiply_rows(const Tile& tile, const StridedTile& strided, const Stripe& l
     const int outputs = std::min(height, half.outputs - first);
     if (outputs <= 0) continue;
     upcoming.advance();
-    const Stripe next = channel + height < panel_channels ? rows_at(strided, channel + height) : last;
+    const Stripe next =
+        channel + height < panel_channels ? rows_at(strided, channel + height) : last;
     fetcher.start(next, advances);
     const std::byte* start = half.data + first * matrix.output_stride;
     for (int64_t input = 0, end = 0; input < matrix.inputs; input = end) {
       end = input < whole_steps ? std::min(input + block_inputs, whole_steps) : matrix.inputs;
-      multiply_block<Values>(tile, tile.sums + channel, matrix,
-                             start, outputs, input,
+      multiply_block<Values>(tile, tile.sums + channel, matrix, start, outputs, input,
                              static_cast<int>(end - input), fetcher);
     }
   }
