@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from kit import folders
 from kit.models import distances, logits, stock, tiny_model
 
 import turnout
@@ -47,3 +48,26 @@ def test_an_outlier_channel_does_not_ruin_a_model(tmp_path, format):
     )
     assert distances(exact, logits(stock(tmp_path))).median() < 0.3
     assert distances(default, exact).median() < distances(by_row, exact).median() / 4
+
+
+@pytest.mark.parametrize(
+    ("inputs", "expected"),
+    [
+        ({"strategy": "token"}, "int8"),
+        ({"strategy": "token", "symmetric": False}, "int8_group"),
+        ({"strategy": "group", "group_size": 128}, "int8_group"),
+    ],
+)
+def test_activations_are_never_coarser_than_declared(saved, tmp_path, inputs, expected):
+    def encode(stem, weight):
+        q = turnout.quantize(weight, "int8")
+        return {"weight": q.codes, "weight_scale": q.scales}, q.dequantize()
+
+    group = {"weights": {"num_bits": 8}, "input_activations": {"num_bits": 8, "dynamic": True}}
+    group["input_activations"] |= inputs
+    quantization = {"quant_method": "compressed-tensors", "config_groups": {"all": group}}
+    config, tensors, _ = folders.quantized(saved(), quantization, encode)
+    model = turnout.from_pretrained(folders.write(tmp_path, config, tensors))
+    assert {each.compute for each in model.modules() if isinstance(each, turnout.Experts)} == {
+        expected
+    }

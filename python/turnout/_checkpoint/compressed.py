@@ -104,8 +104,9 @@ class _Group:
         is_float = self.inputs.choose("type", ("int", "float"), "int") == "float"
         projection.compute = "fp8" if is_float else "int8"
         if self.inputs.fields.get("dynamic"):
-            if not is_float and self.inputs.fields.get("strategy") == "group":
-                projection.compute = "int8_group"
+            by_group = self.inputs.fields.get("strategy") == "group"
+            if not is_float and (by_group or not self.inputs.get("symmetric", bool, True)):
+                projection.compute = "int8_group"  # One symmetric scale a row would be coarser.
             return
         scale = stored.positive("input_scale")
         if self.inputs.get("symmetric", bool, True):
