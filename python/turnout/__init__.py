@@ -11,8 +11,7 @@ from turnout._layers.routing import Plan, plan, route
 from turnout._parallel.expert_parallel import ExpertParallel
 from turnout._parallel.split import expert_range, split_experts
 from turnout._weights.packed import PackedWeight, prepack
-from turnout._weights.quantize import quantize
-from turnout._weights.quantized import QuantizedWeight
+from turnout._weights.quantized import QuantizedWeight, quantize
 from turnout.integrations import _register
 from turnout.tile._headers import include_dir
 

@@ -9,7 +9,6 @@ from torch import nn
 
 import turnout
 from turnout import _reference
-from turnout._weights import layout as _layout
 
 
 def assert_close(actual, expected):
@@ -176,7 +175,7 @@ def test_inference_needs_no_no_grad_but_backward_is_refused(small, call):
 
 @pytest.mark.gpu
 def test_packing_holds_only_a_few_experts_beside_the_result(monkeypatch):
-    monkeypatch.setattr(_layout, "CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr("turnout._weights.packed.CHUNK_BYTES", 1 << 20)
     weight = torch.randn(64, 512, 512).bfloat16()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -9,7 +9,6 @@ import torch
 
 import turnout
 from turnout import QuantizedWeight
-from turnout._weights import layout as _layout
 
 VARIANTS = {
     "int4": ("int4", {}),
@@ -39,7 +38,7 @@ def assert_same(actual, expected):
 @pytest.mark.parametrize("shape", [(130, 161), (3, 130, 161), (1, 1, 1)], ids=str)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_round_trips(device, variant, shape, monkeypatch):
-    monkeypatch.setattr(_layout, "CHUNK_BYTES", 1)
+    monkeypatch.setattr("turnout._weights.packed.CHUNK_BYTES", 1)
     format, options = VARIANTS[variant]
     w = torch.randn(shape).to(device, torch.float16)
     q = turnout.quantize(w, format, **options)

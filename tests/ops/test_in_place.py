@@ -10,7 +10,7 @@ from support.weights import HALF_TYPES, each_half_type, type_name
 import turnout
 from turnout import _native
 from turnout._dispatch import calls as _calls
-from turnout._weights import in_place as _in_place
+from turnout._weights.packed import in_place_integers
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 
@@ -41,7 +41,7 @@ def packs_nothing_in_calls(monkeypatch):
         assert data.dtype == torch.uint8 or _native.library.is_readable(data, *layout)
         return data, layout
 
-    monkeypatch.setattr(_in_place, "readable", readable)
+    monkeypatch.setattr(_calls, "readable", readable)
 
 
 @pytest.mark.sanitize
@@ -122,7 +122,7 @@ def test_a_grouped_product(backend, packs_nothing_in_calls, dtype, transposed):
     bias, offsets = torch.randn(3, 136), torch.tensor([0, 3, 3, 40])
 
     def in_place(x, weight, offsets, bias):
-        return _calls.linear(x, dtype, weight, _in_place.integers(136), offsets, bias, None, None)
+        return _calls.linear(x, dtype, weight, in_place_integers(136), offsets, bias, None, None)
 
     lying = weight.mT.contiguous().mT if transposed else weight
     y = backend.run(in_place, x, lying, offsets, bias)

@@ -9,7 +9,7 @@ from support.weights import FLOAT, INT4, PAIRS, VARIANTS, each_format, values_of
 
 import turnout
 from turnout import _reference
-from turnout._weights import layout as _layout
+from turnout._weights.packed import unpack
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +23,7 @@ def parts_of(layer, size):
 
 
 def held(part, buffer):
-    return [values_of(w) for w in _layout.unpack(part.get_buffer(buffer), part._layouts[buffer])]
+    return [values_of(w) for w in unpack(part.get_buffer(buffer), part._layouts[buffer])]
 
 
 def check_split(layer, size):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from turnout._weights.quantized import quantized_formats
+
 
 class Shape(NamedTuple):
     experts: int
@@ -63,16 +65,6 @@ MODELS = {
     "switch-base-8": Shape(8, 1, 768, 3072, gated=False),
 }
 
-# Each format's compute types, the usual one first.
-COMPUTE_TYPES = {
-    "bf16": ("bf16",),
-    "int4": ("bf16", "int8", "fp8"),
-    "int8": ("int8", "bf16"),
-    "fp8": ("fp8", "bf16"),
-    "fp8_block": ("fp8", "bf16"),
-    "mxfp4": ("bf16",),
-    "nvfp4": ("bf16",),
-}
 ROUTINGS = ("uniform", "skewed", "same")
 
 # Their product is the 168 cells of benchmarks/gpu/peers-h100.csv.
@@ -87,6 +79,16 @@ STANDARD_PAIRS = (
     ("int4", "fp8"),
     ("mxfp4", "bf16"),
 )
+
+
+def compute_types() -> dict[str, list[str]]:
+    """Each format's compute types, the usual one first. Native compute is timed in "bf16"."""
+    result = {"bf16": ["bf16"]}
+    for name, row in quantized_formats().items():
+        quantized = [compute for compute in row.computes if compute]
+        # 8-bit checkpoints are mostly W8A8, and 4-bit ones W4A16.
+        result[name] = [*quantized, "bf16"] if row.code_bits == 8 else ["bf16", *quantized]
+    return result
 
 
 def check_names(option: str, names: Sequence[str], known: Collection[str]) -> None:
@@ -115,17 +117,18 @@ def choose_pairs(
     formats: Sequence[str], computes: Sequence[str], standard: bool = False
 ) -> list[tuple[str, str]]:
     """The supported (format, compute) pairs among those asked for. Each name must be in one."""
-    check_names("--format", formats, COMPUTE_TYPES)
-    check_names("--compute", computes, ("bf16", "int8", "fp8"))
+    known = compute_types()
+    check_names("--format", formats, known)
+    check_names("--compute", computes, dict.fromkeys(c for types in known.values() for c in types))
     if standard:
         offered = list(STANDARD_PAIRS)
     else:
-        offered = [(f, c) for f, types in COMPUTE_TYPES.items() for c in types]
+        offered = [(f, c) for f, types in known.items() for c in types]
     pairs = [(f, c) for f, c in offered if not formats or f in formats]
     if computes:
         pairs = [(f, c) for f, c in pairs if c in computes]
     elif not standard:
-        pairs = [(f, c) for f, c in pairs if c == COMPUTE_TYPES[f][0]]
+        pairs = [(f, c) for f, c in pairs if c == known[f][0]]
     for option, names, side in (("--format", formats, 0), ("--compute", computes, 1)):
         for name in set(names) - {pair[side] for pair in pairs}:
             listed = ", ".join("/".join(pair) for pair in offered)

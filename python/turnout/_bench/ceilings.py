@@ -62,9 +62,9 @@ def operations_per_second(device: torch.device, compute: str) -> float:
     if device.type == "cuda":
         # Hopper runs INT8 as fast as FP8, which `torch._int_mm` falls far short of showing.
         eight_bit = [torch.float8_e4m3fn] + [torch.int8] * (compute == "int8")
-        types = [torch.bfloat16] if compute == "bf16" else eight_bit
+        types = [torch.bfloat16] if compute in ("bf16", "int8_group") else eight_bit
     else:
-        types = [torch.float32, torch.bfloat16] + [torch.int8] * (compute == "int8")
+        types = [torch.float32, torch.bfloat16] + [torch.int8] * (compute in ("int8", "int8_group"))
     return max(_product_rate(device, dtype) for dtype in types)
 
 

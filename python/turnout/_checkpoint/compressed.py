@@ -11,7 +11,7 @@ from turnout._checkpoint.patterns import Patterns
 from turnout._checkpoint.settings import Settings
 from turnout._checkpoint.stored import BLOCK, E4M3, Stored, ceil_div, flip_sign, unpack_words
 from turnout._model.projection import Projection
-from turnout._weights.quantized import QuantizedWeight
+from turnout._weights.quantized import QuantizedWeight, format_table
 
 FORMATS = (
     "pack-quantized",
@@ -51,9 +51,10 @@ class _Group:
 
     def _float_weight(self, stored: Stored) -> QuantizedWeight:
         if self.bits == 4:
-            # The file holds the global scale's reciprocal.
-            scale = 1 / stored.positive("weight_global_scale") if self.group_size == 16 else None
-            return stored.fp4("weight_packed", "weight_scale", scale)
+            if self.group_size != format_table()["nvfp4"].block_inputs:
+                return stored.fp4("mxfp4", "weight_packed", "weight_scale")
+            scale = 1 / stored.positive("weight_global_scale")  # The file holds its reciprocal.
+            return stored.fp4("nvfp4", "weight_packed", "weight_scale", scale)
         codes = stored.read("weight", (E4M3,), (stored.outputs, stored.inputs))
         if self.strategy == "block":
             return stored.block_fp8(codes, "weight_scale")

@@ -10,12 +10,11 @@ from turnout._weights.quantized import QuantizedWeight
 
 
 def _compute_types(weight: QuantizedWeight) -> tuple[str, ...]:
-    if weight.format == "int8":
-        by_row = not weight.group_size and weight.zeros is None
-        return ("int8", "int8_group") if by_row else ("int8_group",)
-    if weight.format == "int4":
-        return "int8", "int8_group", "fp8"
-    return ("fp8",) if weight.format in ("fp8", "fp8_block") else ()
+    per_channel = not weight.group_size and weight.zeros is None
+    computes = weight._rules.computes.items()
+    return tuple(
+        name for name, each in computes if name and (per_channel or not each.needs_per_channel)
+    )
 
 
 def _automatic(declared: str | None, possible: tuple[str, ...], device: torch.device) -> str | None:
@@ -42,6 +41,6 @@ def with_compute(
             f"compute is {compute!r}, but {name} is {weight!r}; use one of "
             f"{', '.join(map(repr, ('auto', None, *possible)))}"
         )
-    keeps_scale = compute == declared and weight.format != "fp8_block"
+    keeps_scale = compute == declared and weight._rules.computes[compute].takes_static_scales
     scale = projection.input_scale if keeps_scale else None
     return Projection(weight, projection.bias, projection.order, compute, scale)

@@ -60,7 +60,7 @@ class ModelOpt:
         shape = stored.outputs, stored.inputs
         if stored.tensors.shape(f"{stored.stem}.weight") != shape:
             global_scale = stored.positive("weight_scale_2")
-            return Projection(stored.fp4("weight", "weight_scale", global_scale))
+            return Projection(stored.fp4("nvfp4", "weight", "weight_scale", global_scale))
         codes = stored.read("weight", (E4M3,), shape)
         weight = QuantizedWeight("fp8", codes, stored.row_scales("weight_scale"))
         return Projection(weight, compute="fp8", input_scale=scale)

@@ -12,8 +12,7 @@ from torch import Tensor
 from turnout._base.arguments import FLOAT_TYPES
 from turnout._checkpoint.files import Tensors
 from turnout._model.projection import Projection
-from turnout._weights.formats import GROUP_SIZES
-from turnout._weights.quantized import QuantizedWeight
+from turnout._weights.quantized import QuantizedWeight, format_table
 
 E4M3 = torch.float8_e4m3fn
 BLOCK = 128
@@ -73,16 +72,16 @@ class Stored:
             scales = scales.view(torch.float8_e8m0fnu).float()
         return QuantizedWeight("fp8_block", codes, scales)
 
-    def fp4(self, codes: str, scales: str, global_scale: Tensor | None = None) -> QuantizedWeight:
-        """NVFP4 with a global scale, and MXFP4 without."""
-        shape = self.outputs, ceil_div(self.inputs, 2)
+    def fp4(
+        self, format: str, codes: str, scales: str, global_scale: Tensor | None = None
+    ) -> QuantizedWeight:
+        rules = format_table()[format]
+        shape = rules.codes_shape(self.outputs, self.inputs)
         data = self.read(codes, (torch.uint8, torch.int8), shape).view(torch.uint8)
-        if global_scale is None:
-            grid = self.outputs, ceil_div(self.inputs, 32)
-            exponents = self.scales(scales, (torch.uint8, torch.float8_e8m0fnu), grid)
-            return QuantizedWeight("mxfp4", data, exponents.view(torch.uint8))
-        steps = self.scales(scales, (E4M3,), (self.outputs, ceil_div(self.inputs, 16)))
-        return QuantizedWeight("nvfp4", data, steps, global_scales=global_scale)
+        (scale_type,) = rules.scale_types
+        types = (scale_type, torch.float8_e8m0fnu) if rules.scale == "e8m0" else (scale_type,)
+        steps = self.scales(scales, types, rules.scales_shape(self.outputs, self.inputs, 0))
+        return QuantizedWeight(format, data, steps.view(scale_type), global_scales=global_scale)
 
     def groups(self, group_size: int) -> int:
         """A group size of -1 or 0 means a whole row."""
@@ -109,10 +108,11 @@ class Stored:
         order: Tensor | None = None,
     ) -> Projection:
         """From unsigned bytes: `codes` [out, in] and `zeros` [out, group], one value in each."""
+        sizes = format_table()[f"int{bits}"].group_sizes
         if scales.shape[1] == 1:
             group_size = 0
-        elif group_size not in GROUP_SIZES:
-            size = next((size for size in GROUP_SIZES[::-1] if group_size % size == 0), None)
+        elif group_size not in sizes:
+            size = next((size for size in sizes[::-1] if group_size % size == 0), None)
             if size is None:
                 suffix = "scales" if self.has("scales") else "weight_scale"
                 self.fail(suffix, f"has groups of {group_size}; Turnout reads multiples of 32")

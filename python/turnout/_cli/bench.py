@@ -183,13 +183,13 @@ def bench(
     ] = None,
     format: Annotated[
         list[str] | None,
-        typer.Option(
-            help=f"Weights: {', '.join(catalog.COMPUTE_TYPES)}.", show_default="bf16,int4"
-        ),
+        typer.Option(help="Weights, as `turnout info` lists them.", show_default="bf16,int4"),
     ] = None,
     compute: Annotated[
         list[str] | None,
-        typer.Option(help="Activations: bf16, int8, fp8.", show_default="the format's usual one"),
+        typer.Option(
+            help="Activations, as `turnout info` lists them.", show_default="the format's usual one"
+        ),
     ] = None,
     tokens: Annotated[
         list[str] | None, typer.Option(help="Batch sizes.", show_default="1,8,64,512")

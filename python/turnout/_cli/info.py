@@ -8,7 +8,7 @@ import torch
 
 import turnout
 from turnout import _native
-from turnout._bench.catalog import COMPUTE_TYPES
+from turnout._bench.catalog import compute_types
 
 
 def _describe(device: torch.device) -> str:
@@ -30,5 +30,5 @@ def info() -> None:
     for label, text in rows.items():
         print(f"{label:<11}{text}")
     print("\nformat     compute")
-    for format, types in COMPUTE_TYPES.items():
+    for format, types in compute_types().items():
         print(f"{format:<11}{', '.join(types)}")

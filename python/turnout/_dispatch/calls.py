@@ -13,10 +13,15 @@ import torch
 from torch import Tensor, get_num_threads
 
 from turnout import _native
-from turnout._weights import in_place as _in_place
-from turnout._weights import layout as _layout
-from turnout._weights.packed import with_unit_scales
-from turnout._weights.spec import TYPE_CODES, as_stack
+from turnout._weights.formats import TYPE_CODES
+from turnout._weights.packed import (
+    fill_at_once,
+    in_place_integers,
+    layout_of,
+    readable,
+    with_unit_scales,
+)
+from turnout._weights.quantized import as_stack
 
 
 def _workspace(size: int, device: torch.device) -> Tensor | None:
@@ -67,7 +72,7 @@ def linear(
     static_scales: Tensor | None,
     out: Tensor | None = None,
 ) -> Tensor:
-    data, layout = _in_place.readable(data, layout)
+    data, layout = readable(data, layout)
     out, workspace = _linear_buffers(x, data, layout, out, out_dtype)
     options = offsets, bias, x_scales, static_scales
     _native.library.linear(out, x, data, *layout, *options, workspace, get_num_threads())
@@ -85,9 +90,9 @@ def int8_linear(
     """With an empty `layout`, `data` is a plain int8 matrix."""
     if not layout:
         stacks = [as_stack("w", with_unit_scales("w", data))]
-        packed = _layout.layout_of(stacks, "int8")
+        packed = layout_of(stacks, "int8")
         data, layout = packed.empty(data.device), packed.integers()
-        _layout.fill_at_once(data, packed, stacks)
+        fill_at_once(data, packed, stacks)
     out, workspace = _linear_buffers(x, data, layout, out, out_dtype)
     _native.library.int8_linear(out, x, data, *layout, alpha, workspace, get_num_threads())
     return out
@@ -95,9 +100,9 @@ def int8_linear(
 
 def flat_experts(experts: Sequence[Any]) -> tuple[Any, ...]:
     """The arguments of a turnout::Experts, from seven tensors, a list of ints and one of floats."""
-    integers, count = experts[7], len(_in_place.integers())
-    up, up_layout = _in_place.readable(experts[0], integers[:count])
-    down, down_layout = _in_place.readable(experts[1], integers[count : 2 * count])
+    integers, count = experts[7], len(in_place_integers())
+    up, up_layout = readable(experts[0], integers[:count])
+    down, down_layout = readable(experts[1], integers[count : 2 * count])
     return up, down, *experts[2:7], *up_layout, *down_layout, *integers[2 * count :], *experts[8]
 
 

@@ -24,8 +24,8 @@ from turnout._dispatch import eager as _eager
 from turnout._dispatch import ops as _ops
 from turnout._layers.activation import Activation, as_activation
 from turnout._layers.module import PackedModule
-from turnout._weights.layout import Layout, layout_of
-from turnout._weights.spec import Weight, as_stack
+from turnout._weights.packed import Layout, layout_of
+from turnout._weights.quantized import Weight, as_stack
 
 
 def _check_shapes(up: Weight, down: Weight) -> None:

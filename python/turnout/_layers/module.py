@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from turnout._base.arguments import check_tensor
 from turnout._dispatch import autocast as _autocast
 from turnout._layers.state import InferenceModule
-from turnout._weights import layout as _layout
-from turnout._weights.layout import Layout
-from turnout._weights.spec import FLOAT_FORMATS, TYPE_CODES, Weight, format_of, named_tensors
+from turnout._weights.formats import FLOAT_FORMATS, TYPE_CODES, format_of
+from turnout._weights.packed import Layout, fill, layout_of, pack, repack, slices_of, unpack
+from turnout._weights.quantized import Weight, named_tensors
 
 M = TypeVar("M", bound="PackedModule")
 
@@ -42,7 +42,7 @@ class PackedModule(InferenceModule):
     def _add_packed(
         self, buffer: str, stacks: Mapping[str, Weight], layout: Layout, device: torch.device
     ) -> None:
-        data = _layout.pack(layout, _layout.slices_of(list(stacks.values())), device)
+        data = pack(layout, slices_of(list(stacks.values())), device)
         self._projections[buffer] = tuple(stacks)
         self._set_packed(buffer, data, layout)
 
@@ -93,12 +93,12 @@ class PackedModule(InferenceModule):
             for child in self.children():
                 child._apply(fn)
         for buffer, (layout, device) in changes.items():
-            data = _layout.repack(self._packed(buffer), self._layouts[buffer], layout, device)
+            data = repack(self._packed(buffer), self._layouts[buffer], layout, device)
             self._set_packed(buffer, data, layout)
         return super()._apply(fn, recurse=False)
 
     def _unpack(self, buffer: str) -> list[Weight]:
-        return _layout.unpack(check_tensor(buffer, self._packed(buffer)), self._layouts[buffer])
+        return unpack(check_tensor(buffer, self._packed(buffer)), self._layouts[buffer])
 
     def _portable(self, buffer: str, prefix: str) -> dict[str, Tensor]:
         stacks = self._unpack(buffer)
@@ -169,13 +169,13 @@ class PackedModule(InferenceModule):
                     missing.append(key)
             if not stacks:
                 continue
-            source = _layout.slices_of(stacks)
+            source = slices_of(stacks)
             if assign:
                 if isinstance(stacks[0], Tensor) and stacks[0].dtype in TYPE_CODES:
                     layout = layout.changed(format=format_of(stacks[0].dtype))
-                self._set_packed(buffer, _layout.pack(layout, source, stacks[0].device), layout)
+                self._set_packed(buffer, pack(layout, source, stacks[0].device), layout)
             else:
-                _layout.fill(check_tensor(buffer, self._packed(buffer)), layout, source)
+                fill(check_tensor(buffer, self._packed(buffer)), layout, source)
         return missing
 
     def _packed_state(self) -> dict[str, Any]:
@@ -206,8 +206,8 @@ class PackedModule(InferenceModule):
         self._layouts, self._integers, self._on_gpu, self._bundles = {}, {}, {}, {}
         for buffer, compute in state["_layouts"].items():
             stacks = state["_buffers"][buffer]
-            layout = _layout.layout_of(stacks, compute)
-            data = _layout.pack(layout, _layout.slices_of(stacks), stacks[0].device)
+            layout = layout_of(stacks, compute)
+            data = pack(layout, slices_of(stacks), stacks[0].device)
             self._set_packed(buffer, data, layout)
 
 

@@ -17,8 +17,8 @@ from turnout._dispatch import ops as _ops
 from turnout._layers.experts import Experts
 from turnout._layers.module import PackedModule
 from turnout._layers.routing import route, route_integers
-from turnout._weights.layout import layout_of
-from turnout._weights.spec import Weight, as_stack
+from turnout._weights.packed import layout_of
+from turnout._weights.quantized import Weight, as_stack
 
 # Routing over a single expert. Its weight is the sigmoid of the logit, or for softmax exactly 1.
 _GATED = route_integers(1, "sigmoid", renormalize=False)

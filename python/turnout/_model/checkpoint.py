@@ -24,8 +24,7 @@ from turnout._checkpoint.stored import Stored, ceil_div, check_scales
 from turnout._model import skeleton
 from turnout._model.projection import Projection
 from turnout._model.sites import Expert, Site, find_sites
-from turnout._weights.quantized import QuantizedWeight
-from turnout._weights.spec import Weight
+from turnout._weights.quantized import QuantizedWeight, Weight
 
 ROLE_NAMES = {
     "gate": ("gate_proj", "w1"),

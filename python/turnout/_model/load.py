@@ -27,9 +27,8 @@ from turnout._model.projection import PackedLinear, Projection
 from turnout._model.saving import mark_packed
 from turnout._model.sharding import load_shares, take_group
 from turnout._model.sites import Expert, Site
-from turnout._weights.formats import FORMATS
-from turnout._weights.quantize import quantize
-from turnout._weights.spec import COMPUTE_CODES, FLOAT_FORMATS
+from turnout._weights.formats import FLOAT_FORMATS
+from turnout._weights.quantized import compute_numbers, quantize, quantized_formats
 
 log = logging.getLogger("turnout")
 
@@ -158,8 +157,8 @@ def _take_dtype(options: dict[str, Any]) -> torch.dtype | None:
 
 
 def check_formats(format: str | None, compute: str | None) -> None:
-    choose("quantize", format, dict.fromkeys((None, *FORMATS)))
-    choose("compute", compute, dict.fromkeys(("auto", *COMPUTE_CODES)))
+    choose("quantize", format, dict.fromkeys((None, *quantized_formats())))
+    choose("compute", compute, dict.fromkeys(("auto", *compute_numbers())))
 
 
 def open_checkpoint(

@@ -11,8 +11,8 @@ from turnout._layers.experts import Experts
 from turnout._model.modules import RoutedExperts, StagedExperts
 from turnout._model.projection import PackedLinear, PackedProjection, Projection
 from turnout._model.sites import Expert, Site
-from turnout._weights import layout as _layout
-from turnout._weights.spec import as_stack, spec_of
+from turnout._weights.packed import Layout, fill_at_once, layout_of
+from turnout._weights.quantized import as_stack, spec_of
 
 EXTRAS = ("bias", "order", "input_scale")
 
@@ -28,16 +28,16 @@ class _Stack:
 
     def __init__(self, first: Sequence[Projection], capacity: int, device: torch.device) -> None:
         stacks = [as_stack("weight", projection.weight) for projection in first]
-        self.layout = _layout.layout_of(stacks, first[0].compute).changed(experts=capacity)
+        self.layout = layout_of(stacks, first[0].compute).changed(experts=capacity)
         self.data = self.layout.empty(device)
         self.extras: list[list[dict[str, Tensor | None]]] = []  # [expert][projection]
 
     def append(self, projections: Sequence[Projection]) -> None:
         stacks = [as_stack("weight", projection.weight) for projection in projections]
-        _layout.fill_at_once(self.data[len(self.extras)][None], self.layout, stacks)
+        fill_at_once(self.data[len(self.extras)][None], self.layout, stacks)
         self.extras.append([{name: getattr(p, name) for name in EXTRAS} for p in projections])
 
-    def finish(self) -> tuple[Tensor, _layout.Layout]:
+    def finish(self) -> tuple[Tensor, Layout]:
         count = len(self.extras)
         data = self.data if count == len(self.data) else self.data[:count].clone()
         return data, self.layout.changed(experts=count)

@@ -12,9 +12,8 @@ from turnout._base.pickling import in_saved_models
 from turnout._layers.linear import grouped_linear, linear
 from turnout._layers.module import PackedModule
 from turnout._model.saving import Replacement
-from turnout._weights.layout import Layout
-from turnout._weights.packed import PackedWeight
-from turnout._weights.spec import Weight
+from turnout._weights.packed import Layout, PackedWeight
+from turnout._weights.quantized import Weight
 
 
 @dataclass

@@ -21,7 +21,7 @@ from turnout._parallel.exchange import Exchange, check_group, check_in_step, on_
 from turnout._parallel.itinerary import Itinerary
 from turnout._parallel.messages import MessageLayout, Tokens, quantize_rows
 from turnout._parallel.trip import Leg, Trip
-from turnout._weights.spec import FLOAT_FORMATS
+from turnout._weights.formats import FLOAT_FORMATS
 
 _serials = itertools.count()
 

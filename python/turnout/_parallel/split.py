@@ -11,9 +11,8 @@ from torch import Tensor
 
 from turnout._base.arguments import check_tensor
 from turnout._layers.experts import Experts, _check_shapes
-from turnout._weights.formats import FORMATS
-from turnout._weights.layout import layout_of
-from turnout._weights.spec import Weight, as_stack
+from turnout._weights.packed import layout_of
+from turnout._weights.quantized import Weight, as_stack
 
 # Where no group forces a boundary, this keeps 4-bit pairs together and rows aligned.
 _LEAST_STEP = 16
@@ -45,12 +44,12 @@ def input_step(weight: Weight) -> int:
     """The weight can be cut at multiples of this many inputs without changing a value."""
     if isinstance(weight, Tensor):
         return 1
-    rules = FORMATS[weight.format]
+    rules = weight._rules
     return rules.block_inputs or weight.group_size or rules.codes_per_byte
 
 
 def output_step(weight: Weight) -> int:
-    return 1 if isinstance(weight, Tensor) else FORMATS[weight.format].block_outputs
+    return 1 if isinstance(weight, Tensor) else weight._rules.block_outputs
 
 
 def _coarser(part: range, step: int) -> slice:
@@ -73,7 +72,7 @@ def take_inputs(weight: Weight, part: range) -> Weight:
     """Both ends of `part` are multiples of `input_step`, or the weight's own end."""
     if isinstance(weight, Tensor):
         return weight[..., part.start : part.stop]
-    rules, scales, zeros = FORMATS[weight.format], weight.scales, weight.zeros
+    rules, scales, zeros = weight._rules, weight.scales, weight.zeros
     if group := rules.block_inputs or weight.group_size:
         grid = _coarser(part, group)
         scales, zeros = scales[..., grid], None if zeros is None else zeros[..., grid]
@@ -84,7 +83,7 @@ def take_inputs(weight: Weight, part: range) -> Weight:
 def _zeroed(weight: Weight) -> Weight:
     if isinstance(weight, Tensor):
         return torch.zeros_like(weight)
-    if FORMATS[weight.format].zero is None:
+    if not weight._rules.has_zero_point:
         return replace(weight, codes=torch.zeros_like(weight.codes))
     return replace(weight, scales=torch.zeros_like(weight.scales))
 

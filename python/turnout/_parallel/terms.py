@@ -28,12 +28,12 @@ def quantization_of(experts: nn.Module) -> tuple[str, int] | None:
     Static scales differ by expert, so routes could not share codes; and the kernels take no codes
     with a scale for each group.
     """
-    if not isinstance(experts, Experts) or experts.compute not in ("int8", "fp8"):
+    if not isinstance(experts, Experts) or experts.compute is None:
         return None
-    if experts._buffers["up_static_scales"] is not None:
+    quantization = experts._layouts["_up"].activation_quantization
+    if not quantization.takes_given_scales or experts._buffers["up_static_scales"] is not None:
         return None
-    by_block = experts._layouts["_up"].specs[0].format == "fp8_block"
-    return experts.compute, 128 if by_block else experts.hidden_size
+    return experts.compute, quantization.group or experts.hidden_size
 
 
 def check_options(num_experts: int, capacity: int | None, shared: nn.Module | None) -> None:

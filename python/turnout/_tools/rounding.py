@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from turnout._checkpoint.stored import pack_halves
-from turnout._weights.quantize import quantize
-from turnout._weights.quantized import QuantizedWeight
+from turnout._weights.quantized import QuantizedWeight, quantize
 
 # The shares of a group's range that are tried. Clipping gains floating-point codes nothing.
 SHARES = {"int4": (1.0, 0.95, 0.9, 0.85, 0.8, 0.7), "int8": (1.0, 0.98, 0.95)}

@@ -18,7 +18,7 @@ from turnout._model.sites import Expert, Site
 from turnout._tools.calibration import Routes
 from turnout._tools.rounding import RelativeError
 from turnout._weights.packed import prepack
-from turnout._weights.quantize import quantize
+from turnout._weights.quantized import quantize
 
 ALPHAS = (None, 0.35, 0.5, 0.65, 0.8)  # None leaves the layer as it is.
 # An expert that got fewer tokens is calibrated on tokens taken evenly from the whole layer's.

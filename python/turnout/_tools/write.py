@@ -27,7 +27,7 @@ from turnout._tools.output import Shards, write_json
 from turnout._tools.permissions import Originals, restrict
 from turnout._tools.rounding import RelativeError, round_weight
 from turnout._tools.target import Target, weight_files
-from turnout._weights.formats import GROUP_SIZES
+from turnout._weights.quantized import format_table
 
 
 class Report(Protocol):
@@ -51,8 +51,10 @@ class Recipe:
         choose("--format", self.format, FILE_FORMATS)
         if self.format != "int4" and not (self.group_size is None and self.symmetric):
             raise ValueError("--group-size and --asymmetric apply only to --format int4")
-        if self.group_size not in (None, 0, *GROUP_SIZES):
-            raise ValueError(f"--group-size is {self.group_size}; use 32, 64, 128, or 0 for a row")
+        sizes = format_table()[self.format].group_sizes
+        if self.group_size not in (None, 0, *sizes):
+            listed = ", ".join(map(str, sizes))
+            raise ValueError(f"--group-size is {self.group_size}; use {listed}, or 0 for a row")
         if self.calibration and self.format != "int8":
             raise ValueError("--calibration is for SmoothQuant; add --format int8")
 
@@ -61,11 +63,13 @@ class Recipe:
         if self.format not in ("int4", "mxfp4") or self.group_size == 0:
             return Scheme(self.format, 0, self.symmetric)
         widths = sorted({width for site in sites for width in (site.hidden, site.inner)})
-        sizes = [size for size in GROUP_SIZES if not any(width % size for width in widths)]
+        rules = format_table()[self.format]
+        offered = rules.group_sizes or (rules.block_inputs,)
+        sizes = [size for size in offered if not any(width % size for width in widths)]
         if not sizes or self.group_size not in (None, *sizes):
             raise ValueError(
-                f"groups of {self.group_size or 32} do not divide the experts' widths, {widths}; "
-                f"use --format int4 with --group-size {max(sizes, default=0)}"
+                f"groups of {self.group_size or offered[0]} do not divide the experts' widths, "
+                f"{widths}; use --format int4 with --group-size {max(sizes, default=0)}"
             )
         size = self.group_size or sizes[-1]
         return Scheme(self.format, size if self.format == "int4" else 0, self.symmetric)

@@ -1,26 +1,76 @@
-"""The portable form of each quantized format: its tensors' shapes and types, and their values."""
+"""A row of the format table, src/core/formats.h, and what follows from it for tensors.
+
+The rows come from the compiled library: see `format_table` in quantized.py. Values are decoded
+here in plain torch, so that the FP64 reference shares no arithmetic with the kernels.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from turnout._base.arguments import FLOAT_TYPES
+# The float types by their values in turnout::DType.
+TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
-GROUP_SIZES = (32, 64, 128)
-FIELDS = ("codes", "scales", "zeros", "global_scales")
+
+def format_of(dtype: torch.dtype) -> str:
+    """A float weight's format has the name of its type."""
+    return str(dtype).removeprefix("torch.")
+
+
+FLOAT_FORMATS = {format_of(dtype): dtype for dtype in TYPE_CODES}
+
+
+@dataclass(frozen=True)
+class Compute:
+    """How a compute type quantizes the activations that meet one format."""
+
+    number: int  # In turnout::Compute.
+    group: int  # The inputs that share a scale, or 0 for a whole row.
+    needs_per_channel: bool  # Only for weights with whole-row scales and no zero points.
+    takes_given_scales: bool
+    takes_static_scales: bool
 
 
 @dataclass(frozen=True)
 class Format:
+    """turnout::FormatInfo explains the fields."""
+
+    name: str
+    number: int  # In turnout::Format.
+    code: str
+    code_bits: int
     code_type: torch.dtype
-    scale_types: tuple[torch.dtype, ...] = FLOAT_TYPES
-    codes_per_byte: int = 1
-    zero: int | None = None  # Integer formats: the zero point when none is stored.
-    block_inputs: int = 0  # The inputs that share a scale, where the format fixes that.
-    block_outputs: int = 1
+    scale: str
+    scale_types: tuple[torch.dtype, ...]
+    group_sizes: tuple[int, ...]
+    block_inputs: int
+    block_outputs: int
+    has_zero_point: bool
+    default_zero: int
+    has_global_scale: bool
+    quantizes_per_tensor: bool
+    computes: dict[str | None, Compute]  # None is native compute.
+
+    @classmethod
+    def from_json(cls, row: dict[str, Any]) -> Format:
+        """From an item of the list that src/ffi/formats.cpp writes."""
+        scale_type, sizes = getattr(torch, row.pop("scale_type")), row["group_sizes"]
+        computes = {each.pop("name"): Compute(**each) for each in row["computes"]}
+        converted = {
+            "code_type": getattr(torch, row["code_type"]),
+            "scale_types": tuple(TYPE_CODES) if row["scale"] == "floats" else (scale_type,),
+            "group_sizes": tuple(1 << i for i in range(sizes.bit_length()) if sizes >> i & 1),
+            "computes": {None: computes.pop("native"), **computes},
+        }
+        return cls(**row | converted)
+
+    @property
+    def codes_per_byte(self) -> int:
+        return 8 // self.code_bits
 
     def codes_shape(self, out_features: int, in_features: int) -> tuple[int, int]:
         return out_features, -(-in_features // self.codes_per_byte)
@@ -29,47 +79,32 @@ class Format:
         inputs = self.block_inputs or group_size
         return -(-out_features // self.block_outputs), -(-in_features // inputs) if inputs else 1
 
+    def check_group_size(self, group_size: int, in_features: int) -> int:
+        """The group size as C++ spells it: 0 for a whole row, or where the format fixes it."""
+        if not isinstance(group_size, int):
+            raise TypeError(f"group_size is {group_size!r}; pass an int")
+        if group_size in self.group_sizes:
+            return group_size
+        if group_size in ((0, self.block_inputs) if self.block_inputs else (0, -1, in_features)):
+            return 0
+        if self.group_sizes:
+            remedy = f"use {', '.join(map(str, self.group_sizes))}, or 0 for a whole row"
+        elif self.block_inputs:
+            remedy = f"it always has {self.block_inputs}, so leave group_size out"
+        else:
+            remedy = "its scales cover whole rows, so leave group_size out or use 'fp8_block'"
+        raise ValueError(f"group_size {group_size} is not supported for {self.name}; {remedy}")
 
-FORMATS = {
-    "int4": Format(torch.uint8, codes_per_byte=2, zero=8),
-    "int8": Format(torch.int8, zero=0),
-    "fp8": Format(torch.float8_e4m3fn),
-    "fp8_block": Format(torch.float8_e4m3fn, block_inputs=128, block_outputs=128),
-    "mxfp4": Format(torch.uint8, (torch.uint8,), codes_per_byte=2, block_inputs=32),
-    "nvfp4": Format(torch.uint8, (torch.float8_e4m3fn,), codes_per_byte=2, block_inputs=16),
-}
+    def decode_codes(self, codes: Tensor, in_features: int) -> Tensor:
+        """float32 [..., in_features], before zero points and scales."""
+        if self.code_bits == 4:
+            codes = torch.stack((codes & 15, codes >> 4), dim=-1).flatten(-2)[..., :in_features]
+        if self.code in ("uint4", "int8", "e4m3"):
+            return codes.float()
+        if self.code == "e2m1":
+            values = codes.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)
+            return torch.cat((values, -values))[codes.int()]
+        raise NotImplementedError(f"{self.name} has {self.code} codes, which have no decoder")
 
-
-def check_group_size(format: str, group_size: int, in_features: int) -> int:
-    """The group size as the C++ API spells it: 0 for a whole row, or where the format fixes it."""
-    rules = FORMATS[format]
-    if not isinstance(group_size, int):
-        raise TypeError(f"group_size is {group_size!r}; pass an int")
-    if rules.zero is not None and group_size in GROUP_SIZES:
-        return group_size
-    if group_size in ((0, rules.block_inputs) if rules.block_inputs else (0, -1, in_features)):
-        return 0
-    if rules.zero is not None:
-        remedy = "use 32, 64, 128, or 0 for a whole row"
-    elif rules.block_inputs:
-        remedy = f"it always has {rules.block_inputs}, so leave group_size out"
-    else:
-        remedy = "its scales cover whole rows, so leave group_size out or use 'fp8_block'"
-    raise ValueError(f"group_size {group_size} is not supported for {format}; {remedy}")
-
-
-def decode_codes(format: str, codes: Tensor, in_features: int) -> Tensor:
-    """float32 [..., in_features], before zero points and scales."""
-    if FORMATS[format].codes_per_byte == 1:
-        return codes.float()
-    halves = torch.stack((codes & 15, codes >> 4), dim=-1).flatten(-2)[..., :in_features]
-    if format == "int4":
-        return halves.float()
-    magnitudes = torch.tensor(
-        [0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32, device=codes.device
-    )
-    return torch.cat((magnitudes, -magnitudes))[halves.int()]
-
-
-def decode_scales(format: str, scales: Tensor) -> Tensor:
-    return (scales.view(torch.float8_e8m0fnu) if format == "mxfp4" else scales).float()
+    def decode_scales(self, scales: Tensor) -> Tensor:
+        return (scales.view(torch.float8_e8m0fnu) if self.scale == "e8m0" else scales).float()

@@ -1,18 +1,133 @@
-"""Weights in the layout that the kernels read."""
+"""Weights as the kernels read them: packed in a back end's private layout, or in place."""
 
 from __future__ import annotations
 
 import copy
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from turnout._base.arguments import check_device, check_tensor
-from turnout._weights import layout as _layout
-from turnout._weights.layout import Layout
-from turnout._weights.quantized import QuantizedWeight
-from turnout._weights.spec import Weight, as_stack
+from turnout import _native
+from turnout._base.arguments import check_device, check_tensor, choose
+from turnout._weights.formats import FLOAT_FORMATS, Compute
+from turnout._weights.quantized import (
+    QuantizedWeight,
+    Spec,
+    Weight,
+    as_stack,
+    compute_numbers,
+    format_table,
+    spec_of,
+    weight_view,
+)
+
+# Weights change device or type this many bytes at a time, or an expert at a time if that is more.
+CHUNK_BYTES = 32 << 20
+
+# Gives the chosen experts of each projection.
+Source = Callable[[slice], Sequence[Weight]]
+
+
+class Layout(NamedTuple):
+    """Describes packed data: a uint8 tensor [experts, bytes of one expert]."""
+
+    specs: tuple[Spec, ...]  # One projection, or up and gate. They differ at most in `per_tensor`.
+    compute: str | None
+
+    def integers(self) -> tuple[int, ...]:
+        """A turnout::PackedWeight, less its memory."""
+        return *self.specs[0].integers(), compute_numbers()[self.compute], len(self.specs) - 1
+
+    @property
+    def activation_quantization(self) -> Compute:
+        """For a layout that `expert_bytes` has accepted."""
+        return format_table()[self.specs[0].format].computes[self.compute]
+
+    def changed(self, **fields: object) -> Layout:
+        specs = (spec._replace(**fields) for spec in self.specs)  # type: ignore[arg-type]
+        return Layout(tuple(specs), self.compute)
+
+    def expert_bytes(self, device: torch.device, name: str = "weight") -> int:
+        """Raises if the device cannot take such a weight."""
+        place = device.type, device.index or 0
+        return int(_native.library.packed_expert_bytes(name, *self.integers(), *place))
+
+    def empty(self, device: torch.device) -> Tensor:
+        shape = self.specs[0].experts, self.expert_bytes(device)
+        return _native.allocate(shape, torch.uint8, device, "packed")
+
+
+def layout_of(stacks: Sequence[Weight], compute: str | None) -> Layout:
+    choose("compute", compute, compute_numbers())
+    specs = tuple(spec_of(stack) for stack in stacks)
+    for field, up, gate in zip(Spec._fields, specs[0], specs[-1], strict=True):
+        if up != gate and field != "per_tensor":
+            raise ValueError(
+                f"gate has {field} {gate}, but up has {up}; they are packed together, so give them "
+                "the same shape and format"
+            )
+    return Layout(specs, compute)
+
+
+def _chunks(data: Tensor) -> Iterator[slice]:
+    experts, expert_bytes = data.shape
+    step = max(1, CHUNK_BYTES // expert_bytes)
+    return (slice(start, start + step) for start in range(0, experts, step))
+
+
+def fill_at_once(data: Tensor, layout: Layout, stacks: Sequence[Weight]) -> None:
+    dtype = FLOAT_FORMATS.get(layout.specs[0].format)
+    moved = [
+        stack.to(data.device, dtype) if isinstance(stack, Tensor) else stack.to(data.device)
+        for stack in stacks
+    ]
+    views = [tensor for stack in moved for tensor in weight_view(stack)]
+    integers = layout.changed(experts=len(data)).integers()
+    _native.library.prepack(data, *integers, *views, torch.get_num_threads())
+
+
+def fill(data: Tensor, layout: Layout, source: Source) -> None:
+    """Packs into `data`, holding only a few experts in any other form at once."""
+    for experts in _chunks(data):
+        fill_at_once(data[experts], layout, source(experts))
+
+
+def slices_of(stacks: Sequence[Weight]) -> Source:
+    return lambda experts: [stack[experts] for stack in stacks]
+
+
+def pack(layout: Layout, source: Source, device: torch.device) -> Tensor:
+    # A tensor made in inference mode could not be loaded into or traced outside it.
+    with torch.inference_mode(False):
+        data = layout.empty(device)
+    fill(data, layout, source)
+    return data
+
+
+def _first_scales(stack: Weight) -> Weight:
+    """Takes back the repetition of one scale for every row."""
+    assert isinstance(stack, QuantizedWeight)
+    for name in stack._tensors().keys() & {"scales", "zeros"}:
+        vars(stack)[name] = getattr(stack, name)[:, :1].clone()
+    return stack
+
+
+def unpack(data: Tensor, layout: Layout) -> list[Weight]:
+    """The projections in `data`, which may be a slice of the layout's experts."""
+    by_rows = layout.changed(experts=len(data), per_tensor=False)
+    stacks = [spec.empty(data.device) for spec in by_rows.specs]
+    views = [tensor for stack in stacks for tensor in weight_view(stack)]
+    _native.library.unpack(data, *by_rows.integers(), *views, torch.get_num_threads())
+    return [
+        _first_scales(stack) if spec.per_tensor else stack
+        for spec, stack in zip(layout.specs, stacks, strict=True)
+    ]
+
+
+def repack(data: Tensor, layout: Layout, target: Layout, device: torch.device) -> Tensor:
+    return pack(target, lambda experts: unpack(data[experts], layout), device)
 
 
 class PackedWeight:
@@ -51,7 +166,7 @@ class PackedWeight:
 
     def unpack(self) -> Tensor | QuantizedWeight:
         """What went in, bit for bit, on this weight's device."""
-        (stack,) = _layout.unpack(self._data, self._layout)
+        (stack,) = unpack(self._data, self._layout)
         if self._bare_codes and isinstance(stack, QuantizedWeight):
             stack = stack.codes
         return stack if self._stacked else stack[0]
@@ -61,7 +176,7 @@ class PackedWeight:
         device = check_device(device)
         if device == self.device:
             return self
-        return self._with(_layout.repack(self._data, self._layout, self._layout, device))
+        return self._with(repack(self._data, self._layout, self._layout, device))
 
     def _with(self, data: Tensor) -> PackedWeight:
         return PackedWeight(data, self._layout, self._stacked, self._bare_codes)
@@ -101,7 +216,35 @@ def prepack(
     if isinstance(weight, Tensor) and weight.dtype == torch.int8:
         weight, compute, bare_codes = with_unit_scales("weight", weight), compute or "int8", True
     stacks = [as_stack("weight", weight)]
-    layout = _layout.layout_of(stacks, compute)
+    layout = layout_of(stacks, compute)
     device = weight.device if device is None else check_device(device)
-    data = _layout.pack(layout, _layout.slices_of(stacks), device)
+    data = pack(layout, slices_of(stacks), device)
     return PackedWeight(data, layout, len(weight.shape) == 3, bare_codes)
+
+
+# A call takes a float weight [experts, out, in], with any strides, in the place of packed data.
+# Where a weight has the gate of its up projection, as src/ffi/reader.cpp numbers the places.
+NO_GATE, GATE_FIRST, GATE_ALTERNATES = 0, 1, 2
+
+
+def in_place_integers(out_features: int = 0, gate: int = NO_GATE) -> tuple[int, ...]:
+    """In the place of `Layout.integers()`. The binding takes the rest from the tensor."""
+    return 0, 0, out_features, 0, 0, 0, 0, 0, gate
+
+
+def up_and_gate(both: Tensor, gate: int) -> list[Tensor]:
+    """Views of a weight or of its bias [experts, out]. Without a gate, there is only the first."""
+    if gate == NO_GATE:
+        return [both]
+    if gate == GATE_ALTERNATES:
+        return [both[:, 1::2], both[:, ::2]]
+    return list(both.chunk(2, 1))[::-1]
+
+
+def readable(data: Tensor, layout: Sequence[int]) -> tuple[Tensor, Sequence[int]]:
+    """Packs, for one call, a weight whose rows a GPU cannot address. The bits are the same."""
+    if data.dtype == torch.uint8 or _native.library.is_readable(data, *layout):
+        return data, layout
+    stacks = up_and_gate(data.detach(), layout[-1])
+    packed = layout_of(stacks, None)
+    return pack(packed, slices_of(stacks), data.device), packed.integers()

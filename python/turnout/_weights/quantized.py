@@ -1,18 +1,47 @@
-"""Quantized weights as plain tensors, the same on every device and in every release."""
+"""Weights in the portable form: plain tensors, the same on every device and in every release."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from turnout._base.arguments import check_tensor, choose
-from turnout._weights import machete as _machete
-from turnout._weights.formats import FIELDS, FORMATS, check_group_size, decode_codes, decode_scales
+from turnout import _native
+from turnout._base.arguments import FLOAT_TYPES, check_tensor, choose
+from turnout._weights.formats import FLOAT_FORMATS, TYPE_CODES, Format, format_of
+
+FIELDS = ("codes", "scales", "zeros", "global_scales")
+
+# Filled on first use, since `import turnout` does not open the library. torch.compile reads a
+# dictionary as a constant, but would trace through functools.cache into the library's call.
+_table: dict[str, Format] = {}
+
+
+def format_table() -> Mapping[str, Format]:
+    """Every format by its name, the float ones too."""
+    if not _table:
+        rows = json.loads(_native.library.format_table())
+        _table.update({row["name"]: Format.from_json(row) for row in rows})
+    return _table
+
+
+def quantized_formats() -> dict[str, Format]:
+    return {name: row for name, row in format_table().items() if row.scale != "none"}
+
+
+def _formats_where(keep: Callable[[Format], bool]) -> str:
+    return " or ".join(name for name, row in format_table().items() if keep(row))
+
+
+def compute_numbers() -> dict[str | None, int]:
+    """The values of turnout::Compute, by the names that `compute` takes."""
+    rows = format_table().values()
+    return {name: compute.number for row in rows for name, compute in row.computes.items()}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,7 +62,7 @@ class QuantizedWeight:
     in_features: int = 0
 
     def __post_init__(self) -> None:
-        rules = choose("format", self.format, FORMATS)
+        rules = choose("format", self.format, quantized_formats())
         self._check_type("codes", (rules.code_type,))
         if self.codes.dim() not in (2, 3):
             raise ValueError(
@@ -41,7 +70,7 @@ class QuantizedWeight:
                 "[experts, out, in]"
             )
         in_features = self.in_features or self.codes.shape[-1] * rules.codes_per_byte
-        group_size = check_group_size(self.format, self.group_size, in_features)
+        group_size = rules.check_group_size(self.group_size, in_features)
         object.__setattr__(self, "in_features", in_features)
         object.__setattr__(self, "group_size", group_size)
         *experts, out_features, _ = self.shape
@@ -54,11 +83,11 @@ class QuantizedWeight:
         self._check_shape("scales", *shapes)
 
         if self.zeros is not None:
-            if rules.zero is None:
+            if not rules.has_zero_point:
                 raise ValueError(f"zeros was given, but {self.format} has none; leave it out")
             self._check_type("zeros", (rules.code_type,))
             self._check_shape("zeros", self.scales.shape)
-        if self.format == "nvfp4":
+        if rules.has_global_scale:
             self._check_type("global_scales", (torch.float32,))
             self._check_shape("global_scales", experts)
         elif self.global_scales is not None:
@@ -111,8 +140,12 @@ class QuantizedWeight:
         `zeros` is shaped as `scales`: integer zero points, or the floats `-zero * scale` that
         Machete's kernel takes. `group_size` is needed only if the last group is partial.
         """
-        codes, scales, zeros, group_size = _machete.convert(codes, scales, zeros, group_size)
+        codes, scales, zeros, group_size = _convert_machete(codes, scales, zeros, group_size)
         return cls("int4", codes, scales, zeros=zeros, group_size=group_size)
+
+    @property
+    def _rules(self) -> Format:
+        return format_table()[self.format]
 
     @property
     def shape(self) -> torch.Size:
@@ -129,18 +162,18 @@ class QuantizedWeight:
 
     def dequantize(self) -> Tensor:
         """The weight's values in float32."""
-        rules = FORMATS[self.format]
-        values = decode_codes(self.format, self.codes, self.in_features)
-        if rules.zero is not None:
-            values -= rules.zero if self.zeros is None else self._spread(self.zeros.float())
-        values *= self._spread(decode_scales(self.format, self.scales))
+        rules = self._rules
+        values = rules.decode_codes(self.codes, self.in_features)
+        if rules.has_zero_point:
+            values -= rules.default_zero if self.zeros is None else self._spread(self.zeros.float())
+        values *= self._spread(rules.decode_scales(self.scales))
         if self.global_scales is not None:
             values *= self.global_scales[..., None, None]
         return values
 
     def _spread(self, grid: Tensor) -> Tensor:
         """Repeats a value for each group or block so that it broadcasts over the weight."""
-        rules = FORMATS[self.format]
+        rules = self._rules
         if inputs := rules.block_inputs or self.group_size:
             grid = grid.repeat_interleave(inputs, dim=-1)[..., : self.in_features]
         if rules.block_outputs > 1:
@@ -184,3 +217,198 @@ class QuantizedWeight:
         result = object.__new__(cls)
         vars(result).update(fields)
         return result
+
+
+Weight = Tensor | QuantizedWeight
+
+
+class Spec(NamedTuple):
+    """A stack of experts. The fields are those of turnout::WeightSpec, and `per_tensor`."""
+
+    format: str
+    experts: int
+    out_features: int
+    in_features: int
+    group_size: int = 0
+    scale_type: torch.dtype = torch.float32
+    has_zeros: bool = False
+    per_tensor: bool = False  # One scale a matrix. Kernels see it repeated for every row.
+
+    def integers(self) -> tuple[int, ...]:
+        sizes = self.experts, self.out_features, self.in_features, self.group_size
+        scale_type = TYPE_CODES.get(self.scale_type, 0)
+        return format_table()[self.format].number, *sizes, scale_type, int(self.has_zeros)
+
+    def tensors(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+        """The shape and type of each tensor of the portable form."""
+        experts, outputs, inputs = self.experts, self.out_features, self.in_features
+        if self.format in FLOAT_FORMATS:
+            return {"weight": ((experts, outputs, inputs), FLOAT_FORMATS[self.format])}
+        rules = format_table()[self.format]
+        grid = (1, 1) if self.per_tensor else rules.scales_shape(outputs, inputs, self.group_size)
+        tensors: dict[str, tuple[tuple[int, ...], torch.dtype]] = {
+            "codes": ((experts, *rules.codes_shape(outputs, inputs)), rules.code_type),
+            "scales": ((experts, *grid), self.scale_type),
+        }
+        if self.has_zeros:
+            tensors["zeros"] = ((experts, *grid), rules.code_type)
+        if rules.has_global_scale:
+            tensors["global_scales"] = ((experts,), torch.float32)
+        return tensors
+
+    def empty(self, device: torch.device) -> Weight:
+        tensors = {
+            name: _native.allocate(shape, dtype, device, "output")
+            for name, (shape, dtype) in self.tensors().items()
+        }
+        if self.format in FLOAT_FORMATS:
+            return tensors["weight"]
+        return QuantizedWeight._unchecked(
+            format=self.format, group_size=self.group_size, in_features=self.in_features, **tensors
+        )
+
+    def weight(self, tensors: Mapping[str, Tensor]) -> Weight:
+        """A checked weight from tensors that are named as in `tensors()`."""
+        if self.format in FLOAT_FORMATS:
+            return tensors["weight"]
+        return QuantizedWeight(
+            self.format, group_size=self.group_size, in_features=self.in_features, **tensors
+        )
+
+
+def as_stack(name: str, weight: Weight) -> Weight:
+    """Checks a caller's weight, and makes one matrix a stack of one expert."""
+    if isinstance(weight, QuantizedWeight):
+        check_tensor(name, weight.codes)
+        return weight if len(weight.shape) == 3 else weight._map(lambda tensor: tensor[None])
+    if not isinstance(weight, Tensor):
+        raise TypeError(
+            f"{name} is of type {type(weight).__name__}; pass a torch.Tensor or a QuantizedWeight"
+        )
+    if check_tensor(name, weight).dtype not in TYPE_CODES:
+        raise TypeError(
+            f"{name} has type {weight.dtype}; use float32, bfloat16 or float16, or put codes and "
+            "their scales in a QuantizedWeight"
+        )
+    if weight.dim() not in (2, 3):
+        raise ValueError(
+            f"{name} has shape {list(weight.shape)}; it must be [out, in] or [experts, out, in]"
+        )
+    return weight.detach() if weight.dim() == 3 else weight.detach()[None]
+
+
+def spec_of(stack: Weight) -> Spec:
+    experts, outputs, inputs = stack.shape
+    if isinstance(stack, Tensor):
+        return Spec(format_of(stack.dtype), experts, outputs, inputs)
+    per_tensor = stack._rules.block_outputs == 1 and stack.scales.shape[1] != outputs
+    scales = stack.group_size, stack.scales.dtype, stack.zeros is not None, per_tensor
+    return Spec(stack.format, experts, outputs, inputs, *scales)
+
+
+def named_tensors(weight: Weight) -> dict[str, Tensor]:
+    return {"weight": weight} if isinstance(weight, Tensor) else weight._tensors()
+
+
+def weight_view(stack: Weight) -> tuple[Tensor | None, ...]:
+    """The four tensors of a turnout::WeightView."""
+    if isinstance(stack, Tensor):
+        return stack, None, None, None
+    tensors = stack._tensors()
+    if spec_of(stack).per_tensor:
+        for name in tensors.keys() & {"scales", "zeros"}:
+            tensors[name] = tensors[name].expand(-1, stack.shape[1], -1)
+    return tuple(tensors.get(name) for name in FIELDS)
+
+
+def quantize(
+    w: Tensor,
+    format: str,
+    group_size: int | None = None,
+    symmetric: bool = True,
+    *,
+    per_tensor: bool = False,
+) -> QuantizedWeight:
+    """Rounds `w`, [out, in] or [experts, out, in], to the nearest codes of `format`, on its device.
+
+    `format` is "int4", "int8", "fp8", "fp8_block", "mxfp4" or "nvfp4". For int4 and int8,
+    `group_size` is 32, 64, 128, or 0 for a whole row; the defaults are 128 and 0. They alone take
+    `symmetric=False`, which adds zero points. `per_tensor` gives int8 and fp8 one scale a matrix.
+    """
+    rules = choose("format", format, quantized_formats())
+    if check_tensor("w", w).dtype not in FLOAT_TYPES:
+        raise TypeError(f"w has type {w.dtype}; convert it to float32, bfloat16 or float16")
+    source = as_stack("w", w)
+    experts, outputs, inputs = source.shape
+    if group_size is None:
+        group_size = 128 if format == "int4" else 0
+    group_size = rules.check_group_size(group_size, inputs)
+    if not symmetric and not rules.has_zero_point:
+        others = _formats_where(lambda row: row.has_zero_point)
+        raise ValueError(f"symmetric is False, but {format} has no zero points; use {others}")
+    if per_tensor and (not rules.quantizes_per_tensor or group_size or not symmetric):
+        others = _formats_where(lambda row: row.quantizes_per_tensor)
+        raise ValueError(
+            f"per_tensor is True for {format} with group_size {group_size} and symmetric "
+            f"{symmetric}; it needs symmetric {others} without groups"
+        )
+    scale_type = w.dtype if group_size else rules.scale_types[0]
+    spec = Spec(format, experts, outputs, inputs, group_size, scale_type, not symmetric, per_tensor)
+
+    _native.library.check_spec(*spec.integers())
+    result = cast(QuantizedWeight, spec.empty(w.device))
+    threads = torch.get_num_threads()
+    _native.library.quantize(*spec.integers(), *weight_view(result), source, threads)
+    return result if w.dim() == 3 else result[0]
+
+
+def _machete_zero_points(zeros: Tensor, scales: Tensor) -> Tensor:
+    if check_tensor("zeros", zeros).shape != scales.shape:
+        raise ValueError(
+            f"zeros has shape {list(zeros.shape)}; it must be {list(scales.shape)}, as scales is"
+        )
+    points = zeros.float()
+    if zeros.is_floating_point():
+        # A group whose scale is zero is all zeros, whatever its zero point.
+        points = torch.where(zeros == 0, 0.0, -points / scales.float())
+    rounded = points.round()
+    # Rounding 15 * scale to bfloat16 moves the quotient by up to 15 / 256.
+    valid = ((points - rounded).abs() <= 1 / 16) & (rounded >= 0) & (rounded <= 15)
+    if not valid.all():
+        raise ValueError(
+            f"zeros implies a zero point of {float(points[~valid][0]):g}; pass whole numbers from "
+            "0 to 15 in an integer tensor, or -zero * scale in a float tensor"
+        )
+    return rounded.to(torch.uint8)
+
+
+def _convert_machete(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, group_size: int | None
+) -> tuple[Tensor, Tensor, Tensor | None, int]:
+    """Machete has words of eight 4-bit codes along K, with the outputs last."""
+    if check_tensor("codes", codes).dtype != torch.int32:
+        raise TypeError(f"codes has type {codes.dtype}; Machete's words are torch.int32")
+    if check_tensor("scales", scales).dtype not in FLOAT_TYPES:
+        raise TypeError(f"scales has type {scales.dtype}; use float32, bfloat16 or float16")
+    if (
+        codes.dim() not in (2, 3)
+        or scales.dim() != codes.dim()
+        or scales.shape[-1] != codes.shape[-1]
+        or 0 in scales.shape
+    ):
+        raise ValueError(
+            f"codes has shape {list(codes.shape)} and scales {list(scales.shape)}; they must be "
+            "[K/8, N] and [groups, N], with or without a leading dimension of experts"
+        )
+    in_features, groups = codes.shape[-2] * 8, scales.shape[-2]
+    if group_size is None:
+        if in_features % groups:
+            raise ValueError(
+                f"scales has {groups} groups, which do not divide {in_features} inputs; "
+                "pass group_size"
+            )
+        group_size = in_features // groups
+    # A word's first code is in its lowest bits, so its little-endian bytes are already in order.
+    rows = codes.mT.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    points = None if zeros is None else _machete_zero_points(zeros, scales).mT.contiguous()
+    return rows, scales.mT.contiguous(), points, group_size

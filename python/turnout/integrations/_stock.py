@@ -18,7 +18,13 @@ from turnout._layers.activation import Activation
 from turnout._model.activations import find_activation
 from turnout._model.sites import OwnActivation, other_tensors
 from turnout._model.staged import run_staged
-from turnout._weights import in_place as _in_place
+from turnout._weights.packed import (
+    GATE_ALTERNATES,
+    GATE_FIRST,
+    NO_GATE,
+    in_place_integers,
+    up_and_gate,
+)
 
 # The integers and floats of a fused layer, and both as one `bytes`.
 Numbers = tuple[tuple[int, ...], tuple[float, ...], bytes]
@@ -26,13 +32,13 @@ Numbers = tuple[tuple[int, ...], tuple[float, ...], bytes]
 
 def _gate_place(module: Any) -> int:
     if not module.has_gate:
-        return _in_place.NO_GATE
-    return _in_place.GATE_FIRST if module.is_concatenated else _in_place.GATE_ALTERNATES
+        return NO_GATE
+    return GATE_FIRST if module.is_concatenated else GATE_ALTERNATES
 
 
 def _numbers(module: Any, activation: Activation) -> Numbers:
     kind, floats = activation._arguments()
-    integers = *_in_place.integers(gate=_gate_place(module)), *_in_place.integers(), kind, 0
+    integers = *in_place_integers(gate=_gate_place(module)), *in_place_integers(), kind, 0
     return integers, floats, array("d", integers + floats).tobytes()
 
 
@@ -94,7 +100,7 @@ def _run_fused(
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor) -> Tensor:
     call = _ops.linear if _ops.is_watched(rows, weight, bias) else _calls.linear
-    layout = _in_place.integers(weight.shape[1])
+    layout = in_place_integers(weight.shape[1])
     return call(rows, rows.dtype, weight, layout, offsets, bias, None, None)
 
 
@@ -124,7 +130,7 @@ def forward(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         result = run_staged(own_steps, len(up), x, ids, weights)
     else:
         if up_bias is not None and module.has_gate:
-            up_bias, gate_bias = _in_place.up_and_gate(up_bias, _gate_place(module))
+            up_bias, gate_bias = up_and_gate(up_bias, _gate_place(module))
         tensors = up, down, up_bias, gate_bias, down_bias
         result = _run_fused(numbers, watched, x, ids, weights, tensors)
     return result if result.dtype == given else result.to(given)

@@ -10,8 +10,7 @@ from torch import Tensor
 from turnout._base.arguments import check_tensor
 from turnout._layers.experts import Experts
 from turnout._parallel.split import output_step, take_outputs
-from turnout._weights.quantized import QuantizedWeight
-from turnout._weights.spec import Weight, as_stack
+from turnout._weights.quantized import QuantizedWeight, Weight, as_stack
 from turnout.integrations.vllm import _activations
 
 

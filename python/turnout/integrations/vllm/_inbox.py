@@ -54,7 +54,7 @@ class Mxfp4:
 
     def read(self, stored: Stored) -> Projection:
         codes = "weight_packed" if stored.has("weight_packed") else "weight"
-        return Projection(stored.fp4(codes, "weight_scale"))
+        return Projection(stored.fp4("mxfp4", codes, "weight_scale"))
 
 
 @dataclass
