@@ -73,7 +73,7 @@ class CallCheck {
     uintptr_t end;
     bool written;
   };
-  static constexpr int max_regions = 24;
+  static constexpr int max_regions = 32;  ///< A layer with every option has 26.
 
   void add(const char* name, const TensorView& tensor, const Expected& expected, bool written);
 

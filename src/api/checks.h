@@ -35,6 +35,9 @@ void check_static_scales(CallCheck& check, const char* name, const TensorView& s
 void check_routes(int64_t tokens, int64_t top_k);
 
 /// Returns `options` with the group score decided.
+RouteOptions check_routing(CallCheck& check, int64_t experts, const RouteOptions& options);
+
+/// The same for `logits`, which it checks too.
 RouteOptions check_routing(CallCheck& check, const TensorView& logits, const RouteOptions& options);
 
 /// `ids` as the input of `plan`.

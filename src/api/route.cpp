@@ -37,16 +37,13 @@ void check_routes(int64_t tokens, int64_t top_k) {
   }
 }
 
-RouteOptions check_routing(CallCheck& check, const TensorView& logits,
-                           const RouteOptions& options) {
-  check.input("logits", logits, {float_types, {any_size, any_size}, "[tokens, experts]"});
-  const int64_t experts = logits.shape[1];
+RouteOptions check_routing(CallCheck& check, int64_t experts, const RouteOptions& options) {
   check_range("the number of experts in logits", experts, 1, limits::experts);
   if (options.top_k > experts) {
     fail("top_k is ", options.top_k, ", but there are only ", experts,
          " experts; a token's experts are distinct, so lower top_k");
   }
-  check_routes(logits.shape[0], options.top_k);
+  check_routes(0, options.top_k);
   if (options.scoring < Scoring::softmax || options.scoring > Scoring::sqrt_softplus) {
     fail("scoring is ", static_cast<int>(options.scoring), "; use a member of turnout::Scoring");
   }
@@ -60,6 +57,14 @@ RouteOptions check_routing(CallCheck& check, const TensorView& logits,
   if (options.group_score == GroupScore::automatic) {
     decided.group_score = options.bias.present() ? GroupScore::best_two : GroupScore::best;
   }
+  return decided;
+}
+
+RouteOptions check_routing(CallCheck& check, const TensorView& logits,
+                           const RouteOptions& options) {
+  check.input("logits", logits, {float_types, {any_size, any_size}, "[tokens, experts]"});
+  const RouteOptions decided = check_routing(check, logits.shape[1], options);
+  check_routes(logits.shape[0], options.top_k);
   return decided;
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "turnout/experts.h"
@@ -27,7 +28,7 @@ struct LinearCall {
   float alpha = 1.0F;
 };
 
-/// `run_experts` (with `ids` and `weights`) and `run_moe` (with `logits` and `routing`).
+/// One set of experts. Its routes are `ids` and `weights`, or follow from `logits` and `routing`.
 struct LayerCall {
   TensorView out = {};
   TensorView x = {};
@@ -37,6 +38,21 @@ struct LayerCall {
   RouteOptions routing = {};  ///< `top_k` is set for both calls.
   Experts experts = {};
   ExpertsOptions options = {};
+};
+
+/// A set of experts, and the GEMM that writes its logits if they are not given.
+struct Branch {
+  std::optional<LinearCall> router = {};
+  LayerCall experts = {};
+  Resources router_resources = {};  ///< The workspaces of all steps may be the same memory.
+  Resources experts_resources = {};
+};
+
+/// Everything from x to y. The shared branch's router is the shared expert's gate, and its output
+/// is the routed branch's addend. Logits and that output lie outside the steps' workspaces.
+struct WholeLayerCall {
+  std::optional<Branch> shared = {};
+  Branch routed = {};
 };
 
 /// `RouteOptions::group_score` is never `automatic` here.
@@ -66,12 +82,24 @@ class Backend {
   virtual void plan(const Plan& out, const TensorView& ids, int64_t num_experts,
                     const Resources& resources) const = 0;
 
+  /// It is largest for an `x` whose strides are 0, which no kernel reads where it lies.
   virtual size_t linear_workspace_bytes(const TensorView& x, const PackedWeight& weight) const = 0;
   virtual void linear(const LinearCall& call, const Resources& resources) const = 0;
 
   virtual size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k,
                                        DType dtype) const = 0;
   virtual void layer(const LayerCall& call, const Resources& resources) const = 0;
+
+  /// A back end that can fuse the steps overrides this. The routed branch must come last, because
+  /// its output may be x.
+  virtual void whole_layer(const WholeLayerCall& call) const {
+    const auto run = [this](const Branch& branch) {
+      if (branch.router) linear(*branch.router, branch.router_resources);
+      layer(branch.experts, branch.experts_resources);
+    };
+    if (call.shared) run(*call.shared);
+    run(call.routed);
+  }
 };
 
 const Backend& cpu_backend();

@@ -40,8 +40,8 @@ def test_example(prefix, tmp_path):
     build(ROOT / "examples/cpp", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
     output = run(tmp_path / "layer")
     assert f"Turnout {turnout.__version__} on CPU" in output
-    # Rounding normal weights to 4 bits moves each of the two products by about 10%.
-    assert 0.05 < float(re.search(r"relative error (\S+)", output)[1]) < 0.2
+    errors = [float(error) for error in re.findall(r"relative error (\S+)", output)]
+    assert len(errors) == 5 and max(errors) < 1e-5
 
 
 def test_views_pointers_and_enums(prefix, tmp_path):
@@ -68,5 +68,5 @@ def test_the_library_needs_no_python_and_exports_no_back_end(prefix):
     assert any("libstdc++" in name for name in needed)
     assert not [name for name in needed if re.search("python|torch|tvm|cuda", name)]
     exported = run("nm", "--dynamic", "--defined-only", "--demangle", library)
-    assert "turnout::run_moe" in exported
-    assert not re.search(r"cpu_backend|set_tuning|CallCheck|turnout::cpu::", exported)
+    assert "turnout::run_moe" in exported and "turnout::run_layer" in exported
+    assert not re.search(r"cpu_backend|set_tuning|CallCheck|CheckedLayer|turnout::cpu::", exported)

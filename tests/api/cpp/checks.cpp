@@ -2,10 +2,14 @@
 #include <turnout/error.h>
 #include <turnout/experts.h>
 #include <turnout/info.h>
+#include <turnout/layer.h>
 #include <turnout/linear.h>
 #include <turnout/plan.h>
 
+#include <algorithm>
 #include <array>
+#include <cmath>
+#include <cstdlib>
 #include <iostream>
 #include <source_location>
 #include <string_view>
@@ -17,6 +21,7 @@ using namespace turnout;
 using Where = std::source_location;
 
 int failures = 0;
+int allocations = 0;
 
 void expect(bool holds, std::string_view detail = "", Where where = Where::current()) {
   if (holds) return;
@@ -178,7 +183,128 @@ void linear_in_place() {
   expect_refusal<TypeError>("int8", [&] { in_place(view(values, DType::int8, {1, 2, 2})); });
 }
 
+/// Layers of hidden size 2 that have the same matrix everywhere, and no activation.
+class SmallLayer {
+ public:
+  static constexpr std::array<float, 2> untouched = {5, 5};
+
+  explicit SmallLayer(const PackedWeight& weight) {
+    const Experts one = {.up = weight, .down = weight, .activation = {ActivationKind::identity}};
+    // The router chooses between two experts, of which the map leaves the second out.
+    layer = {.router = weight,
+             .router_bias = view(router_bias, DType::float32, {2}),
+             .routing = {.top_k = 2},
+             .experts = one,
+             .shared = one,
+             .shared_gate = in_place(view(gate, DType::float32, {1, 1, 2}))};
+    options.expert_map = view(map, DType::int32, {2});
+    workspace.assign(layer_workspace_bytes(layer, 1, DType::float32), std::byte{0xFF});
+    resources = {workspace.data(), workspace.size()};
+  }
+
+  void run() const { run_layer(out, input, layer, options, resources); }
+
+  // With x = {1, 2} the logits are {5, 11} + {6, 0}, the gate's is 0, and an expert gives {27, 59}.
+  float x[2] = {1, 2}, router_bias[2] = {6, 0}, gate[2] = {2, -1};
+  int32_t map[2] = {0, -1};
+  std::array<float, 2> y = untouched;
+  TensorView input = view(x, DType::float32, {1, 2}), out = view(&y, DType::float32, {1, 2});
+  Layer layer;
+  LayerOptions options;
+  std::vector<std::byte> workspace;
+  Resources resources;
+};
+
+void whole_layers(const PackedWeight& weight) {
+  const auto expect_share = [&](float share, auto change, Where where = Where::current()) {
+    SmallLayer small(weight);
+    change(small);
+    const int before = allocations;
+    small.run();
+    expect(allocations == before, "the call allocated", where);
+    const auto* y = static_cast<const float*>(small.out.data);
+    expect(y[0] == 27 * share && y[1] == 59 * share, "wrong output", where);
+  };
+  static constexpr float logits[] = {0, -INFINITY}, addend[] = {54, 118};
+  expect_share(1, [](SmallLayer&) {});
+  expect_share(1, [](SmallLayer& s) { s.out = s.input; });
+  expect_share(1.5, [](SmallLayer& s) { s.layer.shared_gate.reset(); });
+  expect_share(1.5, [](SmallLayer& s) { s.options.logits = view(logits, s.out.dtype, {1, 2}); });
+  expect_share(2.5, [](SmallLayer& s) {
+    s.layer.shared.reset();
+    s.layer.shared_gate.reset();
+    s.options.addend = view(addend, DType::float32, {1, 2});
+  });
+  expect_share(1, [](SmallLayer& s) {
+    s.layer = {.experts = s.layer.experts};
+    s.options = {};
+  });
+}
+
+/// The shared expert runs first, into the workspace, so an untouched workspace shows that a mistake
+/// in any later step was found before anything ran.
+void bad_layers(const PackedWeight& weight) {
+  const auto refused = [&]<class Error = ValueError>(std::string_view words, auto change,
+                                                     Where where = Where::current()) {
+    SmallLayer small(weight);
+    change(small);
+    expect_refusal<Error>(
+        words, [&] { small.run(); }, where);
+    const bool unused =
+        std::ranges::count(small.workspace, std::byte{0xFF}) == std::ssize(small.workspace);
+    expect(unused && small.y == SmallLayer::untouched, "a refused call wrote something", where);
+  };
+  refused("router has shape [1, 2, 2]; it must be [1, logits, hidden] = [1, 1, 2]",
+          [](SmallLayer& s) { s.options = {}; });
+  refused("router is gated", [](SmallLayer& s) { s.layer.router->gated = true; });
+  refused("router has a null pointer", [](SmallLayer& s) { s.layer.router->data = nullptr; });
+  refused("router_bias has shape [1]", [](SmallLayer& s) { s.layer.router_bias.shape[0] = 1; });
+  refused("router_bias was given without router", [](SmallLayer& s) { s.layer.router.reset(); });
+  refused("logits is missing", [](SmallLayer& s) { s.layer = {.experts = s.layer.experts}; });
+  refused("logits has shape [1, 1]", [](SmallLayer& s) {
+    s.options.logits = view(s.gate, DType::float32, {1, 1});
+  });
+  refused("top_k is 3", [](SmallLayer& s) { s.layer.routing.top_k = 3; });
+  refused("shared_gate was given without shared", [](SmallLayer& s) { s.layer.shared.reset(); });
+  refused("shared_gate has shape [1, 2, 2]", [&](SmallLayer& s) { s.layer.shared_gate = weight; });
+  refused("shared has 2 experts", [](SmallLayer& s) {
+    s.layer.shared->up.spec.experts = s.layer.shared->down.spec.experts = 2;
+  });
+  refused("in shared, down is gated", [](SmallLayer& s) { s.layer.shared->down.gated = true; });
+  refused("addend was given", [](SmallLayer& s) { s.options.addend = s.input; });
+  refused("down has a null pointer", [](SmallLayer& s) { s.layer.experts.down.data = nullptr; });
+  refused("out has shape [1, 1]", [](SmallLayer& s) { s.out.shape[1] = 1; });
+  refused("out overlaps router_bias", [](SmallLayer& s) { s.out.data = s.router_bias; });
+  refused("out overlaps shared_gate", [](SmallLayer& s) { s.out.data = s.gate; });
+  refused("workspace has 64 bytes", [](SmallLayer& s) { s.resources.workspace_bytes = 64; });
+  refused("router is on cuda:0", [](SmallLayer& s) {
+    s.layer.router->spec.format = Format::bfloat16;
+    s.layer.router->device.type = DeviceType::cuda;
+  });
+  refused.operator()<TypeError>("out has type int32",
+                                [](SmallLayer& s) { s.out.dtype = DType::int32; });
+
+  const SmallLayer small(weight);
+  const auto size = [&](int64_t tokens, DType out_type) {
+    return [=, &small] {
+      return layer_workspace_bytes(small.layer, tokens, DType::float32, out_type);
+    };
+  };
+  expect(size(0, DType::float32)() == 0);
+  expect_refusal("-1 tokens", size(-1, DType::float32));
+  expect_refusal<TypeError>("out_type is float16", size(1, DType::float16));
+}
+
 }  // namespace
+
+void* operator new(size_t bytes) {
+  ++allocations;
+  void* memory = std::malloc(bytes);
+  if (memory == nullptr) throw std::bad_alloc();
+  return memory;
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t) noexcept { std::free(memory); }
 
 int main() {
   static const SmallWeight weight;
@@ -187,5 +313,7 @@ int main() {
   strided_linear_with_any_workspace_alignment(weight.packed);
   plan_of_strided_ids();
   linear_in_place();
+  whole_layers(weight.packed);
+  bad_layers(weight.packed);
   return failures == 0 ? 0 : 1;
 }
