@@ -4,9 +4,8 @@ from turnout import compat, tile
 from turnout._base.pickling import install_migration as _install_migration
 from turnout._checkpoint import CheckpointError, from_pretrained
 from turnout._layers.activation import Activation
-from turnout._layers.experts import Experts
 from turnout._layers.linear import grouped_linear, int8_linear, linear
-from turnout._layers.moe import MoE
+from turnout._layers.moe import Experts, MoE
 from turnout._layers.routing import Plan, plan, route
 from turnout._parallel.expert_parallel import ExpertParallel
 from turnout._parallel.split import expert_range, split_experts

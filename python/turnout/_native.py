@@ -16,7 +16,8 @@ from torch import Tensor
 
 FILE_NAME = "libturnout_ffi.so"
 
-# Takes a shape, a type, a device and a role: "output", "workspace" or "packed".
+# Takes a shape, a type, a device and a role: "output", "workspace", "packed", or "copy" for a
+# weight that is packed for one call.
 Allocator = Callable[[Sequence[int], torch.dtype, torch.device, str], Tensor]
 
 
@@ -24,7 +25,7 @@ def _import_tvm_ffi() -> ModuleType:
     # Unless told not to, tvm_ffi asks whether CUDA is available as it is imported, and from then on
     # a forked child cannot use CUDA. The step that asks only serves torch before 2.10.
     switch = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
-    ours = switch not in os.environ and hasattr(Tensor, "__dlpack_c_exchange_api__")
+    ours = switch not in os.environ
     if ours:
         os.environ[switch] = "1"
     try:
@@ -32,6 +33,7 @@ def _import_tvm_ffi() -> ModuleType:
     finally:
         if ours:
             os.environ.pop(switch, None)
+    tvm_ffi.register_error("turnout.OutOfMemory", torch.OutOfMemoryError)
     return tvm_ffi
 
 
@@ -74,6 +76,8 @@ def _from_torch(
 # Read these as attributes of the module at each call: the hooks below replace them.
 library = _Library()
 allocate: Allocator = _from_torch
+empty_like: Callable[[Tensor], Tensor] = torch.empty_like  # An output, sooner than by `allocate`.
+allocator_hook: Callable[[int, int, str], Tensor] | None = None  # See src/ffi/allocator.h.
 
 _library_at = cache(_Library)
 
@@ -97,15 +101,23 @@ def use_library(path: str | os.PathLike[str]) -> Iterator[None]:
 def use_allocator(allocator: Allocator) -> Iterator[None]:
     """Takes every output, workspace and packed weight from `allocator`, in every thread.
 
-    Packed weights must have no gaps and be aligned to 64 bytes; plan outputs and workspaces must
-    have no gaps. Other outputs may have any strides.
+    Its tensors must be contiguous, and packed weights and copies aligned to 64 bytes.
     """
-    global allocate
-    previous, allocate = allocate, allocator
+
+    def like(x: Tensor) -> Tensor:
+        return allocator(x.shape, x.dtype, x.device, "output")
+
+    def hook(size: int, gpu: int, role: str) -> Tensor:
+        device = torch.device("cpu") if gpu < 0 else torch.device("cuda", gpu)
+        return allocator((size,), torch.uint8, device, role)
+
+    global allocate, empty_like, allocator_hook
+    previous = allocate, empty_like, allocator_hook
+    allocate, empty_like, allocator_hook = allocator, like, hook
     try:
         yield
     finally:
-        allocate = previous
+        allocate, empty_like, allocator_hook = previous
 
 
 @contextmanager

@@ -1,4 +1,5 @@
-# The binding uses only tvm-ffi's C interface, so one file serves every Python and torch.
+# The binding uses only tvm-ffi's C interface, so one file serves every Python and torch, and runs
+# with an older tvm-ffi than it was built with.
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
@@ -10,7 +11,7 @@ if(NOT tvm_ffi_dir)
                       "another interpreter with -DPython_EXECUTABLE")
 endif()
 
-add_library(turnout_ffi MODULE binding.cpp eager.cpp formats.cpp reader.cpp)
+add_library(turnout_ffi MODULE allocator.cpp binding.cpp formats.cpp reader.cpp)
 target_include_directories(turnout_ffi SYSTEM PRIVATE ${tvm_ffi_dir}/include)
 # No search path is installed for libtvm_ffi.so: importing tvm_ffi has already loaded it.
 target_link_libraries(turnout_ffi PRIVATE

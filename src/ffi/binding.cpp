@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "api/checks.h"
+#include "api/layer.h"
 #include "core/tuning.h"
-#include "ffi/eager.h"
 #include "ffi/formats.h"
 #include "ffi/reader.h"
 #include "turnout/info.h"
@@ -104,6 +104,7 @@ size_t linear_workspace_bytes(Reader& read) {
 void linear(Reader& read) {
   const TensorView out = read.tensor("out");
   const TensorView x = read.tensor("x");
+  read.allocator(x.device);
   const PackedWeight weight = read.packed();
   const TensorView offsets = read.tensor("offsets");
   const LinearOptions options = {read.tensor("bias"), read.tensor("x_scales"),
@@ -122,38 +123,39 @@ void int8_linear(Reader& read) {
 }
 
 void check_experts(Reader& read) {
+  read.settings();
   const Experts experts = read.experts();
   CallCheck check("up", experts.up.device);
   turnout::check_experts(check, experts);
 }
 
 size_t experts_workspace_bytes(Reader& read) {
-  const Experts experts = read.experts();
   const int64_t tokens = read.integer("tokens");
   const int64_t top_k = read.integer("top_k");
-  return turnout::experts_workspace_bytes(experts, tokens, top_k, read.choice<DType>("dtype"));
+  const auto dtype = read.choice<DType>("dtype");
+  read.settings();
+  return turnout::experts_workspace_bytes(read.experts(), tokens, top_k, dtype);
 }
 
-void run_experts(Reader& read) {
-  const TensorView x = read.tensor("x");
-  const TensorView out = read.tensor("out");
-  const TensorView ids = read.tensor("ids");
-  const TensorView weights = read.tensor("weights");
-  const Experts experts = read.experts();
-  const ExpertsOptions options = read.experts_options();
-  turnout::run_experts(out, x, ids, weights, experts, options,
-                       read.resources_with_workspace(x.device));
-}
-
-void run_moe(Reader& read) {
-  const TensorView x = read.tensor("x");
-  const TensorView out = read.tensor("out");
-  const TensorView logits = read.tensor("logits");
-  const RouteOptions routing = read.routing();
-  const Experts experts = read.experts();
-  const ExpertsOptions options = read.experts_options();
-  turnout::run_moe(out, x, logits, routing, experts, options,
-                   read.resources_with_workspace(x.device));
+/// Every call of `Experts` and `MoE`. With None for `out`, it only checks the other arguments.
+void layer(Reader& read) {
+  const LayerInputs inputs = {.x = read.input_rows("x"),
+                              .ids = read.rows("ids"),
+                              .weights = read.rows("weights"),
+                              .logits = read.rows("logits"),
+                              .options = {.expert_map = read.tensor("expert_map"),
+                                          .addend = read.rows("addend"),
+                                          .x_scales = read.rows("x_scales")}};
+  const TensorView out = read.output_rows("out");
+  Allocator& allocator = read.allocator(inputs.x.device);
+  const bool has_workspace = !read.next_is_none();
+  const Resources given = read.resources_with_workspace(inputs.x.device);
+  read.settings();
+  const Layer parts = read.layer();
+  CheckedLayer call(parts, inputs);
+  if (!out.present()) return;
+  const size_t bytes = call.check_output(out, has_workspace ? &given : nullptr);
+  call.run({allocator.allocate(bytes, "workspace"), bytes, given.stream, given.threads});
 }
 
 int raise(const char* python_type, const std::exception& error) {
@@ -179,6 +181,10 @@ int call(Result (*function)(Reader&), Reader read, TVMFFIAny* result) noexcept {
     return raise("ValueError", error);
   } catch (const TypeError& error) {
     return raise("TypeError", error);
+  } catch (const OutOfMemory& error) {
+    return raise("turnout.OutOfMemory", error);
+  } catch (const PythonError&) {
+    return -1;
   } catch (const std::bad_alloc& error) {
     return raise("MemoryError", error);
   } catch (const std::exception& error) {
@@ -213,9 +219,6 @@ TURNOUT_BIND(linear)
 TURNOUT_BIND(int8_linear)
 TURNOUT_BIND(check_experts)
 TURNOUT_BIND(experts_workspace_bytes)
-TURNOUT_BIND(run_experts)
-TURNOUT_BIND(run_moe)
-TURNOUT_BIND(eager_experts)
-TURNOUT_BIND(eager_moe)
+TURNOUT_BIND(layer)
 
 }  // namespace turnout::ffi

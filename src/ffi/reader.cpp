@@ -5,12 +5,17 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "api/call_check.h"
 #include "api/overlap.h"
 
 namespace turnout::ffi {
 namespace {
+
+[[noreturn]] void fail_for_lack_of(const char* name) {
+  fail<TypeError>(name, " is missing: the Python package and its binary differ; build it again");
+}
 
 DType type_of(const char* name, DLDataType type) {
   const int bits = type.lanes == 1 ? type.bits : 0;
@@ -80,10 +85,11 @@ TensorView flattened(const char* name, const DLTensor& tensor) {
 }
 
 TensorView flattened_like(const char* name, const DLTensor& tensor,
-                          std::span<const int64_t> leading_shape) {
+                          std::span<const int64_t> leading_shape, const char* alternative) {
   if (!std::ranges::equal(leading_shape_of(tensor), leading_shape)) {
-    fail(name, " has the leading shape ", Sizes{leading_shape_of(tensor)}, "; it must be ",
-         Sizes{leading_shape}, ", as in the input");
+    fail(name, " has shape ", Sizes{{tensor.shape, static_cast<size_t>(tensor.ndim)}},
+         "; all but its last dimension must be ", Sizes{leading_shape}, ", as in the input",
+         alternative);
   }
   return flattened(name, tensor);
 }
@@ -91,8 +97,8 @@ TensorView flattened_like(const char* name, const DLTensor& tensor,
 /// How a float tensor holds a gate beside its up projection. These are the values of `gated`.
 enum class Gate : int32_t { none, first_half, even_rows };
 
-PackedWeight stacked_in_place(const char* name, const TensorView& stacked, Gate place) {
-  if (place == Gate::none) return in_place(stacked);
+std::pair<TensorView, TensorView> up_and_gate(const char* name, const TensorView& stacked,
+                                              Gate place) {
   if (stacked.rank != 3 || stacked.shape[1] % 2 != 0) {
     fail(name, " has shape ", shape_of(stacked), "; it must be [experts, 2 * inner, hidden]");
   }
@@ -103,35 +109,39 @@ PackedWeight stacked_in_place(const char* name, const TensorView& stacked, Gate 
   const int64_t first_row = place == Gate::even_rows ? 1 : gate.shape[1];
   up.data = static_cast<std::byte*>(gate.data) +
             first_row * stacked.strides[1] * element_bytes(stacked.dtype);
-  return in_place(up, &gate);
+  return {up, gate};
+}
+
+void* current_stream(Device device) {
+  return device.type == DeviceType::cuda ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr;
 }
 
 }  // namespace
 
 const TVMFFIAny& Reader::next(const char* name) {
-  if (rest_.empty()) {
-    fail<TypeError>(name, " is missing: the Python package and its binary differ; build it again");
-  }
+  if (rest_.empty()) fail_for_lack_of(name);
   const TVMFFIAny& argument = rest_.front();
   rest_ = rest_.subspan(1);
   return argument;
 }
 
-void Reader::open_bundle() {
-  if (rest_.empty() || rest_.front().type_index != kTVMFFIBytes) return;
-  const TVMFFIByteArray* bytes = TVMFFIBytesGetByteArrayPtr(next("bytes").v_obj);
-  bundled_ = {bytes->data, bytes->size / sizeof(double) * sizeof(double)};
+void Reader::settings() {
+  const TVMFFIAny& argument = next("settings");
+  if (argument.type_index != kTVMFFIBytes) fail_for_lack_of("settings");
+  const TVMFFIByteArray* bytes = TVMFFIBytesGetByteArrayPtr(argument.v_obj);
+  settings_ = {bytes->data, bytes->size};
 }
 
-double Reader::next_bundled() {
+double Reader::next_setting(const char* name) {
   double value = 0;
-  std::memcpy(&value, bundled_.data(), sizeof(value));
-  bundled_.remove_prefix(sizeof(value));
+  if (settings_.size() < sizeof(value)) fail_for_lack_of(name);
+  std::memcpy(&value, settings_.data(), sizeof(value));
+  settings_.remove_prefix(sizeof(value));
   return value;
 }
 
 int64_t Reader::integer(const char* name) {
-  if (!bundled_.empty()) return static_cast<int64_t>(next_bundled());
+  if (has_settings()) return static_cast<int64_t>(next_setting(name));
   const TVMFFIAny& argument = next(name);
   if (argument.type_index == kTVMFFIFloat) {
     fail<TypeError>(name, " is the float ", argument.v_float64, "; pass an int");
@@ -150,7 +160,7 @@ int32_t Reader::small_integer(const char* name) {
 }
 
 float Reader::number(const char* name) {
-  if (!bundled_.empty()) return static_cast<float>(next_bundled());
+  if (has_settings()) return static_cast<float>(next_setting(name));
   const TVMFFIAny& argument = next(name);
   if (argument.type_index == kTVMFFIInt) return static_cast<float>(argument.v_int64);
   if (argument.type_index != kTVMFFIFloat) fail<TypeError>(name, " is no number; pass a float");
@@ -167,6 +177,7 @@ std::string_view Reader::text(const char* name) {
 }
 
 const DLTensor* Reader::next_tensor(const char* name) {
+  if (rest_.empty() && has_settings()) return nullptr;
   const TVMFFIAny& argument = next(name);
   switch (argument.type_index) {
     case kTVMFFINone: return nullptr;
@@ -181,11 +192,6 @@ TensorView Reader::tensor(const char* name) {
   return tensor == nullptr ? TensorView{} : view_of(name, *tensor);
 }
 
-TensorView Reader::row(const char* name) {
-  const DLTensor* tensor = next_tensor(name);
-  return tensor == nullptr ? TensorView{} : flattened_like(name, *tensor, {});
-}
-
 TensorView Reader::input_rows(const char* name) {
   const DLTensor* tensor = next_tensor(name);
   if (tensor == nullptr) return {};
@@ -195,13 +201,14 @@ TensorView Reader::input_rows(const char* name) {
 
 TensorView Reader::output_rows(const char* name) {
   const DLTensor* tensor = next_tensor(name);
-  return tensor == nullptr ? TensorView{} : flattened_like(name, *tensor, leading_shape_);
+  return tensor == nullptr ? TensorView{} : flattened_like(name, *tensor, leading_shape_, "");
 }
 
 TensorView Reader::rows(const char* name) {
   const DLTensor* tensor = next_tensor(name);
   if (tensor == nullptr) return {};
-  return tensor->ndim == 2 ? view_of(name, *tensor) : flattened_like(name, *tensor, leading_shape_);
+  if (tensor->ndim == 2) return view_of(name, *tensor);
+  return flattened_like(name, *tensor, leading_shape_, ", or be flattened into one");
 }
 
 Device Reader::device() {
@@ -228,11 +235,29 @@ PackedWeight Reader::layout() {
   return {.spec = spec(), .compute = choice<Compute>("compute"), .gated = integer("gated") != 0};
 }
 
+PackedWeight Reader::readable(const TensorView& weight, const TensorView* gate) {
+  const PackedWeight lying = in_place(weight, gate);
+  if (!allocator_ || allocator_->device() != lying.device || is_readable(lying)) return lying;
+  PackedWeight copy = {.spec = lying.spec, .gated = lying.gated, .device = lying.device};
+  copy.data = allocator_->allocate(packed_expert_bytes(copy) * copy.spec.experts, "copy");
+  const WeightView gate_view = {copy.spec, copy.gated ? *gate : TensorView{}};
+  prepack(copy, {copy.spec, weight}, copy.gated ? &gate_view : nullptr,
+          {.stream = current_stream(copy.device)});
+  return copy;
+}
+
 PackedWeight Reader::layout_in(const char* name, const TensorView& data) {
   if (data.dtype != DType::uint8) {
     spec();  // The tensor has its own.
     choice<Compute>("compute");
-    return stacked_in_place(name, data, choice<Gate>("gated"));
+    const auto place = choice<Gate>("gated");
+    if (place == Gate::none) return readable(data, nullptr);
+    const auto [up, gate] = up_and_gate(name, data, place);
+    return readable(up, &gate);
+  }
+  if (data.data == nullptr) {
+    fail(name, " has no memory; it was freed or resized, as offloading does, so bring it back ",
+         "before the call");
   }
   PackedWeight weight = layout();
   weight.device = data.device;
@@ -247,6 +272,16 @@ PackedWeight Reader::layout_in(const char* name, const TensorView& data) {
 }
 
 PackedWeight Reader::packed() { return layout_in("weight", tensor("weight")); }
+
+/// Its settings are whether a GPU packed it, and then its layout.
+PackedWeight Reader::marshalled_weight(const char* name, const TensorView& data) {
+  const bool packed_on_gpu = integer("packed_on_gpu") != 0;
+  if (data.dtype == DType::uint8 && packed_on_gpu != (data.device.type == DeviceType::cuda)) {
+    fail(name, " was moved to ", data.device, " as plain bytes, as offloading does, but each ",
+         "device has its own layout; use the module's to()");
+  }
+  return layout_in(name, data);
+}
 
 RouteOptions Reader::routing() {
   RouteOptions options;
@@ -269,12 +304,9 @@ Experts Reader::experts() {
                      .down_bias = tensor("down_bias"),
                      .up_static_scales = tensor("up_static_scales"),
                      .down_static_scales = tensor("down_static_scales")};
-  open_bundle();
-  experts.up = layout_in("up", up);
-  experts.down = layout_in("down", down);
-  const auto kind = choice<ActivationKind>("activation");
-  experts.weights_on_input = integer("weights_on_input") != 0;
-  experts.activation = {.kind = kind,
+  experts.up = marshalled_weight("up", up);
+  experts.down = marshalled_weight("down", down);
+  experts.activation = {.kind = choice<ActivationKind>("activation"),
                         .alpha = number("alpha"),
                         .gate_limit = number("gate_limit"),
                         .output_limit = number("output_limit"),
@@ -282,17 +314,33 @@ Experts Reader::experts() {
                         .up_offset = number("up_offset"),
                         .gate_softcap = number("gate_softcap"),
                         .up_softcap = number("up_softcap")};
+  experts.weights_on_input = integer("weights_on_input") != 0;
   return experts;
 }
 
-ExpertsOptions Reader::experts_options() {
-  return {tensor("expert_map"), tensor("addend"), tensor("x_scales")};
+Layer Reader::layer() {
+  const auto optional_weight = [this](const char* name) -> std::optional<PackedWeight> {
+    const TensorView data = tensor(name);
+    return data.present() ? std::optional(marshalled_weight(name, data)) : std::nullopt;
+  };
+  Layer layer = {.experts = experts()};
+  if (settings_.empty()) return layer;
+  layer.routing = routing();
+  layer.router = optional_weight("router");
+  layer.router_bias = tensor("router_bias");
+  if (next_is_none()) return layer;
+  layer.shared = experts();
+  layer.shared_gate = optional_weight("shared_gate");
+  return layer;
+}
+
+Allocator& Reader::allocator(Device device) {
+  const TVMFFIAny& hook = next("allocator");
+  return allocator_.emplace(device, hook.type_index == kTVMFFINone ? nullptr : hook.v_obj);
 }
 
 Resources Reader::resources(Device device) {
-  const bool gpu = device.type == DeviceType::cuda;
-  return {.stream = gpu ? TVMFFIEnvGetStream(kDLCUDA, device.index) : nullptr,
-          .threads = small_integer("threads")};
+  return {.stream = current_stream(device), .threads = small_integer("threads")};
 }
 
 Resources Reader::resources_with_workspace(Device device) {

@@ -4,13 +4,12 @@
 #include <tvm/ffi/c_api.h>
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
-#include "turnout/experts.h"
-#include "turnout/route.h"
-#include "turnout/tensor.h"
-#include "turnout/weight.h"
+#include "ffi/allocator.h"
+#include "turnout/layer.h"
 
 namespace turnout::ffi {
 
@@ -19,14 +18,13 @@ class Reader {
  public:
   explicit Reader(std::span<const TVMFFIAny> arguments) : rest_(arguments) {}
 
-  bool next_is_none() const { return !rest_.empty() && rest_.front().type_index == kTVMFFINone; }
+  bool next_is_none() const { return rest_.empty() || rest_.front().type_index == kTVMFFINone; }
 
   int64_t integer(const char* name);
   int32_t small_integer(const char* name);
   float number(const char* name);
   std::string_view text(const char* name);
   TensorView tensor(const char* name);  ///< None gives an absent view.
-  TensorView row(const char* name);     ///< [n] as [1, n].
 
   /// [..., n] as [rows, n], in place. Later tensors must have the same leading shape.
   TensorView input_rows(const char* name);
@@ -44,10 +42,16 @@ class Reader {
   PackedWeight layout();                           ///< The spec, compute and gated.
   PackedWeight packed();   ///< Its data, then its layout. Float data is read in place.
   RouteOptions routing();  ///< The bias, the integers, the scale.
-  /// The tensors, the integers, the floats. The numbers may be bundled, as the `bytes` of float64s.
-  Experts experts();
-  ExpertsOptions experts_options();
 
+  /// Marshalled settings: the `bytes` of float64s. All later numbers are read from them, and all
+  /// tensors still from the arguments, of which those missing at the end count as None.
+  void settings();
+  Experts experts();  ///< Its tensors; the settings of up, of down and of the rest.
+  Layer layer();      ///< Experts, routing, router and its bias, shared expert, its gate.
+
+  /// The allocator's hook, or None. From here on, a weight that a GPU cannot read in place is
+  /// packed into memory that lasts as long as this reader.
+  Allocator& allocator(Device device);
   /// The thread count, for work on torch's current stream of `device`.
   Resources resources(Device device);
   /// The workspace, then as `resources`.
@@ -56,13 +60,16 @@ class Reader {
  private:
   const TVMFFIAny& next(const char* name);
   const DLTensor* next_tensor(const char* name);
-  void open_bundle();
-  double next_bundled();
+  bool has_settings() const { return settings_.data() != nullptr; }
+  double next_setting(const char* name);
   PackedWeight layout_in(const char* name, const TensorView& data);
+  PackedWeight marshalled_weight(const char* name, const TensorView& data);
+  PackedWeight readable(const TensorView& weight, const TensorView* gate);
 
   std::span<const TVMFFIAny> rest_;
-  std::string_view bundled_;
+  std::string_view settings_;
   std::span<const int64_t> leading_shape_;
+  std::optional<Allocator> allocator_;
 };
 
 }  // namespace turnout::ffi

@@ -111,6 +111,9 @@ LAYERS = [
     ("experts(x, ids, weights, workspace=codes[0])", ValueError, "workspace has 64 bytes; this"),
     ("experts(x, ids, weights, workspace=x.new_empty(0))", ValueError, "workspace has 0 bytes"),
     ("experts(x.to('meta'), ids, weights)", ValueError, "x is on meta"),
+    ("experts(None, ids, weights)", TypeError, "x is of type NoneType"),
+    ("experts(x[0, 0], ids, weights)", ValueError, r"x has shape \[\]"),
+    ("experts(x, ids, weights, out=x[None].mT)", ValueError, r"out has shape \[1, 64, 5\]"),
     ("experts(x, None, weights)", TypeError, "ids is of type NoneType"),
     ("experts(x[None], ids, weights, out=x.clone())", ValueError, r"out has shape \[5, 64\]"),
     ("experts(x, ids, weights, workspace=up.mT)", ValueError, "workspace has strides"),
@@ -129,11 +132,7 @@ ONLY_ON_A_GPU = [
     ("experts(x, ids, weights, workspace=up.cpu())", ValueError, "workspace is on cpu"),
     ("linear(x, dense.to('cpu'))", ValueError, "x is on cuda:0, but weight is on cpu"),
     ("route(logits, 2, bias=logits[0].cpu())", ValueError, "bias is on cpu"),
-    (
-        "experts(x.float(), ids, weights)",
-        TypeError,
-        "x or out has type float32, which only the CPU",
-    ),
+    ("experts(x.float(), ids, weights)", TypeError, "x has type float32, which only the CPU"),
     ("Experts(up.float(), down)", TypeError, "up has type float32, which only the CPU runs"),
     ("experts.float()", TypeError, "up has type float32, which only the CPU runs"),
 ]

@@ -44,7 +44,10 @@ TOO_LARGE = {
         lambda s: s.experts(repeated(2**28, 64), repeated_ids(2**28, 8), repeated(2**28, 8)),
         "268435456 tokens with top_k 8",
     ),
-    "layer top_k": (lambda s: s.experts(s.x, repeated_ids(5, 65), repeated(5, 65)), "65.* to 64"),
+    "layer top_k": (
+        lambda s: s.experts(repeated(5, 64), repeated_ids(5, 65), repeated(5, 65)),
+        "65.* to 64",
+    ),
 }
 
 

@@ -24,15 +24,25 @@ def test_one_version():
     assert f"turnout VERSION {turnout.__version__} " in (ROOT / "CMakeLists.txt").read_text()
 
 
+def undocumented(names, manual):
+    """Those that no code block and no `span` has. In prose, "plan" or "route" is only a word."""
+    code = " ".join(match[0] for match in re.finditer(r"```.*?```|`[^`]+`", manual, re.DOTALL))
+    code = re.sub(r"(#|//) .*|`[\w/]+\.(h|md)`", "", code)
+    return [name for name in names if not re.search(rf"\b{name}\b", code)]
+
+
+def test_a_name_counts_only_as_code():
+    manual = "A plan, `plan.h`, `route(x)`.\n```python\nMoE(x)  # linear\n```\nlinear `y`"
+    assert undocumented(["plan", "route", "MoE", "linear"], manual) == ["plan", "linear"]
+
+
 def test_every_public_name_is_documented():
-    manual = (ROOT / "docs/api.md").read_text()
-    names = turnout.__all__ + turnout.compat.__all__
-    assert not [name for name in names if not re.search(rf"\b{name}\b", manual)]
+    python_part = (ROOT / "docs/api.md").read_text().partition("\n## C++")[0]
+    assert not undocumented(turnout.__all__ + turnout.compat.__all__, python_part)
 
 
 def test_the_tile_manual_has_every_python_name():
-    manual = (ROOT / "docs/tile.md").read_text()
-    assert not [name for name in turnout.tile.__all__ if not re.search(rf"\b{name}\b", manual)]
+    assert not undocumented(turnout.tile.__all__, (ROOT / "docs/tile.md").read_text())
 
 
 def test_import_needs_no_extra():

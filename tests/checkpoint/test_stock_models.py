@@ -53,7 +53,7 @@ def exact(experts, x, ids, weights):
 def test_families_run_fused_and_match_stock(saved, family):
     model = hooked(saved(family))
     assert_same_logits(model, stock(saved(family)))
-    assert all(site.module._turnout_numbers[1] for site in find_sites(model))
+    assert all(site.module._turnout_probed.settings for site in find_sites(model))
 
 
 def load_doubled(experts):

@@ -9,12 +9,25 @@
 #include <cstdlib>
 #include <deque>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace {
 
 std::string error_kind;
 std::string reply_text;
+
+/// What tvm-ffi makes of Python's `bytes`.
+struct Bytes {
+  TVMFFIObject header;
+  TVMFFIByteArray array;
+};
+
+/// A tensor that the binding has asked the tests' allocator for.
+struct Allocated {
+  TVMFFIObject header;
+  DLTensor tensor;
+};
 
 void read_bytes(void* target, size_t size) {
   if (std::fread(target, 1, size, stdin) != size) std::exit(0);  // The tests are over.
@@ -62,6 +75,8 @@ class Storage {
 
 class Call {
  public:
+  static inline Call* current = nullptr;
+
   Call() : name_(read_text()) {
     for (int64_t left = read_word(); left > 0; --left) storages_.emplace_back();
     for (int64_t left = read_word(); left > 0; --left) arguments_.push_back(read_argument());
@@ -71,11 +86,13 @@ class Call {
     const auto function =
         reinterpret_cast<TVMFFISafeCallType>(dlsym(RTLD_DEFAULT, ("__tvm_ffi_" + name_).c_str()));
     TVMFFIAny result = {};
+    current = this;
     error_kind = function == nullptr ? "AttributeError" : "";
     reply_text = function == nullptr ? name_ : "";
     if (function != nullptr) {
       function(nullptr, arguments_.data(), static_cast<int32_t>(arguments_.size()), &result);
     }
+    write_word(0);  // There will be no more requests for memory.
     write_bytes(error_kind.data(), error_kind.size());
     write_bytes(reply_text.data(), reply_text.size());
     write_word(result.type_index);
@@ -84,12 +101,25 @@ class Call {
     std::fflush(stdout);
   }
 
+  /// Its storage goes back with the others, so the tests see whether its guard bytes changed.
+  TVMFFIObject* allocate(int64_t bytes, std::string_view role) {
+    write_word(bytes);
+    write_bytes(role.data(), role.size());
+    std::fflush(stdout);
+    storages_.emplace_back();
+    return &allocated_.emplace_back(Allocated{{}, *static_cast<DLTensor*>(read_argument().v_ptr)})
+                .header;
+  }
+
  private:
   TVMFFIAny read_argument() {
     TVMFFIAny argument = {};
     argument.type_index = static_cast<int32_t>(read_word());
     if (argument.type_index == kTVMFFIRawStr) {
       argument.v_c_str = texts_.emplace_back(read_text()).c_str();
+    } else if (argument.type_index == kTVMFFIBytes) {
+      const std::string& data = texts_.emplace_back(read_text());
+      argument.v_obj = &bytes_.emplace_back(Bytes{{}, {data.data(), data.size()}}).header;
     } else if (argument.type_index == kTVMFFIDLTensorPtr) {
       argument.v_ptr = &tensors_.emplace_back(read_tensor());
     } else {
@@ -117,6 +147,8 @@ class Call {
   // The arguments point into these.
   std::deque<Storage> storages_;
   std::deque<std::string> texts_;
+  std::deque<Bytes> bytes_;
+  std::deque<Allocated> allocated_;
   std::deque<DLTensor> tensors_;
   std::deque<std::vector<int64_t>> sizes_;
 };
@@ -139,6 +171,14 @@ int TVMFFIStringFromByteArray(const TVMFFIByteArray* input, TVMFFIAny* out) {
 TVMFFIStreamHandle TVMFFIEnvGetStream(int32_t, int32_t) { return nullptr; }
 
 DLPackManagedTensorAllocator TVMFFIEnvGetDLPackManagedTensorAllocator() { return nullptr; }
+
+/// The only function that the binding calls is the allocator's hook.
+int TVMFFIFunctionCall(TVMFFIObjectHandle, TVMFFIAny* arguments, int32_t, TVMFFIAny* result) {
+  result->v_obj = Call::current->allocate(arguments[0].v_int64, arguments[2].v_c_str);
+  return 0;
+}
+
+int TVMFFIObjectDecRef(TVMFFIObjectHandle) { return 0; }
 
 int main() {
   while (true) Call().answer();

@@ -8,8 +8,7 @@ from support.stock import LAYOUTS, FusedStockExperts, StockLayout, stacked
 from support.weights import HALF_TYPES, each_half_type, type_name
 
 import turnout
-from turnout import _native
-from turnout._dispatch import calls as _calls
+from turnout._dispatch import ops
 from turnout._weights.packed import in_place_integers
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=str)
@@ -36,12 +35,9 @@ def check_layer(backend, layout, layer, inputs, run=None):
 
 
 @pytest.fixture
-def packs_nothing_in_calls(monkeypatch):
-    def readable(data, layout):
-        assert data.dtype == torch.uint8 or _native.library.is_readable(data, *layout)
-        return data, layout
-
-    monkeypatch.setattr(_calls, "readable", readable)
+def packs_nothing_in_calls(backend):
+    yield
+    assert "copy" not in backend.memory.roles
 
 
 @pytest.mark.sanitize
@@ -94,6 +90,8 @@ def test_float32_input(backend, layout, dtype):
 def test_sizes_that_no_tensor_copy_can_address(backend, layout, shape):
     layer = random_layer(shape=shape, gated=layout.gated)
     check_layer(backend, layout, layer, layer.inputs(5))
+    if shape == (3, 67, 40):
+        assert ("copy" in backend.memory.roles) == (backend.kind != "cpu")
 
 
 VIEWS = {
@@ -122,7 +120,7 @@ def test_a_grouped_product(backend, packs_nothing_in_calls, dtype, transposed):
     bias, offsets = torch.randn(3, 136), torch.tensor([0, 3, 3, 40])
 
     def in_place(x, weight, offsets, bias):
-        return _calls.linear(x, dtype, weight, in_place_integers(136), offsets, bias, None, None)
+        return ops.linear(x, dtype, weight, in_place_integers(136), offsets, bias)
 
     lying = weight.mT.contiguous().mT if transposed else weight
     y = backend.run(in_place, x, lying, offsets, bias)

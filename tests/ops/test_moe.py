@@ -8,6 +8,7 @@ from support.weights import INT4, PATHS, each_format, each_half_type
 
 import turnout
 from turnout import _reference
+from turnout._layers.moe import shared_output
 
 ROUTERS = {
     "qwen": {},
@@ -60,6 +61,29 @@ def test_shared_expert(backend, gated):
     expected = layer.reference()(x, *_reference.route(x.double() @ router.double().T, 2))
     expected += shared.reference()(x, torch.zeros(7, 1), share)
     assert_rows_close(backend.run(moe, x), expected, 0.015)
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_a_shared_expert_without_a_gate_has_the_weight_one(backend, tokens):
+    """Its logit is the first element of x, whatever that holds."""
+    shared = random_layer(INT4, shape=(1, 72, 40))
+    experts, x = shared.build(backend), shared.inputs(tokens, 1)[0]
+    for first in (0.0, -1e-39, -3e38, 7.0, torch.inf, -torch.inf, torch.nan):
+        x[0, 0] = first
+        expected = backend.once(experts, x, torch.zeros(tokens, 1).int(), torch.ones(tokens, 1))
+        torch.testing.assert_close(
+            backend.once(shared_output, experts, x), expected, rtol=0, atol=0, equal_nan=True
+        )
+
+
+def test_the_whole_layer_runs_between_guard_bytes(backend):
+    layer, shared = random_layer(shape=(4, 16, 8)), random_layer(shape=(1, 16, 8))
+    moe = backend.once(
+        turnout.MoE, random_router(layer), layer.build(backend), 2, shared.build(backend)
+    )
+    backend.memory.roles.clear()
+    backend.once(moe, layer.inputs(3)[0])
+    assert backend.memory.roles == {"input", "output", "workspace"}
 
 
 @each_format(PATHS)

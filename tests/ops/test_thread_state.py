@@ -89,7 +89,7 @@ torch.cuda.synchronize()
 
 def product(out):
     options = None, None, None, None, workspace, 1
-    _native.library.linear(out, on_gpu, packed._data, *packed._integers, *options)
+    _native.library.linear(out, on_gpu, None, packed._data, *packed._integers, *options)
 
 product(outs[0])
 primary, seen = current(), []

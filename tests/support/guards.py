@@ -10,6 +10,7 @@ class GuardedMemory:
         self._guard_bytes = guard_bytes
         self._buffers = []
         self.fill = 0xFF
+        self.roles = set()  # Of every buffer so far.
 
     def allocate(self, shape, dtype, device, role):
         size, guard = math.prod(shape) * dtype.itemsize, self._guard_bytes
@@ -17,6 +18,7 @@ class GuardedMemory:
         start = guard + (role == "workspace")
         whole = torch.full((start + size + guard,), 0xFF, dtype=torch.uint8, device=device)
         inside = whole[start : start + size].fill_(self.fill)
+        self.roles.add(role)
         self._buffers.append((role, whole[:start], whole[start + size :]))
         return inside.view(dtype).view(tuple(shape))
 

@@ -4,7 +4,8 @@ A message is made of 64-bit words, and of bytes that follow a word with their co
 
     call:    name, storage count, [address, bytes], argument count, [kind, value]
     tensor:  storage, byte offset, type code, bits, rank, shape, strides
-    answer:  kind of error or nothing, text, kind, value, [the bytes of each storage]
+    request: byte count, role; the reply is [address, bytes] of a new storage, and a tensor in it
+    answer:  0, kind of error or nothing, text, kind, value, [the bytes of each storage]
 
 Whole storages go there and back, so guard bytes, strides and aliases work as in one process.
 """
@@ -19,7 +20,9 @@ import threading
 
 import torch
 
-NONE, INT, FLOAT, TENSOR, TEXT = 0, 1, 3, 7, 8  # Of TVMFFITypeIndex.
+from turnout import _native
+
+NONE, INT, FLOAT, TENSOR, TEXT, BYTES, FUNCTION = 0, 1, 3, 7, 8, 66, 68  # Of TVMFFITypeIndex.
 
 # Of DLDataTypeCode. Other types are floats or signed integers.
 TYPE_CODES = {torch.uint8: 1, torch.bfloat16: 4, torch.bool: 6, torch.float8_e4m3fn: 10}
@@ -43,6 +46,10 @@ def encode(value, storages):
         return words(FLOAT) + struct.pack("<d", value)
     if isinstance(value, str):
         return words(TEXT) + counted(value.encode())
+    if isinstance(value, bytes):
+        return words(BYTES) + counted(value)
+    if callable(value):
+        return words(FUNCTION, 1)  # The allocator's hook. Any handle serves but null.
     storage = value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
     if storage not in storages:
         storages.append(storage)
@@ -74,6 +81,13 @@ class Runner:
                 message += [words(address, len(data)), data]
             self._process.stdin.writelines([*message, words(len(encoded)), *encoded])
             self._process.stdin.flush()
+            allocated = []
+            while size := self._read_word():
+                allocated.append(_native.allocator_hook(size, -1, self._read_bytes().decode()))
+                tensor = encode(allocated[-1], storages)
+                sent.append(ctypes.string_at(*storages[-1]))
+                self._process.stdin.writelines([words(*storages[-1]), sent[-1], tensor])
+                self._process.stdin.flush()
             error, text = self._read_bytes().decode(), self._read_bytes().decode()
             kind, value = self._read_word(), self._read_word()
             for storage, before in zip(storages, sent, strict=True):

@@ -70,4 +70,4 @@ class FusedStockExperts(StockExperts):
 
     def __init__(self, layout, tensors, kind="silu"):
         super().__init__(layout, tensors)
-        self._turnout_numbers = [], _stock._numbers(self, turnout.Activation(kind))
+        self._turnout_probed = _stock._Probed(_stock._settings(self, turnout.Activation(kind)), [])

@@ -59,6 +59,16 @@ _OLD_MODULES: dict[str, str | dict[str, type]] = {
 }
 
 
+def migrated_layer(state: dict[str, Any]) -> dict[str, Any]:
+    """The attributes of a pickled layer, without those that only release 0.1 had."""
+    if "_flags" in state:
+        state["_weights_on_input"] = bool(state.pop("_flags")[1])
+        del state["_activation_floats"]
+    state["_buffers"].pop("_zero", None)
+    state["_non_persistent_buffers_set"].discard("_zero")
+    return state
+
+
 def _public(module: str, name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(name)

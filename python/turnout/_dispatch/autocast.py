@@ -17,7 +17,7 @@ _HALF_FORMATS = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 def type_for(x: Tensor) -> torch.dtype | None:
-    """The type that autocast would give a product with `x`, or None if it leaves `x` alone."""
+    """The type that autocast would give a GEMM with `x`, or None if it leaves `x` alone."""
     device = "cuda" if check_input("x", x).is_cuda else "cpu"
     if x.dtype not in FLOAT_TYPES or not torch.is_autocast_enabled(device):
         return None

@@ -1,104 +1,56 @@
-"""Registers the calls as torch ops, for tracing and autograd. Plain eager calls go around them."""
+"""Each call of the binding, and the torch op that wraps it for tracers and autograd.
+
+Arguments are in the order that src/ffi/binding.cpp reads them. A call is checked before anything
+larger than its input's memory is allocated, so a problem over the limits never runs out of memory.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _get_tracing_state,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch import Tensor, get_num_threads
+from torch.autograd.graph import increment_version
 
-from turnout._base.arguments import (
-    as_rows,
-    check_input,
-    check_memory,
-    check_storage,
-    is_readable,
-    refuse_derivative,
-    shaped_like,
-)
-from turnout._dispatch import calls as _calls
-
-_library = torch.library.Library("turnout", "DEF")
-
-
-def _named_tensors(
-    names: Sequence[str], arguments: Sequence[Any], options: Mapping[str, Any]
-) -> Iterator[tuple[str, Tensor]]:
-    for name, value in (*zip(names, arguments, strict=False), *options.items()):
-        if isinstance(value, Tensor):
-            yield name, value
-        elif isinstance(value, list | tuple):
-            yield from ((name, each) for each in value if isinstance(each, Tensor))
-
-
-def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = _library.define(schema)
-    op = getattr(torch.ops.turnout, name).default
-    names = [argument.name for argument in op._schema.arguments]
-
-    def checked(*arguments: Any, **options: Any) -> Any:
-        """The dispatcher has applied lazy negation and opened wrappers, but trusts any storage."""
-        for pair in _named_tensors(names, arguments, options):
-            check_memory(*pair)
-        return real(*arguments, **options)
-
-    _library.impl(name, checked, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"turnout::{name}", fake, lib=_library)
-    return op
-
-
-def _refuse_backward(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    raise RuntimeError(
-        "Turnout is for inference and has no backward pass; detach its output, or train with "
-        "ordinary torch layers and pack their weights afterwards"
-    )
-
-
-# The refusal is an op because torch.compile traces a backward pass that may never be run.
-_no_backward = _define(
-    "_no_backward(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
-    _refuse_backward,
-    lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+from turnout import _native
+from turnout._base.arguments import check_input, check_optional, check_storage, output_type
+from turnout._dispatch.registry import (
+    CONTIGUOUS,
+    DISPATCHED,
+    access_to,
+    define,
+    library,
+    refuse_derivatives,
 )
 
-
-class _WithoutBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: Callable[[], Any], *inputs: Tensor) -> Any:
-        ctx.kinds = [(tensor.shape, tensor.dtype) for tensor in inputs]
-        return call()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
-        return None, *(_no_backward(gradients[-1], *kind) for kind in ctx.kinds)
+Tensors = tuple[Tensor | None, ...]
 
 
-def _without_backward(op: Any) -> Any:
-    """Makes every derivative through `op` raise. `register_autograd` would drop tangents."""
-    names = [argument.name for argument in op._schema.arguments]
+def _workspace(size: int, device: torch.device) -> Tensor | None:
+    return _native.allocate((size,), torch.uint8, device, "workspace") if size else None
 
-    def refusing(keys: Any, *arguments: Any, **options: Any) -> Any:
-        def call() -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments, **options)
 
-        trained = []
-        for name, tensor in _named_tensors(names, arguments, options):
-            refuse_derivative(name, tensor)
-            if tensor.requires_grad and torch.is_grad_enabled():
-                trained.append(tensor)
-        return _WithoutBackward.apply(call, *trained) if trained else call()
+def copy_to(out: Tensor, result: Tensor) -> Tensor:
+    if (out.shape, out.device) != (result.shape, result.device):
+        raise ValueError(
+            f"out has shape {list(out.shape)} on {out.device}; it must be {list(result.shape)} on "
+            f"{result.device}"
+        )
+    return check_storage("out", out).copy_(result)
 
-    _library.impl(op, refusing, "Autograd", with_keyset=True)
-    return op
+
+def route(
+    logits: Tensor, bias: Tensor | None, routing: Sequence[int], scale: float
+) -> tuple[Tensor, Tensor]:
+    _native.library.check_route(logits, bias, *routing, scale)
+    shape, device = (len(logits), routing[0]), logits.device
+    ids = _native.allocate(shape, torch.int32, device, "output")
+    weights = _native.allocate(shape, torch.float32, device, "output")
+    _native.library.route(ids, weights, logits, bias, *routing, scale, get_num_threads())
+    return ids, weights
 
 
 def _fake_route(logits: Tensor, bias: Any, routing: Sequence[int], scale: float) -> Any:
@@ -106,112 +58,206 @@ def _fake_route(logits: Tensor, bias: Any, routing: Sequence[int], scale: float)
     return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
 
 
-def _fake_plan(ids: Tensor, num_experts: int) -> Any:
-    lengths = (num_experts, num_experts + 1, *[ids.numel()] * 4)
-    return tuple(ids.new_empty((length,), dtype=torch.int32) for length in lengths)
-
-
-def _fake_linear(x: Tensor, dtype: torch.dtype, data: Tensor, layout: Any, *_: Any) -> Tensor:
-    return x.new_empty((x.shape[0], layout[2] if layout else data.shape[0]), dtype=dtype)
-
-
-def _fake_layer(x: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
-    return x.new_empty(x.shape, dtype=dtype)
-
-
-_PRODUCT = "Tensor x, ScalarType out_dtype, Tensor data, int[] layout"
-
-route = _define(
+route_op = define(
     "_route(Tensor logits, Tensor? bias, int[] routing, float scale) -> (Tensor, Tensor)",
-    _calls.route,
+    route,
     _fake_route,
 )
-plan = _define(
+refuse_derivatives(route_op)
+
+
+def _plan_lengths(ids: Tensor, num_experts: int) -> tuple[int, ...]:
+    return num_experts, num_experts + 1, *[ids.numel()] * 4
+
+
+def plan(ids: Tensor, num_experts: int) -> tuple[Tensor, ...]:
+    size, device = _native.library.plan_workspace_bytes(ids, num_experts), ids.device
+    lengths = _plan_lengths(ids, num_experts)
+    outputs = tuple(_native.allocate((n,), torch.int32, device, "output") for n in lengths)
+    _native.library.plan(*outputs, ids, num_experts, _workspace(size, device), get_num_threads())
+    return outputs
+
+
+plan_op = define(
     "_plan(Tensor ids, int num_experts) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    _calls.plan,
-    _fake_plan,
+    plan,
+    lambda ids, count: tuple(
+        ids.new_empty(n, dtype=torch.int32) for n in _plan_lengths(ids, count)
+    ),
 )
-linear = _define(
-    f"_linear({_PRODUCT}, Tensor? offsets, Tensor? bias, Tensor? x_scales, Tensor? static_scales)"
-    " -> Tensor",
-    _calls.linear,
-    _fake_linear,
-)
-int8_linear = _define(
-    f"_int8_linear({_PRODUCT}, float alpha) -> Tensor", _calls.int8_linear, _fake_linear
-)
-layer = _define(
-    "_layer(Tensor x, ScalarType out_dtype, Tensor? ids, Tensor weights, Tensor? bias, "
-    "int[] routing, float scale, Tensor? expert_map, Tensor? addend, Tensor? x_scales, "
-    "Tensor up, Tensor down, Tensor? up_bias, Tensor? gate_bias, Tensor? down_bias, "
-    "Tensor? up_static_scales, Tensor? down_static_scales, int[] layouts, float[] activation)"
-    " -> Tensor",
-    _calls.layer,
-    _fake_layer,
-)
-for _op in (route, linear, layer):
-    _without_backward(_op)
 
 
-def is_tracing() -> bool:
-    """Whether a tracer, a transform of torch.func or forward-mode AD is at work."""
-    return bool(
-        is_compiling()
-        or _len_torch_dispatch_stack()
-        or _get_tracing_state()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+def _linear_shape(x: Tensor, layout: Sequence[int]) -> tuple[int, int]:
+    _format, _experts, out_features, *_ = layout
+    return x.shape[0], out_features
 
 
-def is_watched(*inputs: Tensor | None) -> bool:
-    """Whether a call on these, which are all its tensors, must go through the dispatcher.
-
-    It must for a tracer, for autograd, and for a tensor that a kernel would misread. Otherwise the
-    dispatcher only costs time.
-    """
-    if is_tracing():
-        return True
-    with_grad = torch.is_grad_enabled()
-    for tensor in inputs:
-        if tensor is not None and (
-            type(tensor) not in (Tensor, torch.nn.Parameter)
-            or (with_grad and tensor.requires_grad)
-            or not is_readable(tensor)
-        ):
-            return True
-    return False
-
-
-def run(
-    op: Any,
-    call: Callable[..., Tensor],
-    arguments: tuple[Any, ...],
-    watched: bool,
-    x: Tensor,
-    out: Tensor | None,
-    **buffers: Tensor | None,
-) -> Tensor:
-    """Runs an op whose result has the leading shape of `x`, into `out` if that is given.
-
-    Where a call is watched, torch plans the memory: the result is copied to `out`, and `buffers` go
-    unused.
-    """
+def linear_buffers(
+    x: Tensor, data: Tensor, layout: Sequence[int], out: Tensor | None, out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    size = _native.library.linear_workspace_bytes(x, data, *layout)
     if out is None:
-        return shaped_like(op(*arguments) if watched else call(*arguments, **buffers), x)
-    if check_input("out", out).dim() != x.dim() or out.shape[:-1] != x.shape[:-1]:
-        raise ValueError(
-            f"out has shape {list(out.shape)}; all but its last dimension must be "
-            f"{list(x.shape[:-1])}, as in the input"
-        )
-    if not watched and (out.dim() <= 2 or out.is_contiguous()):
-        call(*arguments, out=as_rows("out", out), **buffers)
-        torch.autograd.graph.increment_version(out)
-        return out
-    result = shaped_like(op(*arguments) if watched else call(*arguments, **buffers), x)
-    if (out.shape, out.device) != (result.shape, result.device):
-        raise ValueError(
-            f"out has shape {list(out.shape)} on {out.device}; it must be {list(result.shape)} on "
-            f"{result.device}"
-        )
-    return check_storage("out", out).copy_(result)
+        out = _native.allocate(_linear_shape(x, layout), out_dtype, x.device, "output")
+    return out, _workspace(size, x.device)
+
+
+def linear(
+    x: Tensor,
+    out_dtype: torch.dtype,
+    data: Tensor,
+    layout: Sequence[int],
+    offsets: Tensor | None = None,
+    bias: Tensor | None = None,
+    x_scales: Tensor | None = None,
+    static_scales: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    out, workspace = linear_buffers(x, data, layout, out, out_dtype)
+    options = offsets, bias, x_scales, static_scales, workspace, get_num_threads()
+    _native.library.linear(out, x, _native.allocator_hook, data, *layout, *options)
+    return out
+
+
+def fake_linear(x: Tensor, dtype: torch.dtype, data: Tensor, layout: Any, *_: Any) -> Tensor:
+    return x.new_empty(_linear_shape(x, layout), dtype=dtype)
+
+
+linear_op = define(
+    "_linear(Tensor x, ScalarType out_dtype, Tensor data, int[] layout, Tensor? offsets=None, "
+    "Tensor? bias=None, Tensor? x_scales=None, Tensor? static_scales=None) -> Tensor",
+    linear,
+    fake_linear,
+)
+refuse_derivatives(linear_op)
+
+
+# A layer is its weights and its settings. The settings are marshalled once, when the layer is built
+# or changed. The weights are passed anew in every call, so the binding never holds a stale address.
+# An `Experts` has only the first seven, and a `MoE` without a shared expert the first ten.
+_INPUTS = ("ids", "weights", "logits", "expert_map", "addend", "x_scales")
+_EXPERTS = ("up", "down", "up_bias", "gate_bias", "down_bias")
+_EXPERTS_AND_SCALES = (*_EXPERTS, "up_static_scales", "down_static_scales")
+_WEIGHTS = (
+    *_EXPERTS_AND_SCALES,
+    *("bias", "router", "router_bias"),
+    *(f"shared.{name}" for name in _EXPERTS_AND_SCALES),
+    "shared_gate",
+)
+
+
+def marshal(*numbers: float) -> str:
+    """Settings as text, which a traced graph can hold as one constant."""
+    return " ".join(f"{float(number):.17g}" for number in numbers)
+
+
+@lru_cache(maxsize=4096)
+def encoded(*settings: str) -> bytes:
+    """The same numbers as the binding reads them."""
+    return array("d", map(float, " ".join(settings).split())).tobytes()
+
+
+def _evenly_spaced(name: str, tensor: Tensor | None) -> Tensor | None:
+    """The binding flattens leading dimensions, which needs one stride from each row to the next."""
+    if tensor is None or tensor.dim() <= 2 or tensor.is_contiguous():
+        return tensor
+    return check_input(name, tensor).flatten(0, -2).view(tensor.shape)
+
+
+def _layer(
+    x: Any,
+    inputs: Sequence[Tensor | None],
+    weights: Tensors,
+    settings: tuple[str, ...],
+    out_dtype: torch.dtype | None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+    contiguous: bool = False,
+) -> Tensor:
+    """`contiguous` promises that every tensor is."""
+    if not contiguous and x.dim() > 2:
+        x, *inputs = map(_evenly_spaced, ("x", *_INPUTS), (x, *inputs))
+    hook, threads, numbers = _native.allocator_hook, get_num_threads(), encoded(*settings)
+    if out is None:
+        if out_dtype is None and (contiguous or x.is_contiguous()):
+            out = _native.empty_like(x)
+        else:
+            if not x.is_contiguous():  # It may be a broadcast, and too large for any output.
+                _native.library.layer(x, *inputs, None, hook, workspace, threads, numbers, *weights)
+            out = _native.allocate(x.shape, output_type(x, None, out_dtype), x.device, "output")
+    _native.library.layer(x, *inputs, out, hook, workspace, threads, numbers, *weights)
+    return out
+
+
+def _layer_by_names(
+    x: Tensor, out_dtype: torch.dtype, tensors: list[Tensor], names: str, settings: str
+) -> Tensor:
+    find = dict(zip(names.split(), tensors, strict=True)).get
+    return _layer(x, tuple(map(find, _INPUTS)), tuple(map(find, _WEIGHTS)), (settings,), out_dtype)
+
+
+def _layer_under_vmap(
+    info: Any, dims: Any, x: Tensor, out_dtype: torch.dtype, tensors: list[Tensor], *rest: str
+) -> tuple[Tensor, int]:
+    """A loop, as torch would make for an op without a list of tensors."""
+    outputs = []
+    for index in range(info.batch_size):
+        pairs = zip((x, *tensors), (dims[0], *dims[2]), strict=True)
+        first, *others = (each if dim is None else each.select(dim, index) for each, dim in pairs)
+        outputs.append(_layer_op(first, out_dtype, others, *rest))
+    return torch.stack(outputs), 0
+
+
+_layer_op = define(
+    "_layer(Tensor x, ScalarType out_dtype, Tensor[] tensors, str names, str settings) -> Tensor",
+    _layer_by_names,
+    lambda x, out_dtype, *_: x.new_empty(x.shape, dtype=out_dtype),
+)
+refuse_derivatives(_layer_op)
+torch.library.register_vmap(_layer_op, _layer_under_vmap, lib=library)
+
+
+def _checked(
+    x: Tensor, tensors: Tensors, out: Tensor | None, workspace: Tensor | None
+) -> dict[str, Tensor]:
+    """Refuses by name what is no dense tensor on the CPU or a GPU. Returns `tensors` by name."""
+    check_input("x", x)
+    check_optional("out", out)
+    check_optional("workspace", workspace)
+    pairs = zip(_INPUTS + _WEIGHTS, tensors, strict=False)
+    return {name: check_input(name, tensor) for name, tensor in pairs if tensor is not None}
+
+
+def layer(
+    x: Tensor,
+    inputs: Tensors,
+    weights: Tensors,
+    settings: tuple[str, ...],
+    unpacked: Tensors,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
+) -> Tensor:
+    """Runs a layer on `x` [..., hidden]. `inputs` are as in `_INPUTS`, `weights` as in `_WEIGHTS`.
+
+    `unpacked` repeats the weights that are not packed, which autograd and views may have touched.
+    Through the op, torch plans the memory: `out` gets a copy, and `workspace` goes unused.
+    """
+    access = access_to((x, out, workspace, *inputs, *unpacked))
+    if access == DISPATCHED or x is None:
+        named = _checked(x, inputs + weights, out, workspace)
+        tensors, names = list(named.values()), " ".join(named)
+        result = _layer_op(x, output_type(x, out, out_dtype), tensors, names, " ".join(settings))
+        return result if out is None else copy_to(out, result)  # type: ignore[no-any-return]
+    contiguous = access == CONTIGUOUS
+    try:
+        if not (contiguous or out is None or out.dim() <= 2 or out.is_contiguous()):
+            return copy_to(out, _layer(x, inputs, weights, settings, out.dtype, None, workspace))
+        result = _layer(x, inputs, weights, settings, out_dtype, out, workspace, contiguous)
+    except (BufferError, RuntimeError):
+        # DLPack refuses meta and nested tensors without naming them. To look for them beforehand
+        # would slow every call.
+        _checked(x, inputs + weights, out, workspace)
+        raise
+    if out is not None:
+        increment_version(out)
+    return result

@@ -39,9 +39,9 @@ class Activation:
     def __post_init__(self) -> None:
         choose("kind", self.kind, _KINDS)
 
-    def _arguments(self) -> tuple[int, tuple[float, ...]]:
+    def _numbers(self) -> tuple[float, ...]:
         """A turnout::Activation."""
-        return _KINDS[self.kind], tuple(map(float, astuple(self)[1:]))
+        return _KINDS[self.kind], *astuple(self)[1:]
 
 
 NAMED = {kind: Activation(kind) for kind in _KINDS} | {

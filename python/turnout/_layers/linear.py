@@ -1,24 +1,47 @@
-"""Dense and grouped products on prepacked weights."""
+"""Dense and grouped GEMMs on prepacked weights."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
+from torch.autograd.graph import increment_version
 
-from turnout._base.arguments import (
-    as_rows,
-    check_input,
-    check_optional,
-    optional_rows_of,
-    output_type,
-)
-from turnout._dispatch import autocast as _autocast
-from turnout._dispatch import calls as _calls
-from turnout._dispatch import ops as _ops
-from turnout._weights.packed import PackedWeight
+from turnout import _native
+from turnout._base.arguments import as_rows, check_input, optional_rows_of, output_type, shaped_like
+from turnout._dispatch import autocast, ops
+from turnout._dispatch.registry import define, needs_dispatcher
+from turnout._weights.packed import PackedWeight, fill_at_once, layout_of, with_unit_scales
+from turnout._weights.quantized import as_stack
 
 
-def _product(
+def _run(
+    call: Callable[..., Tensor],
+    direct: bool,
+    arguments: tuple[Any, ...],
+    x: Tensor,
+    out: Tensor | None,
+) -> Tensor:
+    """Gives the result the leading shape of `x`, and writes it to `out` if that is given.
+
+    Unless the call is `direct`, it is an op, and torch plans its memory.
+    """
+    if out is not None and (out.dim() != x.dim() or out.shape[:-1] != x.shape[:-1]):
+        raise ValueError(
+            f"out has shape {list(out.shape)}; all but its last dimension must be "
+            f"{list(x.shape[:-1])}, as in the input"
+        )
+    if direct and out is not None and (out.dim() <= 2 or out.is_contiguous()):
+        call(*arguments, out=as_rows("out", out))
+        increment_version(out)
+        return out
+    result = shaped_like(call(*arguments), x)
+    return result if out is None else ops.copy_to(out, result)
+
+
+def _gemm(
     x: Tensor,
     packed: PackedWeight,
     offsets: Tensor | None,
@@ -33,8 +56,8 @@ def _product(
         raise TypeError(
             f"packed is of type {type(packed).__name__}; pass the result of turnout.prepack"
         )
-    if _autocast.is_on() and out is None and (wanted := _autocast.type_for(x)):
-        rows = rows.to(_autocast.required_type([packed.format]) or wanted)
+    if autocast.is_on() and out is None and (wanted := autocast.type_for(x)):
+        rows = rows.to(autocast.required_type([packed.format]) or wanted)
         out_dtype = out_dtype or wanted
     if bias is not None and check_input("bias", bias).dim() == 1:
         bias = bias.unsqueeze(0)
@@ -42,8 +65,8 @@ def _product(
         static_scales = static_scales.unsqueeze(0)
     options = offsets, bias, optional_rows_of("x_scales", x_scales, x), static_scales
     arguments = rows, output_type(x, out, out_dtype), packed._data, packed._integers, *options
-    watched = _ops.is_watched(rows, packed._data, *options, out)
-    return _ops.run(_ops.linear, _calls.linear, arguments, watched, x, out)
+    direct = not needs_dispatcher(rows, packed._data, *options, out)
+    return _run(ops.linear if direct else ops.linear_op, direct, arguments, x, out)
 
 
 def linear(
@@ -63,7 +86,7 @@ def linear(
     [..., ceil(in / 128)] for fp8_block. `out_dtype` defaults to the type of `x`, or to bfloat16 if
     `x` is quantized.
     """
-    return _product(x, packed, None, bias, x_scales, static_scales, out_dtype, out)
+    return _gemm(x, packed, None, bias, x_scales, static_scales, out_dtype, out)
 
 
 def grouped_linear(
@@ -83,7 +106,40 @@ def grouped_linear(
     """
     check_input("rows", rows)
     check_input("offsets", offsets)
-    return _product(rows, packed, offsets, bias, x_scales, static_scales, out_dtype, out)
+    return _gemm(rows, packed, offsets, bias, x_scales, static_scales, out_dtype, out)
+
+
+def _int8_linear(
+    x: Tensor,
+    out_dtype: torch.dtype,
+    data: Tensor,
+    layout: Sequence[int],
+    alpha: float,
+    out: Tensor | None = None,
+) -> Tensor:
+    """With an empty `layout`, `data` is a plain int8 matrix."""
+    if not layout:
+        stacks = [as_stack("w", with_unit_scales("w", data))]
+        packed = layout_of(stacks, "int8")
+        data, layout = packed.empty(data.device), packed.integers()
+        fill_at_once(data, packed, stacks)
+    out, workspace = ops.linear_buffers(x, data, layout, out, out_dtype)
+    _native.library.int8_linear(out, x, data, *layout, alpha, workspace, get_num_threads())
+    return out
+
+
+def _fake_int8_linear(x: Tensor, dtype: torch.dtype, data: Tensor, layout: Any, _: float) -> Tensor:
+    if layout:
+        return ops.fake_linear(x, dtype, data, layout)
+    return x.new_empty((x.shape[0], data.shape[0]), dtype=dtype)
+
+
+_int8_linear_op = define(
+    "_int8_linear(Tensor x, ScalarType out_dtype, Tensor data, int[] layout, float alpha) "
+    "-> Tensor",
+    _int8_linear,
+    _fake_int8_linear,
+)
 
 
 def int8_linear(
@@ -111,5 +167,5 @@ def int8_linear(
     else:
         weight = w, ()
     arguments = rows, output_type(a, out, out_dtype), *weight, alpha
-    watched = _ops.is_watched(a, weight[0], check_optional("out", out))
-    return _ops.run(_ops.int8_linear, _calls.int8_linear, arguments, watched, a, out)
+    direct = not needs_dispatcher(rows, weight[0], out)
+    return _run(_int8_linear if direct else _int8_linear_op, direct, arguments, a, out)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from turnout._base.arguments import as_rows, check_optional, choose, shaped_like
-from turnout._dispatch import calls as _calls
-from turnout._dispatch import ops as _ops
+from turnout._dispatch import ops
+from turnout._dispatch.registry import needs_dispatcher
 
 # The values of the enums in include/turnout/route.h.
 _SCORINGS = {"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2}
@@ -54,7 +54,7 @@ def route(
     """
     routing = route_integers(top_k, scoring, renormalize, num_groups, top_groups, group_score)
     rows, bias = as_rows("logits", logits), check_optional("bias", bias)
-    call = _ops.route if _ops.is_watched(rows, bias) else _calls.route
+    call = ops.route_op if needs_dispatcher(rows, bias) else ops.route
     ids, weights = call(rows, bias, routing, scale)
     return shaped_like(ids, logits), shaped_like(weights, logits)
 
@@ -76,5 +76,5 @@ class Plan(NamedTuple):
 def plan(ids: Tensor, num_experts: int) -> Plan:
     """Packs the routes of `ids` [..., k] by expert, keeping their order and dropping none."""
     rows = as_rows("ids", ids)
-    call = _ops.plan if _ops.is_watched(rows) else _calls.plan
+    call = ops.plan_op if needs_dispatcher(rows) else ops.plan
     return Plan(*call(rows, num_experts))

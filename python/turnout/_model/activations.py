@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from turnout._layers.activation import NAMED, Activation
-from turnout._layers.experts import Experts
+from turnout._layers.moe import Experts
 
 # Tells gelu from its tanh approximation, which is up to 5e-4 away.
 TOLERANCE = 5e-5

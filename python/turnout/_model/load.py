@@ -18,7 +18,7 @@ from turnout._base.devices import default_device, usable_device
 from turnout._base.terminal import escape
 from turnout._checkpoint.compute import with_compute
 from turnout._checkpoint.files import NOT_FINITE, is_finite
-from turnout._layers.module import PackedModule
+from turnout._layers.moe import PackedModule
 from turnout._model import routers, skeleton
 from turnout._model.checkpoint import Checkpoint
 from turnout._model.modules import RoutedExperts

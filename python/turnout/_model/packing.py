@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor, nn
 
-from turnout._layers.experts import Experts
+from turnout._layers.moe import Experts
 from turnout._model.modules import RoutedExperts, StagedExperts
 from turnout._model.projection import PackedLinear, PackedProjection, Projection
 from turnout._model.sites import Expert, Site

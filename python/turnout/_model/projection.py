@@ -10,7 +10,7 @@ from torch import Tensor
 
 from turnout._base.pickling import in_saved_models
 from turnout._layers.linear import grouped_linear, linear
-from turnout._layers.module import PackedModule
+from turnout._layers.moe import PackedModule
 from turnout._model.saving import Replacement
 from turnout._weights.packed import Layout, PackedWeight
 from turnout._weights.quantized import Weight

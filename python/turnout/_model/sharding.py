@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from turnout._layers.experts import Experts
+from turnout._layers.moe import Experts
 from turnout._model import sameness
 from turnout._model.modules import RoutedExperts
 from turnout._model.sites import Site

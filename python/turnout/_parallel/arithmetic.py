@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from turnout import _native
-from turnout._layers.experts import Experts
+from turnout._layers.moe import Experts
 from turnout._parallel.messages import Tokens
 
 

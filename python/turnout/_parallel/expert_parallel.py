@@ -11,10 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from turnout._base.arguments import FLOAT_TYPES, as_rows, as_rows_of, check_storage, shaped_like
-from turnout._dispatch import autocast as _autocast
-from turnout._layers.experts import Experts
-from turnout._layers.module import formats_in
-from turnout._layers.moe import _check_shared
+from turnout._dispatch import autocast
+from turnout._layers.moe import Experts, check_shared, formats_in, shared_output
 from turnout._layers.state import InferenceModule
 from turnout._parallel import arithmetic, terms
 from turnout._parallel.exchange import Exchange, check_group, check_in_step, on_every_rank
@@ -61,7 +59,7 @@ class ExpertParallel(InferenceModule):
                     "turnout.Experts"
                 )
             terms.check_options(num_experts, capacity, shared)
-            _check_shared(shared, None, local_experts.hidden_size)
+            check_shared(shared, None, local_experts.hidden_size)
             settings = {
                 "num_experts": num_experts,
                 "capacity": capacity,
@@ -195,21 +193,13 @@ class ExpertParallel(InferenceModule):
         wait()
         return own, self._serve(arrived, layout, x.dtype)
 
-    def _shared_output(self, x: Tensor) -> Tensor | None:
-        if isinstance(self.shared, Experts):
-            ones = x.new_ones((*x.shape[:-1], 1), dtype=torch.float32)
-            return as_rows("x", self.shared(x, torch.zeros_like(ones, dtype=torch.int32), ones))
-        return (
-            None if self.shared is None else as_rows_of("the output of shared", self.shared(x), x)
-        )
-
     def _run(self, trip: Trip, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         rows, ids, weights = self._checked(x, ids, weights)
-        if wanted := _autocast.type_for(x):
+        if wanted := autocast.type_for(x):
             rows = rows.to(
                 wanted if self._float_type in (None, torch.float32) else self._float_type
             )
-        with _autocast.off(x):
+        with autocast.off(x):
             # A call on no tokens makes every other check, and its output refuses derivatives.
             nothing = self.local_experts(rows[:0], ids[:0], weights[:0])
             tokens, dtype = len(rows), rows.dtype
@@ -225,7 +215,7 @@ class ExpertParallel(InferenceModule):
         wait = trip.start(results[:returning].view(torch.uint8), answers.view(torch.uint8))
         results[returning:-1] = own
         results[-1].zero_()
-        addend = self._shared_output(x)
+        addend = None if self.shared is None else shared_output(self.shared, x)
         wait()
 
         factors = None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from turnout._base.arguments import check_tensor
-from turnout._layers.experts import Experts, _check_shapes
+from turnout._layers.moe import Experts, _check_shapes
 from turnout._weights.packed import layout_of
 from turnout._weights.quantized import Weight, as_stack
 

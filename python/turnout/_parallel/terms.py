@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from turnout._layers.experts import Experts
+from turnout._layers.moe import Experts
 
 
 class Offer(NamedTuple):

@@ -239,12 +239,3 @@ def up_and_gate(both: Tensor, gate: int) -> list[Tensor]:
     if gate == GATE_ALTERNATES:
         return [both[:, 1::2], both[:, ::2]]
     return list(both.chunk(2, 1))[::-1]
-
-
-def readable(data: Tensor, layout: Sequence[int]) -> tuple[Tensor, Sequence[int]]:
-    """Packs, for one call, a weight whose rows a GPU cannot address. The bits are the same."""
-    if data.dtype == torch.uint8 or _native.library.is_readable(data, *layout):
-        return data, layout
-    stacks = up_and_gate(data.detach(), layout[-1])
-    packed = layout_of(stacks, None)
-    return pack(packed, slices_of(stacks), data.device), packed.integers()

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from array import array
+import copy
 from typing import Any
 
 import torch
-from torch import Tensor, get_num_threads
+from torch import Tensor
 
-from turnout import _native
-from turnout._base.arguments import as_rows, as_rows_of, check_input, shaped_like
-from turnout._dispatch import autocast as _autocast
-from turnout._dispatch import calls as _calls
-from turnout._dispatch import eager as _eager
-from turnout._dispatch import ops as _ops
+from turnout._base.arguments import check_input
+from turnout._dispatch import autocast, ops
+from turnout._dispatch.registry import needs_dispatcher
 from turnout._layers.activation import Activation
 from turnout._model.activations import find_activation
 from turnout._model.sites import OwnActivation, other_tensors
@@ -26,8 +23,19 @@ from turnout._weights.packed import (
     up_and_gate,
 )
 
-# The integers and floats of a fused layer, and both as one `bytes`.
-Numbers = tuple[tuple[int, ...], tuple[float, ...], bytes]
+
+class _Probed:
+    """A module's marshalled settings, or None if it cannot be fused, and what they follow from."""
+
+    def __init__(self, settings: str | None, attributes: list[tuple[str, Any]]) -> None:
+        self.settings, self.attributes = settings, attributes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """No file holds the settings, whose form is private."""
+        return tuple, ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Probed:
+        return _Probed(self.settings, copy.deepcopy(self.attributes, memo))
 
 
 def _gate_place(module: Any) -> int:
@@ -36,72 +44,51 @@ def _gate_place(module: Any) -> int:
     return GATE_FIRST if module.is_concatenated else GATE_ALTERNATES
 
 
-def _numbers(module: Any, activation: Activation) -> Numbers:
-    kind, floats = activation._arguments()
-    integers = *in_place_integers(gate=_gate_place(module)), *in_place_integers(), kind, 0
-    return integers, floats, array("d", integers + floats).tobytes()
+def _settings(module: Any, activation: Activation) -> str:
+    """Those of a turnout::Experts. The zeros say that no GPU has packed the weights."""
+    up, down = in_place_integers(gate=_gate_place(module)), in_place_integers()
+    return ops.marshal(0, *up, 0, *down, *activation._numbers(), False)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _probe(module: Any) -> Numbers | None:
-    """Finds the fused layer's numbers, and notes them with the attributes that they follow from."""
+def _probe(module: Any) -> str | None:
     vars(module).pop("_turnout", None)  # A file of format 1 has a packed copy here.
     activation = None
     if not (other_tensors(module) or getattr(module, "has_post_expert_norm", False)):
         with torch.autocast("cpu", enabled=False):
             own = OwnActivation(module, not module.is_concatenated)
             activation = find_activation(module, own, module.has_gate)
-    numbers = None if activation is None else _numbers(module, activation)
+    settings = None if activation is None else _settings(module, activation)
     names = [name for name, value in vars(module).items() if type(value) in (int, float)]
     names += ["act_fn"] if hasattr(module, "act_fn") else []
-    vars(module)["_turnout_numbers"] = [(name, getattr(module, name)) for name in names], numbers
-    return numbers
+    attributes = [(name, getattr(module, name)) for name in names]
+    vars(module)["_turnout_probed"] = _Probed(settings, attributes)
+    return settings
 
 
-def _fused_numbers(module: Any) -> Numbers | None:
-    """None if the module does something between or after its products that no kernel fuses."""
-    if not hasattr(module, "_turnout_numbers"):
+def _fused_settings(module: Any) -> str | None:
+    """None if the module does something between or after its GEMMs that no kernel fuses."""
+    probed = getattr(module, "_turnout_probed", None)
+    if not isinstance(probed, _Probed):
         return _probe(module)  # type: ignore[no-any-return]
-    numbers: Numbers | None
-    attributes, numbers = module._turnout_numbers
-    for name, value in attributes:
+    for name, value in probed.attributes:
         if getattr(module, name) != value:
             return _probe(module)  # type: ignore[no-any-return]
-    return numbers
+    return probed.settings
 
 
 def _common_type(x: Tensor, weight: Tensor) -> tuple[torch.dtype, torch.dtype]:
     """The types in which `x` and the weights meet. Only autocast can change the weights'."""
     if weight.dtype != torch.float32:
         return x.dtype if x.is_cpu and x.dtype == torch.float32 else weight.dtype, weight.dtype
-    wanted = _autocast.type_for(x) if x.is_cuda else None
+    wanted = autocast.type_for(x) if x.is_cuda else None
     return wanted or x.dtype, wanted or weight.dtype
 
 
-def _run_fused(
-    numbers: Numbers,
-    watched: bool,
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    tensors: tuple[Tensor | None, ...],
-) -> Tensor:
-    integers, floats, bundle = numbers
-    if not watched and x.is_contiguous() and _native.allocate is _native._from_torch:
-        rest = *tensors, None, None, bundle, None, get_num_threads(), ids, weights, None
-        if (result := _eager.run(_native.library.eager_experts, x, None, rest)) is not None:
-            return result
-    routes = as_rows_of("ids", ids, x), as_rows_of("weights", weights, x)
-    options = None, (), 1.0, None, None, None
-    call = _ops.layer if watched else _calls.layer
-    experts = *tensors, None, None, integers, floats
-    return shaped_like(call(as_rows("x", x), x.dtype, *routes, *options, *experts), x)
-
-
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor) -> Tensor:
-    call = _ops.linear if _ops.is_watched(rows, weight, bias) else _calls.linear
+def _gemm(rows: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor) -> Tensor:
+    call = ops.linear_op if needs_dispatcher(rows, weight, bias) else ops.linear
     layout = in_place_integers(weight.shape[1])
-    return call(rows, rows.dtype, weight, layout, offsets, bias, None, None)
+    return call(rows, rows.dtype, weight, layout, offsets, bias)
 
 
 def forward(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -114,23 +101,23 @@ def forward(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     if given != up.dtype or (given == torch.float32 and x.is_cuda):
         x_type, weight_type = _common_type(x, up)
         x, up, down = x.to(x_type), up.to(weight_type), down.to(weight_type)
-    watched = _ops.is_watched(x, ids, weights, up, down, up_bias, down_bias)
     if module.is_transposed:
         up, down = up.mT, down.mT
 
     def own_steps(rows: Tensor, offsets: Tensor, row_experts: Tensor) -> Tensor:
-        inner = _product(rows, up, up_bias, offsets)
+        inner = _gemm(rows, up, up_bias, offsets)
         inner = module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
-        rows = _product(inner.to(rows.dtype), down, down_bias, offsets)
+        rows = _gemm(inner.to(rows.dtype), down, down_bias, offsets)
         if getattr(module, "has_post_expert_norm", False):
             rows = module._apply_post_expert_norm(rows, row_experts.long())
         return rows
 
-    if (numbers := _fused_numbers(module)) is None:
+    if (settings := _fused_settings(module)) is None:
         result = run_staged(own_steps, len(up), x, ids, weights)
     else:
         if up_bias is not None and module.has_gate:
             up_bias, gate_bias = up_and_gate(up_bias, _gate_place(module))
         tensors = up, down, up_bias, gate_bias, down_bias
-        result = _run_fused(numbers, watched, x, ids, weights, tensors)
+        inputs = ids, weights, None, None, None, None
+        result = ops.layer(x, inputs, tensors, (settings,), unpacked=tensors)
     return result if result.dtype == given else result.to(given)

@@ -19,8 +19,7 @@ try:
 except ImportError as error:
     raise ImportError(f"{error}; run `pip install 'turnout[tinygrad]'`") from error
 
-from turnout._layers.experts import Experts
-from turnout._layers.moe import MoE
+from turnout._layers.moe import Experts, MoE
 from turnout.tile import Kernel, _driver, _parameters
 from turnout.tile._kernel import launch_grid
 from turnout.tile._parameters import Kind, Parameter

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from turnout._base.arguments import check_tensor
-from turnout._layers.experts import Experts
+from turnout._layers.moe import Experts
 from turnout._parallel.split import output_step, take_outputs
 from turnout._weights.quantized import QuantizedWeight, Weight, as_stack
 from turnout.integrations.vllm import _activations

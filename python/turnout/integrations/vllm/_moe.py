@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from turnout._checkpoint import CheckpointError
-from turnout._layers.experts import Experts
+from turnout._layers.moe import Experts
 from turnout._model.packing import pack_experts
 from turnout._model.projection import Projection
 from turnout._model.sites import Expert, Site
