@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "turnout/error.h"
 #include "turnout/experts.h"
 #include "turnout/linear.h"
 #include "turnout/plan.h"
@@ -55,6 +56,14 @@ struct WholeLayerCall {
   Branch routed = {};
 };
 
+/// Each token's weighted sum of its routes' outputs, in slot order. The inputs have no gaps.
+struct CombineCall {
+  TensorView out = {};            ///< float32 [tokens, hidden]
+  TensorView route_outputs = {};  ///< float32 [rows, hidden]
+  TensorView rows = {};           ///< int64 [tokens, top_k]. A row out of range adds nothing.
+  TensorView weights = {};        ///< float32 [tokens, top_k]
+};
+
 /// `RouteOptions::group_score` is never `automatic` here.
 class Backend {
  public:
@@ -77,6 +86,12 @@ class Backend {
 
   virtual void route(const TensorView& ids, const TensorView& weights, const TensorView& logits,
                      const RouteOptions& options, const Resources& resources) const = 0;
+
+  /// Rounds as `layer` does, for expert parallelism. A GPU has no use for it: its `layer` weighs
+  /// and rounds each route before the sum, which plain additions then reproduce.
+  virtual void combine(const CombineCall& /*call*/, const Resources& /*resources*/) const {
+    throw DeviceError("only the CPU back end combines FP32 route outputs; pass CPU tensors");
+  }
 
   virtual size_t plan_workspace_bytes(int64_t routes, int64_t num_experts) const = 0;
   virtual void plan(const Plan& out, const TensorView& ids, int64_t num_experts,

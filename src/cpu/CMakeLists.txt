@@ -3,6 +3,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(turnout_cpu OBJECT
   backend.cpp
+  combine.cpp
   instruction_set.cpp
   layer.cpp
   layout.cpp

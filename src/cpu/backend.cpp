@@ -45,6 +45,10 @@ class CpuBackend final : public Backend {
     cpu::route(ids, weights, logits, options, resources);
   }
 
+  void combine(const CombineCall& call, const Resources& resources) const override {
+    cpu::combine(call, resources);
+  }
+
   size_t plan_workspace_bytes(int64_t /*routes*/, int64_t /*num_experts*/) const override {
     return 0;
   }

@@ -20,6 +20,8 @@ void route_token(int32_t* ids, float* weights, const TensorView& logits, int64_t
 void route(const TensorView& ids, const TensorView& weights, const TensorView& logits,
            const RouteOptions& options, const Resources& resources);
 
+void combine(const CombineCall& call, const Resources& resources);
+
 void plan(const Plan& out, const TensorView& ids, int64_t num_experts);
 
 size_t linear_workspace_bytes(const TensorView& x, const PackedWeight& weight);

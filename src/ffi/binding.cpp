@@ -8,7 +8,9 @@
 #include <utility>
 
 #include "api/checks.h"
+#include "api/dispatch.h"
 #include "api/layer.h"
+#include "api/overlap.h"
 #include "core/tuning.h"
 #include "ffi/formats.h"
 #include "ffi/reader.h"
@@ -77,6 +79,26 @@ void route(Reader& read) {
   const TensorView logits = read.tensor("logits");
   const RouteOptions options = read.routing();
   turnout::route(ids, weights, logits, options, read.resources(logits.device));
+}
+
+/// Has no public counterpart: only `ExpertParallel` cuts a layer before its sum.
+void combine(Reader& read) {
+  const CombineCall call = {read.tensor("out"), read.tensor("route_outputs"), read.tensor("rows"),
+                            read.tensor("weights")};
+  CallCheck check("out", call.out.device);
+  check.input("rows", call.rows, {{DType::int64}, {any_size, any_size}, "[tokens, top_k]"});
+  const auto routes = {call.rows.shape[0], call.rows.shape[1]};
+  check_routes(call.rows.shape[0], call.rows.shape[1]);
+  check.input("weights", call.weights, {{DType::float32}, routes, "[tokens, top_k]"});
+  check.output("out", call.out,
+               {{DType::float32}, {call.rows.shape[0], any_size}, "[tokens, hidden]"});
+  check.input("route_outputs", call.route_outputs,
+              {{DType::float32}, {any_size, call.out.shape[1]}, "[rows, hidden]"});
+  if (!has_no_gaps(call.route_outputs) || !has_no_gaps(call.rows) || !has_no_gaps(call.weights)) {
+    fail("route_outputs, rows or weights has gaps; pass contiguous tensors");
+  }
+  check.check_overlaps();
+  backend_for(call.out.device).combine(call, read.resources(call.out.device));
 }
 
 size_t plan_workspace_bytes(Reader& read) {
@@ -212,6 +234,7 @@ TURNOUT_BIND(prepack)
 TURNOUT_BIND(unpack)
 TURNOUT_BIND(check_route)
 TURNOUT_BIND(route)
+TURNOUT_BIND(combine)
 TURNOUT_BIND(plan_workspace_bytes)
 TURNOUT_BIND(plan)
 TURNOUT_BIND(linear_workspace_bytes)

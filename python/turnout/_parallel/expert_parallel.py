@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from typing import ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,18 +14,77 @@ from turnout._base.arguments import FLOAT_TYPES, as_rows, as_rows_of, check_stor
 from turnout._dispatch import autocast
 from turnout._layers.moe import Experts, check_shared, formats_in, shared_output
 from turnout._layers.state import InferenceModule
-from turnout._parallel import arithmetic, terms
-from turnout._parallel.exchange import Exchange, check_group, check_in_step, on_every_rank
-from turnout._parallel.itinerary import Itinerary
-from turnout._parallel.messages import MessageLayout, Tokens, quantize_rows
-from turnout._parallel.trip import Leg, Trip
+from turnout._parallel import dispatch
+from turnout._parallel.dispatch import DispatchLayout, MessageLayout, Tokens
+from turnout._parallel.exchange import (
+    Collectives,
+    Exchange,
+    Splits,
+    check_group,
+    check_in_step,
+    on_every_rank,
+)
 from turnout._weights.formats import FLOAT_FORMATS
 
 _serials = itertools.count()
 
 
+class _RankConfig(NamedTuple):
+    """What each rank tells the others when the layer is built. All `settings` must be equal."""
+
+    serial: int  # Tells this layer from the others that the rank has built.
+    experts: int
+    settings: Mapping[str, object]
+    is_fused: bool
+    quantization: tuple[str, int] | None  # The compute type, and the inputs that share a scale.
+    float_type: torch.dtype | None  # Of the rank's weights that are not quantized, if it has any.
+
+
+def _quantization_of(experts: nn.Module) -> tuple[str, int] | None:
+    """How tokens are quantized before the dispatch. None leaves that to the experts' rank.
+
+    Static scales differ by expert, so routes could not share codes; and the kernels take no codes
+    with a scale for each group.
+    """
+    if not isinstance(experts, Experts) or experts.compute is None:
+        return None
+    quantization = experts._layouts["_up"].activation_quantization
+    if not quantization.takes_given_scales or experts._buffers["up_static_scales"] is not None:
+        return None
+    return experts.compute, quantization.group or experts.hidden_size
+
+
+def _check_options(num_experts: int, capacity: int | None, shared: nn.Module | None) -> None:
+    if not isinstance(num_experts, int):
+        raise TypeError(f"num_experts is {num_experts!r}; pass an int")
+    if capacity is not None and not isinstance(capacity, int):
+        raise TypeError(f"capacity is {capacity!r}; pass an int, or None for exact sizes")
+    if capacity is not None and capacity < 1:
+        raise ValueError(
+            f"capacity is {capacity}; pass the most tokens that one rank has in a call"
+        )
+    if shared is not None and not isinstance(shared, nn.Module):
+        raise TypeError(f"shared is of type {type(shared).__name__}; pass an nn.Module")
+
+
+def _check_configs(configs: Sequence[_RankConfig], num_experts: int) -> None:
+    for rank, config in enumerate(configs):
+        for name, value in config.settings.items():
+            if value != (first := configs[0].settings[name]):
+                raise ValueError(
+                    f"{name} is {value!r} on rank {rank}, but {first!r} on rank 0; every rank must "
+                    "give the same"
+                )
+    counts = [config.experts for config in configs]
+    if sum(counts) != num_experts:
+        raise ValueError(
+            f"the ranks hold {counts} experts, but num_experts is {num_experts}; give each rank "
+            "only its own, such as those of turnout.expert_range"
+        )
+
+
 class ExpertParallel(InferenceModule):
-    """`Experts` over a process group. Each rank has its own tokens, and the next run of experts.
+    """`Experts` over a process group. Each rank has its own tokens, and a range of the experts.
 
     Building it and calling it are collective. `capacity`, the most tokens on one rank, fixes every
     size so that a CUDA graph can hold the call. `same_bits=False` sends back one row for each rank
@@ -34,9 +93,9 @@ class ExpertParallel(InferenceModule):
     """
 
     _KINDS: ClassVar[tuple[type, ...]] = (Experts,)
-    _lanes: Tensor
+    _destinations: Tensor
     _local_ids: Tensor
-    _fixed_lanes: Tensor | None
+    _fixed_destinations: Tensor | None
 
     def __init__(
         self,
@@ -52,13 +111,13 @@ class ExpertParallel(InferenceModule):
         super().__init__()
         self._exchange = exchange = Exchange(check_group(group))
 
-        def offer() -> terms.Offer:
+        def own_config() -> _RankConfig:
             if not isinstance(local_experts, self._KINDS):
                 raise TypeError(
                     f"local_experts is of type {type(local_experts).__name__}; pass a "
                     "turnout.Experts"
                 )
-            terms.check_options(num_experts, capacity, shared)
+            _check_options(num_experts, capacity, shared)
             check_shared(shared, None, local_experts.hidden_size)
             settings = {
                 "num_experts": num_experts,
@@ -68,43 +127,43 @@ class ExpertParallel(InferenceModule):
                 "the type of device": local_experts.device.type,
                 "weights_on_input": local_experts.weights_on_input,
             }
-            kind = isinstance(local_experts, Experts), terms.quantization_of(local_experts)
+            kind = isinstance(local_experts, Experts), _quantization_of(local_experts)
             floats = next(filter(None, map(FLOAT_FORMATS.get, formats_in(local_experts))), None)
-            return terms.Offer(next(_serials), local_experts.num_experts, settings, *kind, floats)
+            return _RankConfig(next(_serials), local_experts.num_experts, settings, *kind, floats)
 
-        offers = on_every_rank(exchange.group, offer)
-        terms.check_offers(offers, num_experts)
+        configs = on_every_rank(exchange.group, own_config)
+        _check_configs(configs, num_experts)
         self.local_experts, self.shared, self.num_experts = local_experts, shared, num_experts
-        self._capacity, self._by_route, self._serial = capacity, same_bits, offers[0].serial
-        self._all_fused = all(each.is_fused for each in offers)
-        kinds = {each.quantization for each in offers}
+        self._capacity, self._by_route, self._serial = capacity, same_bits, configs[0].serial
+        self._all_fused = all(each.is_fused for each in configs)
+        kinds = {each.quantization for each in configs}
         self._quantization = kinds.pop() if len(kinds) == 1 else None
-        self._float_type = next(filter(None, (each.float_type for each in offers)), None)
-        self._settled: tuple[int, torch.dtype] | None = None
-        self._fixed_legs: tuple[Leg, ...] = ()
-        counts = [each.experts for each in offers]
+        self._float_type = next(filter(None, (each.float_type for each in configs)), None)
+        self._first_call: tuple[int, torch.dtype] | None = None
+        self._fixed_splits: tuple[Splits, ...] = ()
+        counts = [each.experts for each in configs]
         self._share = sum(counts[: exchange.rank]), sum(counts[: exchange.rank + 1])
         self._add_tables(counts, overlap)
 
     def _placement(self) -> dict[str, Tensor]:
-        return {"expert_range": torch.tensor(self._share, device=self._lanes.device)}
+        return {"expert_range": torch.tensor(self._share, device=self._destinations.device)}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> ExpertParallel:
         super()._apply(fn, recurse)
         if self._float_type is not None:  # Every rank converts its weights alike.
-            self._float_type = fn(self._lanes.new_empty(0, dtype=self._float_type)).dtype
+            self._float_type = fn(self._destinations.new_empty(0, dtype=self._float_type)).dtype
         return self
 
     def _add_tables(self, counts: list[int], overlap: bool) -> None:
-        """By global id, with a last entry for every id out of range."""
-        lanes = list(range(len(counts)))
+        """Two tables are indexed by global id. Their last entry serves every id out of range."""
+        targets = list(range(len(counts)))
         if overlap:
-            lanes[self._exchange.rank] = len(counts)
+            targets[self._exchange.rank] = len(counts)
         tables = {
-            "_lanes": [lane for lane, n in zip(lanes, counts, strict=True) for _ in range(n)]
+            "_destinations": [targets[r] for r, count in enumerate(counts) for _ in range(count)]
             + [-1],
             "_local_ids": [index for count in counts for index in range(count)] + [-1],
-            "_fixed_lanes": sorted(lanes) if self._capacity else None,
+            "_fixed_destinations": sorted(targets) if self._capacity else None,
         }
         device = self.local_experts.device
         for name, values in tables.items():
@@ -126,10 +185,10 @@ class ExpertParallel(InferenceModule):
         return rows, ids, weights
 
     def _padded(self, rows: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if self._settled not in (None, (ids.shape[1], rows.dtype)):
+        if self._first_call not in (None, (ids.shape[1], rows.dtype)):
             raise ValueError(
                 f"top_k and the type of x are {(ids.shape[1], rows.dtype)}; with a capacity they "
-                f"must stay {self._settled}, as in the first call"
+                f"must stay {self._first_call}, as in the first call"
             )
         if self._capacity is None:
             return rows, ids, weights
@@ -143,57 +202,66 @@ class ExpertParallel(InferenceModule):
 
     def _keeps_fp32(self) -> bool:
         exact = self._by_route and self._all_fused
-        return exact and not arithmetic.rounds_each_route(self._lanes.device)
+        return exact and not dispatch.rounds_each_route(self._destinations.device)
 
-    def _serve(self, messages: Tensor, layout: MessageLayout, dtype: torch.dtype) -> Tensor:
-        tokens = layout.view(messages)
-        if not self._by_route:
-            return arithmetic.run(self.local_experts, tokens, dtype)
-        ids, weights = tokens.ids.flatten(), tokens.weights.flatten()
-        if self._capacity is None:
-            routes = (ids >= 0).nonzero()[:, 0]
-        else:
-            routes = torch.arange(len(ids), device=ids.device)
-        tokens = layout.view(messages[routes // tokens.ids.shape[1]])
-        tokens = tokens._replace(ids=ids[routes, None], weights=weights[routes, None])
+    def _weighs_in_combine(self) -> bool:
+        return self._keeps_fp32() and not self.local_experts.weights_on_input
+
+    def _run_experts(self, messages: Tensor, layout: MessageLayout, dtype: torch.dtype) -> Tensor:
+        """Runs this rank's experts on messages: a row for each route, or a sum for each message."""
+        x, scales, ids, weights = layout.view(messages)
+        if self._by_route:
+            top_k, ids, weights = ids.shape[1], ids.reshape(-1, 1), weights.reshape(-1, 1)
+            if self._capacity is None:
+                routes = (ids >= 0).nonzero()[:, 0]
+            else:
+                routes = torch.arange(len(ids), device=ids.device)
+            x, scales, *_ = layout.view(messages[routes // top_k])
+            ids, weights = ids[routes], weights[routes]
+        options: dict[str, Any] = (
+            {"x_scales": scales, "out_dtype": dtype} if scales.shape[1] else {}
+        )
         if self._keeps_fp32():
-            return arithmetic.run_unrounded(self.local_experts, tokens)
-        return arithmetic.run(self.local_experts, tokens, dtype)
+            options["out_dtype"] = torch.float32
+        if self._weighs_in_combine():
+            weights = torch.ones_like(weights)
+        result: Tensor = self.local_experts(x, ids, weights, **options)
+        return result
 
-    def _write(
-        self, x: Tensor, ids: Tensor, weights: Tensor, itinerary: Itinerary
+    def _pack_messages(
+        self, x: Tensor, ids: Tensor, weights: Tensor, routes: DispatchLayout
     ) -> tuple[Tensor, MessageLayout]:
         scales = weights[:, :0]
         if self._quantization is not None:
-            x, scales = quantize_rows(x, *self._quantization)
+            x, scales = dispatch.quantize_rows(x, *self._quantization)
         tokens = Tokens(x, scales, self._local_ids[ids].int(), weights)
         layout = MessageLayout(tokens)
-        senders, slots = itinerary.messages()
+        senders, slots = routes.messages()
         messages = layout.write(tokens)[senders]
         layout.view(messages).ids.masked_fill_(~slots, -1)
         return messages, layout
 
     @torch.no_grad()
     def _dispatch(
-        self, trip: Trip, x: Tensor, ids: Tensor, weights: Tensor, itinerary: Itinerary
+        self, call: Collectives, x: Tensor, ids: Tensor, weights: Tensor, routes: DispatchLayout
     ) -> tuple[Tensor, Tensor]:
         """The results for the messages that stay, and for those that arrive."""
-        messages, layout = self._write(x, ids, weights, itinerary)
-        if not trip.legs:
+        messages, layout = self._pack_messages(x, ids, weights, routes)
+        if not call.splits:
             result_bytes = x.shape[1] * (4 if self._keeps_fp32() else x.itemsize)
             row_bytes = layout.row_bytes, result_bytes
-            trip.agree(itinerary.counts()[:-1], ids.shape[1], x.dtype, row_bytes)
+            call.agree(routes.counts()[:-1], ids.shape[1], x.dtype, row_bytes)
             if self._capacity is not None:
-                self._settled = ids.shape[1], x.dtype
-                self._fixed_legs = trip.legs if self._exchange.stays_on_gpu(x.device) else ()
-        leaving = sum(trip.legs[0].sends)
-        arrived = messages.new_empty((sum(trip.legs[0].receives), layout.row_bytes))
-        wait = trip.start(arrived, messages[:leaving])
-        own = self._serve(messages[leaving:], layout, x.dtype)
+                self._first_call = ids.shape[1], x.dtype
+                self._fixed_splits = call.splits if self._exchange.stays_on_gpu(x.device) else ()
+        leaving = sum(call.splits[0].sends)
+        arrived = messages.new_empty((sum(call.splits[0].receives), layout.row_bytes))
+        wait = call.start(arrived, messages[:leaving])
+        own = self._run_experts(messages[leaving:], layout, x.dtype)
         wait()
-        return own, self._serve(arrived, layout, x.dtype)
+        return own, self._run_experts(arrived, layout, x.dtype)
 
-    def _run(self, trip: Trip, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def _run(self, call: Collectives, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         rows, ids, weights = self._checked(x, ids, weights)
         if wanted := autocast.type_for(x):
             rows = rows.to(
@@ -205,24 +273,26 @@ class ExpertParallel(InferenceModule):
             tokens, dtype = len(rows), rows.dtype
             rows, ids, weights = self._padded(rows.detach(), ids, weights.detach())
             ids, weights = ids.clamp(-1, self.num_experts), weights.float()
-            lanes = self._lanes[ids]
-            itinerary = Itinerary(lanes, self._exchange.size + 1, self._by_route, self._fixed_lanes)
-            own, answers = self._dispatch(trip, rows, ids, weights, itinerary)
+            routes = DispatchLayout(
+                self._destinations[ids],
+                self._exchange.size + 1,
+                self._by_route,
+                self._fixed_destinations,
+            )
+            own, answers = self._dispatch(call, rows, ids, weights, routes)
 
-        returning = sum(trip.legs[1].receives)
+        returning = sum(call.splits[1].receives)
         results = own.new_empty((returning + len(own) + 1, own.shape[1]))
         # As bytes, because not every transport takes bfloat16.
-        wait = trip.start(results[:returning].view(torch.uint8), answers.view(torch.uint8))
+        wait = call.start(results[:returning].view(torch.uint8), answers.view(torch.uint8))
         results[returning:-1] = own
         results[-1].zero_()
         addend = None if self.shared is None else shared_output(self.shared, x)
         wait()
 
-        factors = None
-        if self._keeps_fp32() and not self.local_experts.weights_on_input:
-            factors = weights.masked_fill(lanes < 0, 0)[:tokens]
-        places = itinerary.result_rows(len(results) - 1)[:tokens]  # Less a capacity's padding.
-        total = arithmetic.add_routes(results, places, factors)
+        places = routes.result_rows(len(results) - 1)[:tokens]  # Without a capacity's padding.
+        factors = weights[:tokens] if self._weighs_in_combine() else None
+        total = dispatch.combine(results, places, factors)
         if addend is not None:
             total = total + addend
         if nothing.requires_grad:
@@ -232,11 +302,13 @@ class ExpertParallel(InferenceModule):
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """As `Experts`, with global ids. Every rank must call, even with zero tokens."""
         check_in_step(self._exchange.group)
-        trip = Trip(self._exchange, self._lanes.device, self._serial, self._fixed_legs)
+        call = Collectives(
+            self._exchange, self._destinations.device, self._serial, self._fixed_splits
+        )
         try:
-            return trip.finish(self._run(trip, x, ids, weights))
+            return call.finish(self._run(call, x, ids, weights))
         except BaseException as error:
-            trip.abandon(error)
+            call.abandon(error)
             raise
 
     def extra_repr(self) -> str:
