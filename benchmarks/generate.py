@@ -17,9 +17,9 @@ import transformers
 from torch import Tensor
 
 import turnout
-from turnout._checkpoint.files import find_folder
 from turnout._checkpoint.streaming import TimedStreamer
 from turnout._checkpoint.text import default_text, load_tokenizer
+from turnout._model.checkpoint import Checkpoint
 
 PROMPT_TOKENS = 256
 NEW_TOKENS = 32
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("original")
     parser.add_argument("quantized", nargs="*")
     options = parser.parse_args()
-    folder = find_folder(options.original)
+    folder = Checkpoint(options.original).folder
     tokenizer = load_tokenizer(folder)
     prompt = tokenizer(default_text()[: 20 * PROMPT_TOKENS], return_tensors="pt").input_ids
     models = {"transformers": transformers.AutoModelForCausalLM.from_pretrained(folder)}

@@ -22,8 +22,9 @@ from torch import Tensor
 
 import turnout
 from turnout._bench.timing import time_calls
-from turnout._model.packing import pack_experts
-from turnout._model.projection import Projection
+from turnout._checkpoint.projection import Projection
+from turnout._model.activations import activation_of
+from turnout._model.packing import install, pack_experts
 from turnout._model.sites import Expert, Site, find_sites
 
 QWEN3_30B = {
@@ -87,7 +88,8 @@ def on_turnout(stock: Any, format: str, compute: str | None) -> tuple[Any, Any]:
     model, reference = copy.deepcopy(stock), copy.deepcopy(stock)
     for site in find_sites(model):
         read = partial(_experts_of, site, format, compute)
-        site.install(model, pack_experts(site, read, range(site.count), model.device))
+        experts = pack_experts(site, activation_of(site), read, range(site.count), model.device)
+        install(model, site, experts)
     for site in find_sites(reference) if format != "bf16" else ():
         for weight in site.module.parameters():
             weight.copy_(turnout.quantize(weight, format).dequantize())

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-if TYPE_CHECKING:
-    from turnout import QuantizedWeight
+from turnout._weights.quantized import QuantizedWeight
 
 # The worst row's allowed error against FP64 over the dequantized weights, by `compute`.
 ROW_TOLERANCE = {None: 0.015, "int8": 0.06, "int8_group": 0.03, "fp8": 0.11}
@@ -124,7 +123,7 @@ def quantize_rows(
     blocks = functional.pad(x.float(), (0, -width % block)).unflatten(-1, (-1, block))
     magnitude = blocks.abs().amax(-1, keepdim=True)
     if static_scale is None:
-        # Divided in FP64 because torch may turn an FP32 division by a constant into a product.
+        # Divided in FP64 because torch may turn an FP32 division by a constant into a multiply.
         scales = (magnitude.clamp_min(2.0**-100).double() / largest).float()
         scales = scales.masked_fill(~magnitude.isfinite(), torch.nan)
     else:
@@ -185,8 +184,8 @@ class Experts:
 
     def _one_expert(self, expert: int, x: Tensor, route_weight: Tensor) -> Tensor:
         def project(rows: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None) -> Tensor:
-            product = rows @ matrix(weight, expert).T
-            return product if bias is None else product + bias[expert].double()
+            result = rows @ matrix(weight, expert).T
+            return result if bias is None else result + bias[expert].double()
 
         x = self._as_operand(x, self.up_static_scales, expert)
         if self.weights_on_input:

@@ -6,8 +6,7 @@ from kit import folders
 from kit.models import distances, logits, stock, tiny_model
 
 import turnout
-from turnout._checkpoint.compute import with_compute
-from turnout._model.projection import Projection
+from turnout._checkpoint.projection import Projection, with_compute
 
 
 @pytest.mark.parametrize(

@@ -83,8 +83,8 @@ def test_damaged_files(saved, tmp_path):
     shard = write(tmp_path, *folders.read(saved()), shards=2) / "part1.safetensors"
     data = shard.read_bytes()
     for content, words in (
-        (data[:-1], "and ends in model."),
-        (data[:100], "truncated within its header"),
+        (data[:-1], f"truncated or damaged, at {len(data) - 1} bytes"),
+        (data[:100], "truncated or damaged, at 100 bytes"),
         (b"", "truncated"),
         (b"version 1 of a pointer", "Git LFS"),
         ((tmp_path / "part0.safetensors").read_bytes(), "lacks model."),

@@ -11,9 +11,9 @@ from kit.models import ALL, assert_same_logits, distances, logits, stock, tiny_m
 
 import turnout
 from turnout._layers.activation import NAMED
+from turnout._model.activations import activation_of
 from turnout._model.checkpoint import Checkpoint
-from turnout._model.modules import StagedExperts
-from turnout._model.packing import pack_experts
+from turnout._model.packing import StagedExperts, pack_experts
 from turnout._model.sites import find_sites
 from turnout.integrations.transformers import replace_experts
 
@@ -54,7 +54,7 @@ def test_16_bit_checkpoints_keep_their_type(saved, dtype):
 )
 def test_activations_are_found_by_value_or_left_to_the_model(name, expected):
     reference = tiny_model(hidden_act=name)
-    assert find_sites(reference)[0].activation == NAMED.get(expected)
+    assert activation_of(find_sites(reference)[0]) == NAMED.get(expected)
     model = replace_experts(copy.deepcopy(reference))
     assert isinstance(model.model.layers[0].mlp.experts.parts[0], StagedExperts) == (not expected)
     assert_same_logits(model, reference)
@@ -63,7 +63,7 @@ def test_activations_are_found_by_value_or_left_to_the_model(name, expected):
 def test_a_clamp_is_taken_from_the_module():
     model = tiny_model("gpt_oss")
     model.model.layers[1].mlp.experts.limit = 0.5
-    first, second = (site.activation for site in find_sites(model))
+    first, second = map(activation_of, find_sites(model))
     assert first == NAMED["oai"] and second.gate_limit == second.up_limit == 0.5
 
 
@@ -77,7 +77,9 @@ def test_shares_of_the_experts_sum_to_the_layer(tmp_path, activation):
     valid = (ids >= 0) & (ids < 4)
     total = 0
     for share in (range(3), range(3, 4)):
-        experts = pack_experts(site, lambda e: checkpoint.read_expert(site, e), share, cpu)
+        experts = pack_experts(
+            site, activation_of(site), lambda e: checkpoint.read_expert(site, e), share, cpu
+        )
         total += experts(x, ids, weights.where(valid, torch.nan))
     expected = reference.get_submodule(site.path)(x, ids * valid, weights * valid)
     assert distances(total, expected).nan_to_num().max() < 1e-5 and total.isfinite().all()

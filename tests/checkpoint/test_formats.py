@@ -11,7 +11,7 @@ from kit.models import assert_same_logits, distances, logits, stock
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import turnout
-from turnout._model.projection import PackedLinear
+from turnout._model.packing import PackedLinear
 
 UP = "model.layers.0.mlp.experts.0.up_proj"
 

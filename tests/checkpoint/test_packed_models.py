@@ -13,7 +13,7 @@ from support.checks import assert_same_bits
 from torch.autograd import forward_ad
 
 import turnout
-from turnout._model.projection import PackedLinear
+from turnout._model.packing import PackedLinear
 from turnout.integrations.transformers import replace_experts
 
 

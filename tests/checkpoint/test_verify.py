@@ -13,7 +13,7 @@ from kit.models import ALL, tiny_model, tiny_tokenizer
 
 import turnout
 from turnout._checkpoint.text import read_text
-from turnout._tools.trial import Loader
+from turnout._model.load import Loader
 
 
 @pytest.mark.parametrize("family", ALL)

@@ -175,9 +175,9 @@ def test_the_plugin_is_found_and_does_nothing_unasked(ranks, root):
 
 
 def warns(rank, size, folder):
-    from turnout.integrations.vllm import _loading
+    from turnout.integrations.vllm import _config
 
-    with mock.patch.object(_loading, "_logger") as logger, loaded_as_without_the_flag(folder):
+    with mock.patch.object(_config, "_logger") as logger, loaded_as_without_the_flag(folder):
         assert "has no effect" in logger.warning.call_args.args[0]
 
 

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from turnout._checkpoint.encoding import Scheme
 from turnout._cli import app
-from turnout._model.modules import RoutedExperts
+from turnout._model.packing import RoutedExperts
 
 CACHE = re.compile(r"attn\.([qkv]|prob)_(scale|zero_point)$")
 CHANGES = {

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._checkpoint.stored import pack_halves
+from turnout._checkpoint.projection import pack_halves
 from turnout._weights.quantized import QuantizedWeight
 
 FILE_FORMATS = {

@@ -22,13 +22,6 @@ _OPEN_FILES = 8
 _MAPPED_BYTES = 2**20
 
 
-def find_folder(name: str | os.PathLike[str]) -> Path:
-    """A local folder, or that of a model on the Hub, which is downloaded with its weights."""
-    from turnout._model.checkpoint import Checkpoint
-
-    return Checkpoint(name).folder
-
-
 def read_json(path: Path) -> dict[str, Any]:
     """From bytes, so that a byte-order mark or UTF-16 is recognized."""
     try:
@@ -64,7 +57,7 @@ class _Safetensors:
             self._identity = _identity(path)
             file = keep_open(path, self._identity)
         except SafetensorError as error:
-            raise CheckpointError(f"{path} {_damage(path) or error}; {AGAIN}") from error
+            raise CheckpointError(f"{path} {_damage(path, error)}; {AGAIN}") from error
         except OSError as error:
             raise CheckpointError(f"{path} cannot be read: {error}") from error
         names = file.keys()
@@ -97,27 +90,11 @@ def _open(path: Path, identity: tuple[int, ...], backend: str = "pread") -> Any:
     return file
 
 
-def _damage(path: Path) -> str | None:
-    """Says what safetensors does not: which tensor a file lacks."""
-    size = path.stat().st_size
+def _damage(path: Path, error: SafetensorError) -> str:
     with path.open("rb") as file:
-        start = file.read(8)
-        length = int.from_bytes(start, "little")
-        if start == b"version ":
+        if file.read(8) == b"version ":
             return "is a Git LFS pointer, not the weights"
-        if length + 8 > size:
-            return f"is truncated within its header, or is not a safetensors file ({size} bytes)"
-        try:
-            table = json.loads(file.read(length))
-            ends = {k: v["data_offsets"][1] for k, v in table.items() if k != "__metadata__"}
-            cut = sorted((end, name) for name, end in ends.items() if 8 + length + end > size)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            return "has a damaged header"
-    if not cut:
-        return None
-    return (
-        f"is truncated: it has {size} of {8 + length + cut[-1][0]} bytes, and ends in {cut[0][1]}"
-    )
+    return f"is truncated or damaged, at {path.stat().st_size} bytes ({error})"
 
 
 class _Pickle:
@@ -164,12 +141,10 @@ class Tensors:
     def __init__(self, folder: Path, table: Path, fetch: Callable[[list[str]], None]) -> None:
         """`table` is an index or the only file. `fetch` brings shards into `folder`."""
         self.folder, self.table = folder, table
-        self.unread: set[str]
         self._files: dict[str, _Safetensors | _Pickle] = {}
         index = read_json(table) if table.suffix == ".json" else None
-        self.metadata = (
-            metadata if isinstance(metadata := (index or {}).get("metadata"), dict) else {}
-        )
+        metadata = (index or {}).get("metadata")
+        self.metadata = metadata if isinstance(metadata, dict) else {}
         listed = {} if index is None else _weight_map(table, index)
         examples = {folder / file: name for name, file in listed.items()} or {table: "the weights"}
         if listed:

@@ -20,7 +20,7 @@ from turnout._checkpoint.settings import Settings
 
 _parser: Any = importlib.import_module("re._parser" if sys.version_info >= (3, 11) else "sre_parse")
 _NUMBER = re.compile(r"[0-9]+")
-_MOST_SECONDS = 2  # For one name, which takes microseconds unless the pattern backtracks for ever.
+_MOST_SECONDS = 2  # A match takes microseconds, unless its pattern backtracks without end.
 
 
 def _required_numbers(pattern: str) -> list[str]:

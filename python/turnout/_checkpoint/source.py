@@ -140,7 +140,7 @@ class Source:
         # in beside earlier shards, so either can be the stale one.
         index, shards = self.folder / modeling_utils._add_variant(INDEX, variant), None
         if named is None and table.suffix == ".safetensors" and index.is_file():
-            with suppress(CheckpointError):  # An index that has lost its shards is no rival.
+            with suppress(CheckpointError):  # An index without its shards is only a leftover.
                 shards = Tensors(self.folder, index, self._fetch_shards)
         if shards and not shards.has_only(table) and not shards.equals(tensors):
             raise CheckpointError(

@@ -1,16 +1,98 @@
-"""Reads a text file, and cuts it into a model's inputs."""
+"""Loads a checkpoint's tokenizer without running its code, and cuts a text file into inputs."""
 
 from __future__ import annotations
 
+import json
+import os
 import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import transformers
 from torch import Tensor
+from transformers.utils.hub import CHAT_TEMPLATE_FILE, LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE
 
-from turnout._checkpoint.tokenizer import load_tokenizer
+from turnout._checkpoint import CheckpointError, reason
+from turnout._checkpoint.files import read_json
 
-__all__ = ["default_text", "load_tokenizer", "logits_of", "read_text", "windows"]
+# Without one of these transformers makes a tokenizer all the same, which knows no words.
+_VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.model.v*", "*.tiktoken")
+_EDITED_JSON = ("config.json", "tokenizer_config.json", "special_tokens_map.json")
+
+
+class NeedsOwnCode(CheckpointError):
+    """Nothing is damaged, but only code that comes with the checkpoint reads its vocabulary."""
+
+
+def _vocabularies(folder: Path) -> list[str]:
+    return [path.name for pattern in _VOCABULARIES for path in folder.glob(pattern)]
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return bool(_vocabularies(folder))
+
+
+def _mirror(folder: Path, mirror: Path) -> None:
+    """An editor may add a byte-order mark, which transformers refuses or puts into the prompt."""
+    for path in folder.iterdir():
+        copy = mirror / path.name
+        if path.name in _EDITED_JSON:
+            copy.write_text(json.dumps(read_json(path)))
+        elif path.name == CHAT_TEMPLATE_FILE:
+            try:
+                copy.write_text(path.read_text(encoding="utf-8-sig"), encoding="utf-8")
+            except UnicodeDecodeError as error:
+                raise CheckpointError(f"{path} is not in UTF-8; save it so") from error
+        else:
+            copy.symlink_to(path.absolute())
+
+
+@contextmanager
+def _muted_descriptor() -> Iterator[None]:
+    """tokenizers prints the names of unknown fields from Rust, past Python's streams."""
+    saved = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def load_tokenizer(folder: Path, config: Any = None) -> Any:
+    """`config` is the model's: transformers chooses some tokenizers by the model's name."""
+    if not has_tokenizer(folder):
+        raise CheckpointError(f"{folder} has no tokenizer.json; copy the model's tokenizer there")
+    # tiktoken would keep a copy of the vocabulary under its path, which is new each time.
+    os.environ.setdefault("TIKTOKEN_CACHE_DIR", "")
+    with tempfile.TemporaryDirectory() as mirror:
+        _mirror(folder, Path(mirror))
+        try:
+            with _muted_descriptor():
+                tokenizer = transformers.AutoTokenizer.from_pretrained(
+                    mirror, config=config, trust_remote_code=False
+                )
+        except Exception as error:  # The tokenizers library raises plain Exceptions.
+            if "trust_remote_code" in str(error):
+                raise NeedsOwnCode(
+                    f"{folder}: the tokenizer reads {_vocabularies(folder)[0]} with code of its "
+                    "own, which Turnout never runs; load it yourself with AutoTokenizer, and the "
+                    "model with turnout.from_pretrained"
+                ) from error
+            raise CheckpointError(
+                f"{folder}: the tokenizer cannot be loaded: "
+                + reason(error).replace(mirror, str(folder))
+            ) from error
+    # Multimodal models may have their template only where the processor reads it.
+    processors = folder / LEGACY_PROCESSOR_CHAT_TEMPLATE_FILE
+    if not tokenizer.chat_template and processors.is_file():
+        tokenizer.chat_template = read_json(processors).get("chat_template")
+    return tokenizer
+
 
 WINDOW = 512
 _LETTERS_A_TOKEN = 32  # No tokenizer's tokens are this long on average.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from turnout._layers.activation import NAMED, Activation
 from turnout._layers.moe import Experts
+from turnout._model.sites import Site
 
 # Tells gelu from its tanh approximation, which is up to 5e-4 away.
 TOLERANCE = 5e-5
@@ -51,3 +52,7 @@ def find_activation(
         if ((_fused(activation, pairs, gated) - expected).abs() <= allowed).all():
             return activation
     return None
+
+
+def activation_of(site: Site) -> Activation | None:
+    return find_activation(site.module, site.activate, site.gated)

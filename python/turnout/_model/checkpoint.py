@@ -19,10 +19,9 @@ from transformers.modeling_utils import _get_dtype
 from turnout._base.arguments import FLOAT_TYPES
 from turnout._checkpoint import CheckpointError, methods
 from turnout._checkpoint.files import Tensors
+from turnout._checkpoint.projection import Projection, Stored, ceil_div, check_scales
 from turnout._checkpoint.source import HUB_OPTIONS, Source
-from turnout._checkpoint.stored import Stored, ceil_div, check_scales
 from turnout._model import skeleton
-from turnout._model.projection import Projection
 from turnout._model.sites import Expert, Site, find_sites
 from turnout._weights.quantized import QuantizedWeight, Weight
 

@@ -3,45 +3,36 @@
 from __future__ import annotations
 
 import copy
-import logging
 import os
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from turnout._base.arguments import FLOAT_TYPES, choose
-from turnout._base.devices import default_device, usable_device
-from turnout._base.terminal import escape
-from turnout._checkpoint.compute import with_compute
 from turnout._checkpoint.files import NOT_FINITE, is_finite
+from turnout._checkpoint.projection import Projection, with_compute
 from turnout._layers.moe import PackedModule
 from turnout._model import routers, skeleton
+from turnout._model.activations import activation_of
 from turnout._model.checkpoint import Checkpoint
-from turnout._model.modules import RoutedExperts
-from turnout._model.packing import pack_experts, pack_linear
-from turnout._model.projection import PackedLinear, Projection
+from turnout._model.packing import PackedLinear, RoutedExperts, install, pack_experts, pack_linear
 from turnout._model.saving import mark_packed
-from turnout._model.sharding import load_shares, take_group
 from turnout._model.sites import Expert, Site
-from turnout._weights.formats import FLOAT_FORMATS
 from turnout._weights.quantized import compute_numbers, quantize, quantized_formats
-
-log = logging.getLogger("turnout")
-
-# Options of transformers that ask for what this loader always does.
-_ALWAYS = ("low_cpu_mem_usage", "weights_only", "trust_remote_code")
 
 
 @dataclass
 class Loader:
     checkpoint: Checkpoint
     device: torch.device
-    format: str | None
-    compute: str | None
+    format: str | None = None
+    compute: str | None = None
 
     def _with_compute(self, name: str, projection: Projection) -> Projection:
         return with_compute(name, projection, self.compute, self.device, self.checkpoint.dtype)
@@ -59,7 +50,9 @@ class Loader:
         return expert
 
     def pack_experts(self, site: Site, ids: range) -> RoutedExperts:
-        return pack_experts(site, lambda index: self._expert(site, index), ids, self.device)
+        return pack_experts(
+            site, activation_of(site), partial(self._expert, site), ids, self.device
+        )
 
     def _set(self, key: str, value: Tensor) -> None:
         path, _, leaf = key.rpartition(".")
@@ -132,28 +125,29 @@ class Loader:
         for router in widened:
             routers.run_in_float32(model.get_submodule(router))
 
+    def _load_weights(self) -> None:
+        self.load_others()
+        for site in self.checkpoint.sites:
+            install(self.checkpoint.model, site, self.pack_experts(site, range(site.count)))
 
-def _take(options: dict[str, Any], name: str, other_name: str) -> Any:
-    value, other = options.pop(name, None), options.pop(other_name, None)
-    return other if value is None else value
-
-
-def _take_device(options: dict[str, Any]) -> torch.device:
-    device = _take(options, "device", "device_map")
-    if isinstance(device, dict):
-        if len(places := set(device.values())) != 1:
-            raise ValueError(f"device_map is {device}; a model loads on one device, so name one")
-        (device,) = places
-    if device == "auto":
-        return default_device()
-    return usable_device("cpu" if device is None else device)
-
-
-def _take_dtype(options: dict[str, Any]) -> torch.dtype | None:
-    dtype = _take(options, "dtype", "torch_dtype")
-    if dtype in (None, "auto"):
-        return None
-    return choose("dtype", str(dtype).removeprefix("torch."), FLOAT_FORMATS)
+    @torch.inference_mode(False)
+    def fill(
+        self, generation_config: Any = None, load_weights: Callable[[], None] | None = None
+    ) -> Any:
+        """Turns the checkpoint's skeleton into the model. By default it gets all its weights."""
+        checkpoint, model = self.checkpoint, self.checkpoint.model
+        if self.format and not checkpoint.sites:
+            raise ValueError(
+                f"quantize is {self.format!r}, but {type(model).__name__} has no experts; "
+                "leave it out"
+            )
+        if model.can_generate():
+            given = copy.deepcopy(generation_config)
+            model.generation_config = given or skeleton.generation_config(checkpoint.config_file)
+        (load_weights or self._load_weights)()
+        checkpoint.check_all_used()
+        mark_packed(model)
+        return model.eval()
 
 
 def check_formats(format: str | None, compute: str | None) -> None:
@@ -161,10 +155,11 @@ def check_formats(format: str | None, compute: str | None) -> None:
     choose("compute", compute, dict.fromkeys(("auto", *compute_numbers())))
 
 
+@torch.inference_mode(False)
 def open_checkpoint(
     name: str | os.PathLike[str], device: torch.device, **options: Any
 ) -> Checkpoint:
-    """The GPU's kernels take no float32 activations."""
+    """For a GPU a float32 model opens in bfloat16, since its kernels take no float32 inputs."""
     return Checkpoint(name, FLOAT_TYPES if device.type == "cpu" else FLOAT_TYPES[1:], **options)
 
 
@@ -179,45 +174,3 @@ def describe(model: nn.Module) -> str:
                 sizes[kind] += module.get_buffer(buffer).nbytes
     parts = [f"{size / 1e6:,.1f} MB of {kind}" for kind, size in sizes.most_common()]
     return "; ".join(parts) or "no experts and no quantized layers, so nothing runs on Turnout"
-
-
-@torch.inference_mode(False)
-def fill(loader: Loader, group: Any = None, generation_config: Any = None) -> Any:
-    """Turns the checkpoint's skeleton into the model. With a group, this rank takes its share."""
-    checkpoint, model = loader.checkpoint, loader.checkpoint.model
-    if loader.format and not checkpoint.sites:
-        raise ValueError(
-            f"quantize is {loader.format!r}, but {type(model).__name__} has no experts; "
-            "leave it out"
-        )
-    if model.can_generate():
-        model.generation_config = copy.deepcopy(generation_config) or skeleton.generation_config(
-            checkpoint.config_file
-        )
-    if group is None:
-        loader.load_others()
-        for site in checkpoint.sites:
-            site.install(model, loader.pack_experts(site, range(site.count)))
-    else:
-        load_shares(checkpoint, group, loader.load_others, loader.pack_experts)
-    checkpoint.check_all_used()
-    mark_packed(model)
-    return model.eval()
-
-
-@torch.inference_mode(False)
-def load(
-    name: str | os.PathLike[str], format: str | None, compute: str | None, options: dict[str, Any]
-) -> Any:
-    check_formats(format, compute)
-    options = {key: value for key, value in options.items() if key not in _ALWAYS}
-    choose(
-        "experts_implementation", options.pop("experts_implementation", "turnout"), {"turnout": 0}
-    )
-    group = take_group(options)
-    device, dtype = _take_device(options), _take_dtype(options)
-    generation_config = options.pop("generation_config", None)
-    checkpoint = open_checkpoint(name, device, dtype=dtype, **options)
-    model = fill(Loader(checkpoint, device, format, compute), group, generation_config)
-    log.info("%s on %s: %s", escape(str(name)), device, describe(model))
-    return model

@@ -1,4 +1,7 @@
-"""Packs projections one at a time, so that a layer is never held in any other form."""
+"""The modules that replace a model's experts and quantized linear layers, and how they are filled.
+
+Projections are packed one at a time, so that a layer is never held in any other form.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,167 @@ from collections.abc import Callable, Hashable, Sequence
 import torch
 from torch import Tensor, nn
 
-from turnout._layers.moe import Experts
-from turnout._model.modules import RoutedExperts, StagedExperts
-from turnout._model.projection import PackedLinear, PackedProjection, Projection
-from turnout._model.sites import Expert, Site
-from turnout._weights.packed import Layout, fill_at_once, layout_of
+from turnout._base.pickling import in_saved_models
+from turnout._checkpoint.projection import Projection
+from turnout._layers.activation import Activation
+from turnout._layers.linear import grouped_linear, linear
+from turnout._layers.moe import Experts, PackedModule
+from turnout._layers.routing import plan
+from turnout._layers.state import InferenceModule
+from turnout._model.saving import Replacement
+from turnout._model.sites import LLAMA4, SWITCH, Expert, Site
+from turnout._weights.packed import Layout, PackedWeight, fill_at_once, layout_of
 from turnout._weights.quantized import as_stack, spec_of
+
+
+@in_saved_models
+class PackedProjection(PackedModule):
+    """One projection of some experts. Each extra tensor is None or has a row for each expert."""
+
+    bias: Tensor | None
+    order: Tensor | None
+    input_scale: Tensor | None
+
+    def __init__(self, data: Tensor, layout: Layout, extras: dict[str, Tensor | None]) -> None:
+        super().__init__()
+        self._projections["_weight"] = ("weight",)
+        self._set_packed("_weight", data, layout)
+        for name, tensor in extras.items():
+            self._add_tensor(name, tensor, data.device)
+
+    def packed(self) -> PackedWeight:
+        return PackedWeight(self._packed("_weight"), self._layouts["_weight"], True, False)
+
+    def grouped(self, rows: Tensor, offsets: Tensor, row_experts: Tensor) -> Tensor:
+        if self.order is not None:
+            rows = rows.gather(1, self.order[row_experts].long())
+        packed = self.packed()
+        return grouped_linear(rows, packed, offsets, self.bias, static_scales=self.input_scale)
+
+    def extra_repr(self) -> str:
+        return repr(self.packed()) + ("" if self.order is None else ", act-order")
+
+
+@in_saved_models
+class PackedLinear(Replacement, PackedProjection):
+    """Takes the place of an nn.Linear whose weight is quantized."""
+
+    dtype = torch.bfloat16
+
+    @property
+    def weight(self) -> Tensor:
+        """Empty. Models ask their layers' weights for a device or a type."""
+        return self.get_buffer("_weight").new_empty(0, dtype=self.dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> PackedLinear:
+        super()._apply(fn, recurse)
+        self.dtype = fn(self.weight).dtype
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.order is not None:
+            x = x.index_select(-1, self.order[0])
+        return linear(x, self.packed(), self.bias, static_scales=self.input_scale)
+
+
+# Takes packed rows, each expert's first row and each row's expert, and gives the rows' outputs.
+GroupedExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def run_staged(
+    experts: GroupedExperts,
+    count: int,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    weights_on_input: bool = False,
+) -> Tensor:
+    routes = plan(ids, count)
+    # Rows past the last expert's are never multiplied, so any valid index serves for them.
+    rows = x[routes.packed_token.clamp(min=0)]
+    if weights_on_input:
+        rows = (rows * weights.flatten()[routes.packed_slot.clamp(min=0), None]).to(x.dtype)
+    rows = experts(rows, routes.offsets, routes.packed_expert.clamp(0, count - 1))
+
+    inverse = routes.inverse.view(ids.shape)
+    results = rows[inverse.clamp(min=0)].float()  # [token, slot, hidden]
+    if not weights_on_input:
+        results = results * weights[..., None]
+    return results.masked_fill(inverse[..., None] < 0, 0).sum(1).to(x.dtype)
+
+
+@in_saved_models
+class StagedExperts(InferenceModule):
+    """Experts as separate grouped GEMMs, with the model's own activation between them.
+
+    This runs what the fused layer cannot: act-order, a gate whose format or input scale is not that
+    of its up projection, and any activation.
+    """
+
+    def __init__(
+        self,
+        projections: dict[str, PackedProjection],
+        activate: Callable[[Tensor | None, Tensor], Tensor],
+        weights_on_input: bool,
+    ) -> None:
+        super().__init__()
+        self.gate, self.up = projections.get("gate"), projections["up"]
+        self.down = projections["down"]
+        self.activate = activate
+        self.weights_on_input = weights_on_input
+        self.num_experts = self.up.packed().shape[0]
+
+    def _grouped(self, rows: Tensor, offsets: Tensor, experts: Tensor) -> Tensor:
+        gate = None if self.gate is None else self.gate.grouped(rows, offsets, experts)
+        inner = self.activate(gate, self.up.grouped(rows, offsets, experts))
+        return self.down.grouped(inner, offsets, experts)
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return run_staged(self._grouped, self.num_experts, x, ids, weights, self.weights_on_input)
+
+
+@in_saved_models
+class RoutedExperts(Replacement):
+    """A layer's experts, with transformers' signature. Experts of one format share a part."""
+
+    local_ids: Tensor | None
+
+    def __init__(self, parts: Sequence[nn.Module], local_ids: Tensor | None) -> None:
+        """`local_ids` [part, expert] is each expert's index in a part, or -1.
+
+        Its last column is -1, for ids out of range.
+        """
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
+        self.register_buffer("local_ids", local_ids, persistent=False)
+
+    def _placement(self) -> dict[str, Tensor]:
+        return {} if self.local_ids is None else {"local_ids": self.local_ids}
+
+    def expert_ids(self, top_k_index: Tensor) -> Tensor:
+        return top_k_index
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """The result has the type of `hidden_states`, under autocast too, as transformers' has."""
+        ids = self.expert_ids(top_k_index)
+        if self.local_ids is None:
+            result: Tensor = self.parts[0](hidden_states, ids, top_k_weights)
+            return result.to(hidden_states.dtype)
+        ids = ids.clamp(-1, self.local_ids.shape[1] - 1)
+        outputs = [
+            part(hidden_states, self.local_ids[index][ids], top_k_weights).float()
+            for index, part in enumerate(self.parts)
+        ]
+        return torch.stack(outputs).sum(0).to(hidden_states.dtype)
+
+
+@in_saved_models
+class SwitchExperts(RoutedExperts):
+    def expert_ids(self, top_k_index: Tensor) -> Tensor:
+        """Switch's router gives one-hot rows, which are all zero for a token over capacity."""
+        chosen, ids = top_k_index.max(-1)
+        return ids.masked_fill(chosen == 0, -1)
+
 
 EXTRAS = ("bias", "order", "input_scale")
 
@@ -50,11 +208,10 @@ class _Stack:
         return result
 
 
-def _fuses(site: Site, expert: Expert) -> bool:
+def _fuses(expert: Expert) -> bool:
     up, gate = expert["up"], expert.get("gate", expert["up"])
     return (
-        site.activation is not None
-        and all(projection.order is None for projection in expert.values())
+        all(projection.order is None for projection in expert.values())
         and up.compute == expert["down"].compute
         and _signature(up) == _signature(gate)
         and (up.input_scale is None or bool(up.input_scale == gate.input_scale))
@@ -62,19 +219,26 @@ def _fuses(site: Site, expert: Expert) -> bool:
 
 
 class _Part:
-    """The experts of a layer that share formats."""
+    """The experts of a layer that share formats. Without a fused `activation` they run staged."""
 
-    def __init__(self, site: Site, first: Expert, capacity: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        site: Site,
+        activation: Activation | None,
+        first: Expert,
+        capacity: int,
+        device: torch.device,
+    ) -> None:
         self.site, self.ids = site, list[int]()
         self.fused: Experts | None = None
         self.groups: list[tuple[str, ...]] = [(role,) for role in site.roles]
-        if _fuses(site, first) and site.activation is not None:
+        if activation is not None:
             self.groups = [("up", "gate") if site.gated else ("up",), ("down",)]
             self.fused = Experts(
                 first["up"].weight,
                 first["down"].weight,
                 first["gate"].weight if site.gated else None,
-                site.activation,
+                activation,
                 first["up"].compute,
                 device,
                 weights_on_input=site.weights_on_input,
@@ -108,15 +272,23 @@ class _Part:
 @torch.inference_mode(False)
 @torch.no_grad()
 def pack_experts(
-    site: Site, read: Callable[[int], Expert], ids: Sequence[int], device: torch.device
+    site: Site,
+    activation: Activation | None,
+    read: Callable[[int], Expert],
+    ids: Sequence[int],
+    device: torch.device,
 ) -> RoutedExperts:
-    """Reads only the experts in `ids`. Routes to the others add zero."""
+    """Reads only the experts in `ids`. Routes to the others add zero.
+
+    `activation` is the fused one that equals the site's own, if there is one.
+    """
     parts: dict[Hashable, _Part] = {}
     for done, index in enumerate(ids):
         expert = read(index)
-        key = _fuses(site, expert), *(_signature(expert[role]) for role in site.roles)
+        fused = activation if _fuses(expert) else None
+        key = fused, *(_signature(expert[role]) for role in site.roles)
         if key not in parts:
-            parts[key] = _Part(site, expert, len(ids) - done, device)
+            parts[key] = _Part(site, fused, expert, len(ids) - done, device)
         parts[key].append(index, expert)
     local_ids = None
     if [part.ids for part in parts.values()] != [list(range(site.count))]:
@@ -132,3 +304,16 @@ def pack_linear(projection: Projection, dtype: torch.dtype, device: torch.device
     module = PackedLinear(*stack.finish(), stack.stacked_extras())
     module.dtype = dtype
     return module
+
+
+def install(model: nn.Module, site: Site, experts: RoutedExperts) -> None:
+    """Puts `experts` in the place of the site's stock module."""
+    if site.kind == LLAMA4:
+        from turnout._model.llama4 import Llama4Block
+
+        block = site.path.rpartition(".")[0]
+        model.set_submodule(block, Llama4Block(model.get_submodule(block), experts))
+    elif site.kind == SWITCH:
+        model.set_submodule(site.path, SwitchExperts(list(experts.parts), experts.local_ids))
+    else:
+        model.set_submodule(site.path, experts)

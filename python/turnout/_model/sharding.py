@@ -1,44 +1,118 @@
-"""Gives each rank its share of a checkpoint's experts."""
+"""Gives each rank its share of a checkpoint's experts, once all have opened the same model."""
 
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
+from turnout._checkpoint.files import Tensors
 from turnout._layers.moe import Experts
-from turnout._model import sameness
-from turnout._model.modules import RoutedExperts
+from turnout._model.checkpoint import Checkpoint
+from turnout._model.packing import RoutedExperts, install
 from turnout._model.sites import Site
-from turnout._parallel.exchange import check_group, on_every_rank
+from turnout._parallel.exchange import on_every_rank
 from turnout._parallel.expert_parallel import ExpertParallel
 from turnout._parallel.split import expert_range
 
-if TYPE_CHECKING:
-    from turnout._model.checkpoint import Checkpoint
+# Fields of a config that say where it came from, not what it describes.
+_PROVENANCE = ("_name_or_path", "transformers_version", "_commit_hash")
 
 
-def take_group(options: dict[str, Any]) -> dist.ProcessGroup | None:
-    """Removes `expert_parallel`. True starts the default group under torchrun, if nobody has."""
-    choice = options.pop("expert_parallel", None)
-    if choice is None or choice is False:
-        return None
-    if choice is not True:
-        if not isinstance(choice, dist.ProcessGroup):
-            raise TypeError(f"expert_parallel is {choice!r}; pass a bool, a ProcessGroup or None")
-        return choice
-    if dist.is_available() and dist.is_torchelastic_launched() and not dist.is_initialized():
-        device = str(options.get("device", options.get("device_map")))
-        on_gpu = device not in ("None", "cpu") and torch.cuda.is_available()
-        if on_gpu:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
-    return check_group(None)
+def _digest(parts: Iterable[Tensor | str]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, Tensor):
+            digest.update(f"{part.dtype}{list(part.shape)}".encode())
+            digest.update(part.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        else:
+            digest.update(part.encode())
+    return digest.hexdigest()
+
+
+def _fields(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    fields: dict[str, str] = {}
+    for name, value in config.items():
+        if isinstance(value, Mapping):
+            fields |= _fields(value, f"{prefix}{name}.")
+        elif name not in _PROVENANCE:
+            fields[f"the config's {prefix}{name}"] = json.dumps(value, default=str)
+    return fields
+
+
+def _settings_of(checkpoint: Checkpoint, sample: nn.Module | None) -> dict[str, str]:
+    """What ranks must agree on, besides the weights.
+
+    `sample` is one expert, packed with this rank's options.
+    """
+    model, tensors = checkpoint.model, checkpoint.tensors
+    shapes = (f"{name}{tensors.shape(name)}" for name in sorted(tensors.names))
+    settings = {"dtype": str(checkpoint.dtype), **_fields(model.config.to_dict())}
+    settings["the list of tensors"] = _digest(shapes)
+    settings["quantize or compute"] = _digest([repr(sample), repr(model)])
+    if sample is not None:
+        settings["the first expert"] = _digest(sample.state_dict().values())
+    return settings
+
+
+def _check_equal(tables: Sequence[Mapping[str, str]]) -> None:
+    for rank, table in enumerate(tables):
+        for name in {**tables[0], **table}:
+            if table.get(name) != tables[0].get(name):
+                raise ValueError(
+                    f"{name} differs between rank {rank} and rank 0, so they cannot share experts; "
+                    "give every rank the same checkpoint and options, or leave out expert_parallel"
+                )
+
+
+def _file_identity(path: Path) -> str:
+    """Equal for one file, also on a network's disk, and for copies that the Hub's cache holds."""
+    path = path.resolve()
+    if path.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", path.name):
+        return path.name  # The SHA-256 of its contents.
+    status = path.stat()
+    return f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def _files_identity(tensors: Tensors) -> str:
+    paths = {name: file.path for name, file in tensors._files.items()}
+    identities = {path: _file_identity(path) for path in set(paths.values())}
+    return _digest(f"{name} {identities[paths[name]]};" for name in sorted(paths))
+
+
+def _tensor_digest(tensors: Tensors, name: str) -> str:
+    shape = tensors.shape(name)
+    # A stack of experts is read one expert at a time, as the loader reads it.
+    indices = range(shape[0]) if len(shape) > 2 and "expert" in name else [None]
+    return _digest(tensors.read(name, index=index) for index in indices)
+
+
+def _check_same_weights(tensors: Tensors, group: dist.ProcessGroup) -> None:
+    """Ranks that opened the same files read nothing. Separate copies are compared in full.
+
+    A fine-tune may differ in a single expert, so no sample would do. The ranks that have one copy
+    divide its reading among them.
+    """
+    copies = on_every_rank(group, lambda: _files_identity(tensors))
+    if len(set(copies)) == 1:
+        return
+    readers = [rank for rank, copy in enumerate(copies) if copy == copies[group.rank()]]
+    names = sorted(tensors.names)[readers.index(group.rank()) :: len(readers)]
+    unread = set(tensors.unread)
+    parts = on_every_rank(group, lambda: {name: _tensor_digest(tensors, name) for name in names})
+    tensors.unread |= unread
+    tables: dict[str, dict[str, str]] = {copy: {} for copy in copies}
+    for copy, part in zip(copies, parts, strict=True):
+        tables[copy] |= part
+    _check_equal([tables[copy] for copy in copies])
 
 
 class _UnfusedShare(RoutedExperts):
@@ -71,7 +145,7 @@ def load_shares(
     def describe() -> dict[str, str]:
         load_others()
         sample = pack(checkpoint.sites[0], range(1)) if checkpoint.sites else None
-        return sameness.settings_of(checkpoint, sample)
+        return _settings_of(checkpoint, sample)
 
     def read() -> set[str]:
         before = set(checkpoint.tensors.unread)
@@ -83,12 +157,12 @@ def load_shares(
             shares.append(first if is_fused else _UnfusedShare(site, experts, share))
         return before - checkpoint.tensors.unread
 
-    sameness.check_equal(on_every_rank(group, describe))
-    sameness.check_same_weights(checkpoint.tensors, group)
+    _check_equal(on_every_rank(group, describe))
+    _check_same_weights(checkpoint.tensors, group)
     checkpoint.tensors.unread.difference_update(*on_every_rank(group, read))
     model = checkpoint.model
     for site, share in zip(checkpoint.sites, shares, strict=True):
-        site.install(model, RoutedExperts([_LoadedLayer(share, site.count, group)], None))
+        install(model, site, RoutedExperts([_LoadedLayer(share, site.count, group)], None))
     # A rank that has finished its text must keep serving the others. transformers can arrange
     # that only in the default group.
     if checkpoint.sites and model.can_generate() and group is dist.group.WORLD:

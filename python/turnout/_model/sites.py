@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,10 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from turnout._base.pickling import in_saved_models
-from turnout._layers.activation import Activation
-from turnout._model.activations import find_activation
-from turnout._model.modules import RoutedExperts, SwitchExperts
-from turnout._model.projection import Projection
+from turnout._checkpoint.projection import Projection
 
 Expert = dict[str, Projection]  # By role: "gate" if there is one, "up" and "down".
 
@@ -78,10 +74,6 @@ class Site:
         self.count, self.hidden, self.inner = down.shape
         self.activate = OwnActivation(module, self.interleaved)
 
-    @cached_property
-    def activation(self) -> Activation | None:
-        return find_activation(self.module, self.activate, self.gated)
-
     def shape(self, role: str) -> tuple[int, int]:
         return (self.hidden, self.inner) if role == "down" else (self.inner, self.hidden)
 
@@ -110,17 +102,6 @@ class Site:
             bias = getattr(self.module, f"{name}_bias")[index, rows] if self.has_bias else None
             result[role] = Projection((weight.T if self.transposed else weight)[rows], bias)
         return result
-
-    def install(self, model: nn.Module, experts: RoutedExperts) -> None:
-        if self.kind == LLAMA4:
-            from turnout._model.llama4 import Llama4Block
-
-            block = self.path.rpartition(".")[0]
-            model.set_submodule(block, Llama4Block(model.get_submodule(block), experts))
-        elif self.kind == SWITCH:
-            model.set_submodule(self.path, SwitchExperts(list(experts.parts), experts.local_ids))
-        else:
-            model.set_submodule(self.path, experts)
 
 
 def find_sites(model: nn.Module) -> list[Site]:

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from turnout._checkpoint.encoding import Scheme, encode
-from turnout._checkpoint.stored import BLOCK
+from turnout._checkpoint.projection import BLOCK, Projection
 from turnout._model.checkpoint import ROLE_NAMES, Checkpoint
-from turnout._model.projection import Projection
 from turnout._model.sites import Expert, Site
 from turnout._tools.stock import Place, Stock, needs_plain_weights
 from turnout._weights.quantized import QuantizedWeight

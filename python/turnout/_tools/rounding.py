@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from turnout._checkpoint.stored import pack_halves
+from turnout._checkpoint.projection import pack_halves
 from turnout._weights.quantized import QuantizedWeight, quantize
 
 # The shares of a group's range that are tried. Clipping gains floating-point codes nothing.

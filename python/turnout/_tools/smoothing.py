@@ -1,24 +1,123 @@
 """SmoothQuant: moves a part of each input channel's range into the weights that multiply it.
 
-A channel's scale is max|input|^alpha / max|weight|^(1 - alpha), rounded to a power of two, so that
-folding it into a 16-bit norm or router rounds nothing.
+A text is run through the model, to find what each layer's experts see and which norm it comes from.
+A channel's scale is then max|input|^alpha / max|weight|^(1 - alpha), rounded to a power of two, so
+that folding it into a 16-bit norm or router rounds nothing.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from turnout._checkpoint.projection import Projection
+from turnout._checkpoint.text import logits_of
 from turnout._layers.linear import linear
-from turnout._model.projection import Projection
+from turnout._model.activations import activation_of
+from turnout._model.packing import RoutedExperts
 from turnout._model.sites import Expert, Site
-from turnout._tools.calibration import Routes
 from turnout._tools.rounding import RelativeError
 from turnout._weights.packed import prepack
 from turnout._weights.quantized import quantize
+
+
+@dataclass
+class Routes:
+    x: Tensor  # [token, hidden]
+    ids: Tensor  # [token, slot]
+    weights: Tensor
+
+
+@dataclass
+class Fold:
+    """Dividing the norm's weight and multiplying the readers' columns leaves a model as it was."""
+
+    norm: str
+    readers: list[str]  # The router and the shared experts.
+
+    def factors(self, scales: Tensor) -> dict[str, Tensor]:
+        return {self.norm: 1 / scales} | dict.fromkeys(self.readers, scales)
+
+
+@torch.no_grad()
+def record_routes(
+    model: Any, paths: Sequence[str], windows: Sequence[Tensor], advance: Callable[[], None]
+) -> dict[str, Routes]:
+    seen: dict[str, list[tuple[Tensor, ...]]] = {path: [] for path in paths}
+
+    def record(path: str, experts: Any, inputs: tuple[Tensor, ...]) -> None:
+        x, ids, weights = inputs
+        seen[path].append((x.cpu(), experts.expert_ids(ids).cpu(), weights.cpu()))
+
+    with ExitStack() as hooks:
+        for path in paths:
+            experts = model.get_submodule(path)
+            hooks.enter_context(experts.register_forward_pre_hook(partial(record, path)))
+        for window in windows:
+            logits_of(model, window)
+            advance()
+    return {path: Routes(*map(torch.cat, zip(*seen.pop(path), strict=True))) for path in paths}
+
+
+def _trace(model: Any, ids: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Each module's first input, and each norm's output, as float32 rows."""
+    inputs, outputs = {}, {}
+
+    def record(path: str, module: Any, arguments: tuple[Any, ...], result: Any) -> None:
+        if arguments and isinstance(arguments[0], Tensor) and arguments[0].dim() > 1:
+            inputs[path] = arguments[0].flatten(0, -2).to(torch.float32, copy=True)
+        if "Norm" in type(module).__name__ and isinstance(result, Tensor):
+            outputs[path] = result.flatten(0, -2).to(torch.float32, copy=True)
+
+    with ExitStack() as hooks:
+        for path, module in model.named_modules():
+            hooks.enter_context(module.register_forward_hook(partial(record, path)))
+        logits_of(model, ids)
+    return inputs, outputs
+
+
+def _keeps_the_model(model: nn.Module, folds: dict[str, Fold], ids: Tensor) -> bool:
+    """Whether the logits survive every fold, tried with powers of two and then undone."""
+    expected = logits_of(model, ids).float()
+    with ExitStack() as undo:
+        for path, fold in folds.items():
+            norm = model.get_parameter(fold.norm)
+            scales = (2 ** (torch.arange(len(norm)) % 3)).to(norm)
+            for key, factor in fold.factors(scales).items():
+                parameter = model.get_parameter(key)
+                undo.callback(parameter.copy_, parameter.clone())
+                parameter.mul_(factor)
+
+            def restore(_: Any, inputs: Any, scales: Tensor = scales) -> tuple[Tensor, ...]:
+                return inputs[0] * scales, *inputs[1:]
+
+            undo.enter_context(model.get_submodule(path).register_forward_pre_hook(restore))
+        found = logits_of(model, ids).float()
+    return bool((found - expected).norm() <= 1e-3 * expected.norm())
+
+
+@torch.no_grad()
+def find_folds(model: nn.Module, ids: Tensor) -> dict[str, Fold]:
+    """By the path of the experts. Empty if norms cannot take scales, as with `1 + weight`."""
+    inputs, outputs = _trace(model, ids)
+    parameters, folds = dict(model.named_parameters()), {}
+    for path, module in model.named_modules():
+        if not isinstance(module, RoutedExperts):
+            continue
+        x = inputs[path]
+        norms = [f"{name}.weight" for name, output in outputs.items() if torch.equal(output, x)]
+        readers = [f"{name}.weight" for name, rows in inputs.items() if torch.equal(rows, x)]
+        if len(norms) == 1 and norms[0] in parameters:
+            matrices = [key for key in readers if key in parameters and parameters[key].dim() == 2]
+            folds[path] = Fold(norms[0], matrices)
+    return folds if _keeps_the_model(model, folds, ids) else {}
+
 
 ALPHAS = (None, 0.35, 0.5, 0.65, 0.8)  # None leaves the layer as it is.
 # An expert that got fewer tokens is calibrated on tokens taken evenly from the whole layer's.
@@ -56,7 +155,7 @@ class Smoothing:
 
 def _power(site: Site) -> int:
     """0 where scaling up's rows would change the result, as with a clamp."""
-    activation = site.activation
+    activation = activation_of(site)
     if activation is None:
         return 0
     if site.gated:
@@ -77,15 +176,15 @@ def _scales(inputs: Tensor, weights: Tensor, alpha: float, power: int = 1) -> Te
 def _run(site: Site, expert: Expert, x: Tensor, in_8_bits: bool) -> tuple[Tensor, Tensor]:
     """The input of down, and the expert's output."""
 
-    def product(role: str, rows: Tensor) -> Tensor:
+    def project(role: str, rows: Tensor) -> Tensor:
         weight, bias = expert[role].weight, expert[role].bias
         assert isinstance(weight, Tensor)
         if in_8_bits:
             return linear(rows, prepack(quantize(weight, "int8"), "int8"), bias)
         return linear(rows, prepack(weight.to(rows.dtype)), bias)
 
-    inner = site.activate(product("gate", x) if site.gated else None, product("up", x))
-    return inner, product("down", inner)
+    inner = site.activate(project("gate", x) if site.gated else None, project("up", x))
+    return inner, project("down", inner)
 
 
 def _evenly(count: int, most: int) -> Tensor:

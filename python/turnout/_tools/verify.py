@@ -1,23 +1,45 @@
-"""Checks a checkpoint without holding it in memory, and compares it with its original."""
+"""Checks a checkpoint without holding it in memory, and compares it with its original.
+
+To find out whether it runs, the loader builds a stand-in that takes about the memory of one layer.
+Its layers share the first one's tensors, and hold only their first expert, so its text means
+nothing; but every size and setting is the checkpoint's.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from turnout._checkpoint import CheckpointError
+from turnout._checkpoint import CheckpointError, reason
 from turnout._checkpoint.files import is_finite
-from turnout._checkpoint.text import logits_of
+from turnout._checkpoint.projection import Projection
+from turnout._checkpoint.streaming import answer, check_vocabulary, encode_prompt
+from turnout._checkpoint.text import (
+    NeedsOwnCode,
+    default_text,
+    has_tokenizer,
+    load_tokenizer,
+    logits_of,
+    read_text,
+    windows,
+)
 from turnout._model.checkpoint import Checkpoint
-from turnout._model.projection import Projection
+from turnout._model.load import Loader, check_formats, describe, open_checkpoint
+from turnout._model.packing import PackedLinear, RoutedExperts
 from turnout._model.sites import Site
+from turnout._tools.progress import Report
 from turnout._tools.rounding import RelativeError
 
+_PROMPT = "Is this a trial?"
+_PROBLEMS_SHOWN = 20
 _MOST_FAILURES = 1000  # A config may claim any number of experts that are not there.
 
 
@@ -52,10 +74,6 @@ def _checks(checkpoint: Checkpoint) -> Iterator[Callable[[], None]]:
             yield partial(_check_expert, checkpoint, site, index)
 
 
-def count_checks(checkpoint: Checkpoint) -> int:
-    return len(checkpoint.others) + sum(site.count for site in checkpoint.sites)
-
-
 def problems(checkpoint: Checkpoint, advance: Callable[[], None]) -> tuple[list[str], bool]:
     """What is wrong with the tensors, and whether all of them were checked."""
     found: dict[str, None] = {}
@@ -76,7 +94,7 @@ def problems(checkpoint: Checkpoint, advance: Callable[[], None]) -> tuple[list[
     return list(found), True
 
 
-def check_comparable(checkpoint: Checkpoint, original: Checkpoint) -> None:
+def _check_comparable(checkpoint: Checkpoint, original: Checkpoint) -> None:
     def shapes(each: Checkpoint) -> dict[str, Any]:
         return {key: list(value.shape) for key, value in each.model.state_dict().items()}
 
@@ -104,7 +122,7 @@ def _add(errors: Sequence[RelativeError], found: Tensor, expected: Tensor) -> No
     errors[1].add(found, expected)
 
 
-def layer_errors(
+def _layer_errors(
     checkpoint: Checkpoint, original: Checkpoint
 ) -> Iterator[tuple[str, float, float]]:
     """For each quantized dense layer, and each layer's experts."""
@@ -127,12 +145,140 @@ def layer_errors(
 
 
 @torch.no_grad()
-def perplexity(model: Any, windows: Sequence[Tensor], advance: Callable[[], None]) -> float:
+def _perplexity(model: Any, pieces: Sequence[Tensor], advance: Callable[[], None]) -> float:
     total = 0.0
-    for ids in windows:
+    for ids in pieces:
         logits = logits_of(model, ids)[0, :-1].float()
         total += float(
             torch.nn.functional.cross_entropy(logits, ids[0, 1:].to(logits.device), reduction="sum")
         )
         advance()
-    return math.exp(min(total / sum(ids.shape[1] - 1 for ids in windows), 700))
+    return math.exp(min(total / sum(ids.shape[1] - 1 for ids in pieces), 700))
+
+
+@dataclass
+class _SharingLoader(Loader):
+    _shared: dict[Hashable, Tensor | PackedLinear] = field(default_factory=dict)
+
+    def read_other(self, key: str, dtype: torch.dtype, is_routing: bool) -> Tensor | PackedLinear:
+        checkpoint, place = self.checkpoint, re.sub(r"\.\d+\.", ".", key)
+        kind = place, checkpoint.others[key].shape, dtype, checkpoint.is_quantized(key)
+        if kind not in self._shared:
+            self._shared[kind] = super().read_other(key, dtype, is_routing)
+        return self._shared[kind]
+
+    def pack_experts(self, site: Site, ids: range) -> RoutedExperts:
+        return super().pack_experts(site, ids[:1])
+
+
+def _prompt(checkpoint: Checkpoint, note: Callable[[str], None]) -> tuple[Any, Tensor]:
+    """The tokenizer, if there is one to use, and some tokens."""
+    if has_tokenizer(checkpoint.folder):
+        try:
+            tokenizer = load_tokenizer(checkpoint.folder, checkpoint.model.config)
+            return tokenizer, encode_prompt(tokenizer, _PROMPT, raw=False)
+        except CheckpointError as error:
+            is_standard = (checkpoint.folder / "tokenizer.json").exists()
+            if is_standard and not isinstance(error, NeedsOwnCode):
+                raise
+            # Other vocabularies may need a package or code that the model does not.
+            note(f"The tokenizer was not checked: {error}")
+    return None, torch.tensor([[3, 4, 5]])
+
+
+@torch.no_grad()
+def _run_trial(
+    checked: Checkpoint, device: torch.device, compute: str | None, note: Callable[[str], None]
+) -> None:
+    """Raises a CheckpointError unless it runs. All of `checked` must have been read."""
+    checkpoint = open_checkpoint(checked.folder, device)
+    checkpoint.model.config.name_or_path = checked.model.config.name_or_path
+    checkpoint.tensors.unread = set(checked.tensors.unread)
+    tokenizer, ids = _prompt(checkpoint, note)
+    model = _SharingLoader(checkpoint, device, None, compute).fill()
+    if model.main_input_name != "input_ids":
+        note(f"It was loaded but not run, since {type(model).__name__} does not take text.")
+        return
+    try:
+        if model.can_generate():
+            answer(model, tokenizer, ids, 2, 0, None)
+        else:
+            decoder = ["decoder_input_ids"] * model.config.is_encoder_decoder
+            model(**dict.fromkeys(["input_ids", *decoder], ids.to(device)))
+    except (CheckpointError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # A setting that makes no sense fails wherever the model uses it.
+        raise CheckpointError(
+            f"{checkpoint.folder}: the model loads, but does not run ({type(error).__name__}: "
+            f"{reason(error)}); correct config.json or generation_config.json"
+        ) from error
+
+
+def _check(
+    name: str, checkpoint: Checkpoint, device: torch.device, compute: str | None, report: Report
+) -> None:
+    steps = len(checkpoint.others) + sum(site.count for site in checkpoint.sites)
+    found, is_all = problems(checkpoint, report.stage("Checking", steps))
+    if not found:
+        report.stage("Running", 1)
+        try:
+            _run_trial(checkpoint, device, compute, report.line)
+        except CheckpointError as error:
+            found.append(str(error))
+    for problem in found[:_PROBLEMS_SHOWN]:
+        report.line(problem)
+    if found:
+        count = f"{'' if is_all else 'at least '}{len(found)} problem{'s' * (len(found) > 1)}"
+        shown = f", of which {_PROBLEMS_SHOWN} are shown" if len(found) > _PROBLEMS_SHOWN else ""
+        raise CheckpointError(f"{name} has {count}{shown}")
+    report.line(
+        f"{name} is sound: {len(checkpoint.tensors.names):,} tensors, "
+        f"{checkpoint.method_name or 'not quantized'}"
+    )
+
+
+def _compare(checkpoint: Checkpoint, original: Checkpoint, report: Report) -> None:
+    _check_comparable(checkpoint, original)
+    paths = {site.path for site in original.sites}
+    advance = report.stage("Comparing", len(paths))
+    report.line("weight error  without channel scales  layer")
+    for path, error, rescaled in _layer_errors(checkpoint, original):
+        report.line(f"{error:>12.2%}  {rescaled:>22.2%}  {path}")
+        if path in paths:
+            advance()
+
+
+def verify_checkpoint(
+    model: str,
+    against: str | None,
+    text: Path | None,
+    tokens: int,
+    compute: str | None,
+    device: torch.device,
+    report: Report,
+) -> None:
+    """With `against` or `text`, this also measures perplexity."""
+    sample = read_text(text, tokens) if text else default_text()
+    check_formats(None, compute)
+    checkpoint = Checkpoint(model)
+    _check(model, checkpoint, device, compute, report)
+    folders = {model: checkpoint.folder}
+    if against is not None:
+        original = Checkpoint(against)
+        _compare(checkpoint, original, report)
+        folders[against] = original.folder
+    elif text is None:
+        return
+    with_tokenizer = next(filter(has_tokenizer, folders.values()), None)
+    if checkpoint.model.config.is_encoder_decoder or with_tokenizer is None:
+        report.line("No perplexity: that needs a decoder-only model with a tokenizer")
+        return
+    pieces = windows(sample, with_tokenizer, tokens)
+    check_vocabulary(checkpoint.model, torch.cat(pieces, dim=1))
+    count = sum(piece.shape[1] for piece in pieces)
+    report.line(f"Perplexity on {count:,} tokens of {text or 'the Python language reference'}:")
+    for name, folder in folders.items():
+        advance = report.stage("Measuring perplexity", len(pieces))
+        loaded = Loader(open_checkpoint(folder, device), device, None, compute).fill()
+        report.line(f"{_perplexity(loaded, pieces, advance):>12.3f}  {name} ({describe(loaded)})")
+        del loaded

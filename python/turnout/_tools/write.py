@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import huggingface_hub
+import torch
 from torch import Tensor
 from transformers.utils import CONFIG_NAME
 
@@ -18,23 +18,17 @@ from turnout._checkpoint import CheckpointError, text
 from turnout._checkpoint.encoding import FILE_FORMATS, Scheme
 from turnout._checkpoint.files import NOT_FINITE, is_finite, read_json
 from turnout._model.checkpoint import Checkpoint
-from turnout._model.load import load
+from turnout._model.load import Loader, open_checkpoint
 from turnout._model.sites import Expert, Site
-from turnout._tools import calibration, smoothing
+from turnout._tools import smoothing
 from turnout._tools.companions import find_companions
 from turnout._tools.layouts import Layout, choose_layout
 from turnout._tools.output import Shards, write_json
 from turnout._tools.permissions import Originals, restrict
+from turnout._tools.progress import Report
 from turnout._tools.rounding import RelativeError, round_weight
 from turnout._tools.target import Target, weight_files
 from turnout._weights.quantized import format_table
-
-
-class Report(Protocol):
-    def stage(self, title: str, steps: int) -> Callable[[], None]:
-        """Starts a progress bar, and returns what advances it."""
-
-    def line(self, text: str) -> None: ...
 
 
 @dataclass
@@ -45,7 +39,7 @@ class Recipe:
     calibration: Path | None
     tokens: int
     shard_bytes: int
-    device: str
+    device: torch.device
 
     def __post_init__(self) -> None:
         choose("--format", self.format, FILE_FORMATS)
@@ -84,13 +78,13 @@ def _read_floats(source: Checkpoint, site: Site, index: int) -> Expert:
 
 
 def _smooth(
-    source: Checkpoint, windows: list[Tensor], device: str, report: Report
+    source: Checkpoint, windows: list[Tensor], device: torch.device, report: Report
 ) -> tuple[dict[str, smoothing.Smoothing], dict[str, Tensor]]:
     """The choice for each layer, and the factors for the norms and routers around it."""
     advance = report.stage("Calibrating", len(windows))
-    model = load(source.folder, None, None, {"device": device})
-    folds = calibration.find_folds(model, windows[0][:, :16])
-    routes = calibration.record_routes(model, [s.path for s in source.sites], windows, advance)
+    model = Loader(open_checkpoint(source.folder, device), device).fill()
+    folds = smoothing.find_folds(model, windows[0][:, :16])
+    routes = smoothing.record_routes(model, [s.path for s in source.sites], windows, advance)
     del model
     advance, choices = report.stage("Searching alpha", len(source.sites)), {}
     factors: dict[str, Tensor] = {}
@@ -187,7 +181,8 @@ def _keep_private(
     folder: Path, source: Checkpoint, companions: list[str], target: Target, is_local: bool
 ) -> bool:
     """Returns whether the source's permissions closed anything to anyone."""
-    # The folders of the Hub's cache are not the model's, and those around both guard both.
+    # The modes of the Hub's cache say nothing about the model, and a folder that holds both the
+    # source and the output protects both alike.
     ignored = [target.folder, *target.folder.parents] if is_local else None
     table = source.tensors.table
     shards = read_json(table)["weight_map"].values() if table.suffix == ".json" else [table.name]

@@ -13,8 +13,8 @@ from turnout._dispatch import autocast, ops
 from turnout._dispatch.registry import needs_dispatcher
 from turnout._layers.activation import Activation
 from turnout._model.activations import find_activation
+from turnout._model.packing import run_staged
 from turnout._model.sites import OwnActivation, other_tensors
-from turnout._model.staged import run_staged
 from turnout._weights.packed import (
     GATE_ALTERNATES,
     GATE_FIRST,

@@ -12,9 +12,16 @@ from torch import nn
 
 from turnout._base.arguments import check_tensor
 from turnout._layers.state import check_state
-from turnout._model.modules import RoutedExperts, StagedExperts, SwitchExperts
-from turnout._model.packing import pack_experts
-from turnout._model.projection import PackedLinear, PackedProjection
+from turnout._model.activations import activation_of
+from turnout._model.packing import (
+    PackedLinear,
+    PackedProjection,
+    RoutedExperts,
+    StagedExperts,
+    SwitchExperts,
+    install,
+    pack_experts,
+)
 from turnout._model.routers import forward_in_own_type
 from turnout._model.saving import mark_packed, refuse_to_save
 from turnout._model.sites import OwnActivation, find_sites
@@ -61,5 +68,6 @@ def replace_experts(model: M) -> M:
     while sites:
         site = sites.pop()  # The last reference to the layer's original weights.
         device = next(site.module.parameters()).device
-        site.install(model, pack_experts(site, site.expert, range(site.count), device))
+        experts = pack_experts(site, activation_of(site), site.expert, range(site.count), device)
+        install(model, site, experts)
     return model

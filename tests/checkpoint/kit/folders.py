@@ -8,8 +8,8 @@ from safetensors.torch import load_file, save_file
 
 import turnout
 from kit.models import assert_same_logits, stock
-from turnout._model.modules import RoutedExperts
-from turnout._model.projection import PackedLinear, Projection
+from turnout._checkpoint.projection import Projection
+from turnout._model.packing import PackedLinear, RoutedExperts
 
 PROJECTION = re.compile(r"(.*_proj)\.weight")
 

@@ -1,4 +1,4 @@
-"""The config of a model whose routed experts are Turnout's, and the hooks that act on it.
+"""The config of a model whose routed experts are Turnout's, and the hooks that load such a model.
 
 Importing this installs the hooks. A process does so only when it is given the flag or unpickles
 such a config, as every worker does. The hooks pass any other model on to vLLM.
@@ -7,12 +7,23 @@ such a config, as every worker does. The hooks pass any other model on to vLLM.
 from __future__ import annotations
 
 import functools
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
+from vllm.logger import init_logger
+from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.quantization.base_config import (
+    QuantizationConfig,
+    resolve_quant_method,
+)
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.weight_utils import get_quant_config
+from vllm.model_executor.models.utils import WeightsMapper
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 from vllm.transformers_utils.repo_utils import (
     file_or_path_exists,
@@ -22,8 +33,60 @@ from vllm.transformers_utils.repo_utils import (
 
 from turnout._checkpoint import CheckpointError, methods
 from turnout._checkpoint.files import read_json
-from turnout.integrations.vllm import _loading, _refusals
-from turnout.integrations.vllm._inbox import Mxfp4, Source
+from turnout.integrations.vllm import _patches, _refusals
+from turnout.integrations.vllm._moe import TurnoutMoEMethod
+from turnout.integrations.vllm._tensors import Mxfp4, Source
+
+EXPERT = re.compile(r"\bexperts\.\d+\.")  # In the name of a routed expert's tensor.
+
+_logger = init_logger("vllm.turnout")
+
+
+def _drop_dense_g_idx() -> Any:
+    """vLLM drops every `g_idx`, as its kernels have no act-order. The experts' are needed."""
+    return WeightsMapper(
+        orig_to_new_regex={re.compile(rf"^(?!.*{EXPERT.pattern}).*\.g_idx$"): None}
+    )
+
+
+def _load_with_turnout(load: Callable[[], Any], loader: Any, source: Source) -> Any:
+    """Runs vLLM's loader, with Turnout's method in the routed experts and vLLM's elsewhere."""
+
+    def method(layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> TurnoutMoEMethod:
+        return TurnoutMoEMethod(moe_config, source)
+
+    def linear_method(quant_config: Any, layer: Any, prefix: str) -> Any:
+        """A list of skipped layers misses those that vLLM names otherwise, as Granite's Mamba.
+
+        vLLM would then cast their 16-bit weights to integers, without an error.
+        """
+        is_plain = source.only_experts and quant_config.online_quantization_config is None
+        if is_plain and not EXPERT.search(prefix):
+            return linear.UnquantizedLinearMethod()
+        return resolve_quant_method(quant_config, layer, prefix)
+
+    def on_sleep(level: int) -> None:
+        _refusals.check_sleep(level)
+        type(loader).on_sleep(loader, level)
+
+    with (
+        _patches.applied(),
+        patch.object(RoutedExperts, "_get_quant_method", method),
+        patch.object(linear, "resolve_quant_method", linear_method),
+        patch.object(
+            QuantizationConfig, "get_checkpoint_weight_mapper", staticmethod(_drop_dense_g_idx)
+        ),
+    ):
+        model = load()
+    if any(isinstance(getattr(m, "quant_method", None), TurnoutMoEMethod) for m in model.modules()):
+        model.load_weights, loader.on_sleep = _refusals.refuse_reload, on_sleep
+    else:
+        _logger.warning(
+            "--quantization turnout has no effect: %s has no routed experts in vLLM's common layer",
+            type(model).__name__,
+        )
+    return model
+
 
 _UNQUANTIZED_TYPES = ("BF16", "F16", "F32", "F64", "I64", "BOOL")
 
@@ -82,7 +145,7 @@ class TurnoutModelConfig(ModelConfig):
         """vLLM has no act-order or GPTQ zero points, and needs none if only experts have them."""
         table = get_safetensors_params_metadata(self.model, revision=self.revision)
         table.pop("__metadata__", None)
-        others = [name for name in table if not _loading.EXPERT.search(name)]
+        others = [name for name in table if not EXPERT.search(name)]
         quantized = [name for name in others if table[name]["dtype"] not in _UNQUANTIZED_TYPES]
         self.turnout_source.only_experts = bool(table) and not quantized
         try:
@@ -116,7 +179,7 @@ def _load(loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") ->
         return load()
     _refusals.check(vllm_config, model_config)
     _refusals.check_device(loader.load_config.device or vllm_config.device_config.device)
-    return _loading.load_with_turnout(load, loader, model_config.turnout_source)
+    return _load_with_turnout(load, loader, model_config.turnout_source)
 
 
 VllmConfig.__post_init__, BaseModelLoader.load_model = _check_and_initialize, _load

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from turnout._checkpoint import CheckpointError
+from turnout._checkpoint.projection import Projection
 from turnout._layers.moe import Experts
 from turnout._model.packing import pack_experts
-from turnout._model.projection import Projection
 from turnout._model.sites import Expert, Site
 from turnout._parallel.split import output_step, split_down, take_outputs
 from turnout._weights.quantized import QuantizedWeight
 from turnout.integrations.vllm import _activations, _refusals
 from turnout.integrations.vllm._function import split_roles
-from turnout.integrations.vllm._inbox import SUFFIXES, Source
+from turnout.integrations.vllm._tensors import SUFFIXES, Source
 
 
 class _LayerSite(Site):
@@ -145,7 +145,8 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         device = layer.w13_weight.device
         read = functools.partial(self._expert, layer, device)
-        layer.turnout = pack_experts(self._site, read, range(self._site.count), device)
+        site = self._site
+        layer.turnout = pack_experts(site, site.activation, read, range(site.count), device)
         layer.turnout_no_reload = _refusals.NoReload()
         self._stacks.clear()
 

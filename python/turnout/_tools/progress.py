@@ -1,33 +1,14 @@
-"""What the commands on models share: progress on standard error, and results as plain text."""
+"""Progress on standard error, and results as plain text."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated
 
-import typer
 from rich.console import Console
 from rich.progress import Progress
 
-from turnout._base.devices import default_device, usable_device
 from turnout._base.terminal import raw_stderr
-
-Model = Annotated[str, typer.Argument(help="A folder, or a model's name on the Hugging Face Hub.")]
-Device = Annotated[
-    str, typer.Option(help="cpu, cuda, cuda:1, or auto for a GPU if Turnout runs on it.")
-]
-Compute = Annotated[
-    str, typer.Option(help="The activations' type: auto, none, int8, int8_group or fp8.")
-]
-
-
-def pick_device(name: str) -> str:
-    return str(default_device() if name.lower() == "auto" else usable_device(name.lower()))
-
-
-def pick_compute(name: str) -> str | None:
-    return None if name.lower() == "none" else name.lower().replace("-", "_")
 
 
 class Report:
@@ -35,6 +16,7 @@ class Report:
         self._bars = bars
 
     def stage(self, title: str, steps: int) -> Callable[[], None]:
+        """Starts a progress bar, and returns what advances it."""
         for task in self._bars.task_ids:
             self._bars.remove_task(task)
         if self._bars.disable:

@@ -16,10 +16,8 @@ import torch
 from torch import Tensor
 
 from turnout._checkpoint import methods
-from turnout._checkpoint.compute import with_compute
 from turnout._checkpoint.files import Tensors
-from turnout._checkpoint.stored import Stored
-from turnout._model.projection import Projection
+from turnout._checkpoint.projection import Projection, Stored, with_compute
 
 # Every suffix that a projection's tensors have in some format, but for its bias.
 SUFFIXES = (

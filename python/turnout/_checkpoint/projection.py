@@ -1,4 +1,4 @@
-"""The tensors of one projection, and the pieces of decoding that formats share."""
+"""One projection: its tensors in a checkpoint, what they decode to, and its compute type."""
 
 from __future__ import annotations
 
@@ -11,11 +11,25 @@ from torch import Tensor
 
 from turnout._base.arguments import FLOAT_TYPES
 from turnout._checkpoint.files import Tensors
-from turnout._model.projection import Projection
-from turnout._weights.quantized import QuantizedWeight, format_table
+from turnout._weights.quantized import QuantizedWeight, Weight, format_table
 
 E4M3 = torch.float8_e4m3fn
 BLOCK = 128
+
+
+@dataclass
+class Projection:
+    weight: Weight  # [out, in]
+    bias: Tensor | None = None
+    order: Tensor | None = None  # Act-order: column j of the weight multiplies input order[j].
+    compute: str | None = None
+    input_scale: Tensor | None = None  # The static scale of 8-bit inputs: one float32.
+
+    def dequantize(self) -> Tensor:
+        """float32 [out, in], with columns in the order of the inputs."""
+        weight = self.weight
+        values = weight.float() if isinstance(weight, Tensor) else weight.dequantize()
+        return values if self.order is None else values[:, self.order.argsort()]
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -149,3 +163,40 @@ def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
     if bits == 4:
         fields = torch.stack((fields & 15, fields >> 4), dim=-1).flatten(1)
     return fields[:, :count]
+
+
+def _compute_types(weight: QuantizedWeight) -> tuple[str, ...]:
+    per_channel = not weight.group_size and weight.zeros is None
+    computes = weight._rules.computes.items()
+    return tuple(
+        name for name, each in computes if name and (per_channel or not each.needs_per_channel)
+    )
+
+
+def _automatic(declared: str | None, possible: tuple[str, ...], device: torch.device) -> str | None:
+    """One scale for a whole row is safe only for a checkpoint that was made for it."""
+    if device.type != "cpu":
+        return declared if declared in possible else None
+    if declared == "int8" and declared in possible:
+        return declared
+    return "int8_group" if "int8_group" in possible else None
+
+
+def with_compute(
+    name: str, projection: Projection, compute: str | None, device: torch.device, dtype: torch.dtype
+) -> Projection:
+    """Settles "auto", and gives a float weight the model's type."""
+    weight, declared = projection.weight, projection.compute
+    if isinstance(weight, Tensor):
+        return Projection(weight.to(dtype), projection.bias)
+    possible = _compute_types(weight)
+    if compute == "auto":
+        compute = _automatic(declared, possible, device)
+    elif compute is not None and compute not in possible:
+        raise ValueError(
+            f"compute is {compute!r}, but {name} is {weight!r}; use one of "
+            f"{', '.join(map(repr, ('auto', None, *possible)))}"
+        )
+    keeps_scale = compute == declared and weight._rules.computes[compute].takes_static_scales
+    scale = projection.input_scale if keeps_scale else None
+    return Projection(weight, projection.bias, projection.order, compute, scale)

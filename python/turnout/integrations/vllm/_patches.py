@@ -1,4 +1,4 @@
-"""Mends three faults that vLLM 0.35.0 has with its own 8-bit dense layers.
+"""Patches three faults that vLLM 0.35.0 has with its own 8-bit dense layers.
 
 Each would make a model that is served with the plugin wrong, or crash it. None changes a layer that
 works without it.
@@ -58,7 +58,7 @@ def _mamba_loader_with_scalars(*args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def applied() -> Iterator[None]:
-    """Goes around a load. The first mend stays, since requests are what need it."""
+    """Goes around a load. The first patch stays afterwards, because requests need it."""
     mla_attention._get_kv_b_proj_input_dtype = _input_dtype_unless_int8
     with (
         patch.object(mla_attention, "get_and_maybe_dequant_weights", _dequantize_with_unit_scale),

@@ -1,0 +1,103 @@
+"""`from_pretrained` and its options. It imports transformers, which is slow, only when called."""
+
+from __future__ import annotations
+
+import logging
+import os
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from turnout._base.arguments import choose
+from turnout._base.devices import default_device, usable_device
+from turnout._base.terminal import escape
+from turnout._checkpoint import require_transformers
+from turnout._parallel.exchange import check_group
+from turnout._weights.formats import FLOAT_FORMATS
+
+log = logging.getLogger("turnout")
+
+# Options of transformers that ask for what this loader always does.
+_ALWAYS = ("low_cpu_mem_usage", "weights_only", "trust_remote_code")
+
+
+def _take(options: dict[str, Any], name: str, other_name: str) -> Any:
+    value, other = options.pop(name, None), options.pop(other_name, None)
+    return other if value is None else value
+
+
+def _take_device(options: dict[str, Any]) -> torch.device:
+    device = _take(options, "device", "device_map")
+    if isinstance(device, dict):
+        if len(places := set(device.values())) != 1:
+            raise ValueError(f"device_map is {device}; a model loads on one device, so name one")
+        (device,) = places
+    if device == "auto":
+        return default_device()
+    return usable_device("cpu" if device is None else device)
+
+
+def _take_dtype(options: dict[str, Any]) -> torch.dtype | None:
+    dtype = _take(options, "dtype", "torch_dtype")
+    if dtype in (None, "auto"):
+        return None
+    return choose("dtype", str(dtype).removeprefix("torch."), FLOAT_FORMATS)
+
+
+def _take_group(options: dict[str, Any]) -> dist.ProcessGroup | None:
+    """`expert_parallel=True` starts the default group under torchrun, if nobody has."""
+    choice = options.pop("expert_parallel", None)
+    if choice is None or choice is False:
+        return None
+    if choice is not True:
+        if not isinstance(choice, dist.ProcessGroup):
+            raise TypeError(f"expert_parallel is {choice!r}; pass a bool, a ProcessGroup or None")
+        return choice
+    if dist.is_available() and dist.is_torchelastic_launched() and not dist.is_initialized():
+        device = str(options.get("device", options.get("device_map")))
+        on_gpu = device not in ("None", "cpu") and torch.cuda.is_available()
+        if on_gpu:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    return check_group(None)
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    quantize: str | None = None,
+    compute: str | None = "auto",
+    **options: Any,
+) -> Any:
+    """A transformers model whose experts and quantized dense layers run on Turnout, still packed.
+
+    `quantize` is a format for the experts that the checkpoint has in floating point. `compute` is
+    "auto", None, "int8", "int8_group" or "fp8". `options` are `device` and those of transformers'
+    own `from_pretrained`, such as `dtype`, `revision`, `attn_implementation` and config fields.
+
+    Every process loads the whole model, unless `expert_parallel` is True, for the default process
+    group, or another group. Then each rank loads its share of the experts, and the ranks check that
+    they hold the same model.
+    """
+    require_transformers()
+    from turnout._model.load import Loader, check_formats, describe, open_checkpoint
+    from turnout._model.sharding import load_shares
+
+    check_formats(quantize, compute)
+    options = {key: value for key, value in options.items() if key not in _ALWAYS}
+    name = "experts_implementation"
+    choose(name, options.pop(name, "turnout"), {"turnout": None})
+    group = _take_group(options)
+    device, dtype = _take_device(options), _take_dtype(options)
+    generation_config = options.pop("generation_config", None)
+    checkpoint = open_checkpoint(name_or_folder, device, dtype=dtype, **options)
+    loader = Loader(checkpoint, device, quantize, compute)
+    load_share = (
+        partial(load_shares, checkpoint, group, loader.load_others, loader.pack_experts)
+        if group
+        else None
+    )
+    model = loader.fill(generation_config, load_share)
+    log.info("%s on %s: %s", escape(str(name_or_folder)), device, describe(model))
+    return model
