@@ -13,7 +13,7 @@ import torch
 import turnout
 from turnout import _reference
 from turnout._bench import catalog
-from turnout._bench.cells import device_name
+from turnout._bench.cases import device_name
 from turnout._bench.weights import random_weights
 from turnout._cli.bench import parse_device
 

@@ -27,7 +27,6 @@ from torch import Tensor
 
 import turnout
 from turnout import _native, _reference
-from turnout._bench import baseline
 from turnout._bench.catalog import Shape, find_shape
 from turnout._bench.weights import FloatWeights, random_weights
 from turnout._bench.workload import random_logits
@@ -122,13 +121,30 @@ def turnout_side(
     )
 
 
+def transformers_experts(weights: FloatWeights) -> torch.nn.Module:
+    from transformers import Qwen3MoeConfig
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+    config = Qwen3MoeConfig(
+        hidden_size=weights.shape.hidden,
+        moe_intermediate_size=weights.shape.inner,
+        num_experts=weights.shape.experts,
+    )
+    config._experts_implementation = "grouped_mm"
+    with torch.device("meta"):
+        experts = Qwen3MoeExperts(config)
+    experts.gate_up_proj = torch.nn.Parameter(weights.gate_up, requires_grad=False)
+    experts.down_proj = torch.nn.Parameter(weights.down, requires_grad=False)
+    return experts
+
+
 def transformers_side(weights: FloatWeights) -> Side:
     shape = weights.shape
     copies = [weights] + [
         FloatWeights(shape, weights.gate_up.clone(), weights.down.clone())
         for _ in range(copy_count(shape, "bf16") - 1)
     ]
-    layers = itertools.cycle([baseline._transformers_experts(copy) for copy in copies])
+    layers = itertools.cycle([transformers_experts(copy) for copy in copies])
 
     def run(x: Tensor, logits: Tensor) -> Tensor:
         scores, ids = logits.softmax(-1).topk(shape.top_k)

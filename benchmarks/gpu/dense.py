@@ -21,7 +21,7 @@ from torch.nn import functional
 import turnout
 from turnout import _reference
 from turnout._bench import timing
-from turnout._bench.cells import device_name
+from turnout._bench.cases import device_name
 from turnout._cli.bench import parse_device, parse_tokens, split_list
 
 Side = tuple[Callable[[Tensor, Any], Tensor], list[Any], Tensor]  # product, weights, expected

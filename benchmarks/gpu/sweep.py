@@ -1,8 +1,8 @@
-"""Times cells of `turnout bench` under several tuning strings (see src/core/tuning.h).
+"""Times cases of `turnout bench` under several tuning strings (see src/core/tuning.h).
 
     python benchmarks/gpu/sweep.py --format int4 --tokens 1,8 "up.stages=4" "up.schedule=2"
 
-Each line has a cell's floor, best peer and error, then microseconds by the rule [0] and under each
+Each line has a case's roofline and error, then microseconds by the rule [0] and under each
 string. `*` marks the fastest, and BITS an output that differs from the rule's.
 """
 
@@ -14,13 +14,12 @@ import statistics
 from collections.abc import Sequence
 
 import torch
-from compare import Key, read_peers
 from torch.profiler import ProfilerActivity, profile
 
 from turnout import _native, _reference
-from turnout._bench import catalog, ceilings, timing
-from turnout._bench.cells import measure
-from turnout._bench.weights import FormatWeights, random_weights
+from turnout._bench import catalog, roofline, timing
+from turnout._bench.cases import FormatWeights, measure
+from turnout._bench.weights import random_weights
 from turnout._bench.workload import Workload, expected_rows, make_workload
 from turnout._cli.bench import parse_device, parse_tokens, split_list
 
@@ -60,7 +59,7 @@ def kernel_times(calls: Sequence[timing.Call]) -> str:
     return "  ".join(texts)
 
 
-def sweep_cell(
+def sweep_case(
     weights: FormatWeights,
     compute: str,
     workload: Workload,
@@ -88,7 +87,7 @@ def sweep_cell(
 
 
 def sweep_model(model: str, options: argparse.Namespace) -> None:
-    device, shape, peers = parse_device(options.device), catalog.find_shape(model), read_peers()
+    device, shape = parse_device(options.device), catalog.find_shape(model)
     formats = split_list(options.format) or ([] if options.all else ["int4"])
     pairs = catalog.choose_pairs(formats, split_list(options.compute), options.all)
     routings = split_list(options.routing) or ["uniform"]
@@ -100,15 +99,11 @@ def sweep_model(model: str, options: argparse.Namespace) -> None:
         weights = FormatWeights(source, format)
         expected = expected_rows(weights.reference(), shape.top_k, workloads)
         for workload, rows in zip(workloads, expected, strict=True):
-            key = Key(model, f"{format}/{compute}", workload.tokens)
-            floor = ceilings.floor_us(shape, workload, weights.expert_bytes, compute)
-            peer = peers[key]["best_peer_us"] if key in peers else "-"
-            routing = "" if workload.routing == "uniform" else f" {workload.routing}"
-            print(
-                f"{model} {key.pair} {key.tokens}{routing} floor {floor:.0f} peer {peer}", end=" "
-            )
+            bound = roofline.time_us(shape, workload, weights.expert_bytes, compute)
+            case = f"{model} {format}/{compute} {workload.tokens} {workload.routing}"
+            print(f"{case} roofline {bound:.0f}", end=" ")
             try:
-                print(sweep_cell(weights, compute, workload, rows, options), flush=True)
+                print(sweep_case(weights, compute, workload, rows, options), flush=True)
             except (ValueError, RuntimeError) as failure:
                 print(f"FAILED: {str(failure).splitlines()[0]}", flush=True)
 

@@ -1,6 +1,5 @@
 """The `turnout` command and the scripts in benchmarks/."""
 
-import csv
 import errno
 import importlib
 import itertools
@@ -17,7 +16,7 @@ import torch
 
 import turnout
 from turnout import _cli, _native
-from turnout._bench import baseline, catalog, peers, timing, workload
+from turnout._bench import catalog, peers, timing, workload
 from turnout._cli.bench import parse_device
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -33,7 +32,6 @@ each_device = pytest.mark.parametrize(
 def run(monkeypatch, capsys, tmp_path):
     """Runs a command line in an empty folder, and returns its status and all that it printed."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(BENCHMARKS / "gpu")
     monkeypatch.setattr(timing, "_flush_buffer", lambda device: torch.ones(1))  # Saves time.
 
     def command(line):
@@ -52,8 +50,8 @@ def run(monkeypatch, capsys, tmp_path):
     return command
 
 
-def cells():
-    return json.loads(Path("cells.json").read_text())
+def cases():
+    return json.loads(Path("cases.json").read_text())
 
 
 def test_info_from_python_m():
@@ -67,38 +65,38 @@ def test_info_from_python_m():
 def test_bench_measures_every_combination(run, device):
     status, text = run(
         f"turnout bench {TINY} --format int4,fp8 --compute bf16 --compute fp8 --tokens 1,70 "
-        f"--routing uniform,skewed,same --device {device} --json cells.json --plot cells.png "
+        f"--routing uniform,skewed,same --device {device} --json cases.json --plot cases.png "
         "--peer none"
     )
     assert status == 0, text
-    ours = [cell for cell in cells() if cell["impl"] == "turnout"]
+    ours = [case for case in cases() if case["impl"] == "turnout"]
     combinations = itertools.product(["int4", "fp8"], ["bf16", "fp8"], [1, 70], catalog.ROUTINGS)
     found = [(c["format"], c["compute"], c["tokens"], c["routing"]) for c in ours]
     assert sorted(found) == sorted(combinations)
-    assert len(cells()) - len(ours) == text.count("grouped_mm") == 6
-    for cell in cells():
-        assert cell.keys() == FIELDS
-        assert cell["us"] > 0 and cell["floor_us"] > 0
+    assert len(cases()) - len(ours) == text.count("grouped_mm") == 6
+    for case in cases():
+        assert case.keys() == FIELDS
+        assert case["us"] > 0 and case["floor_us"] > 0
         assert (
-            0.02 < cell["rel_err"] < 0.11
-            if cell["compute"] == "fp8"
-            else 0 < cell["rel_err"] < 0.015
+            0.02 < case["rel_err"] < 0.11
+            if case["compute"] == "fp8"
+            else 0 < case["rel_err"] < 0.015
         )
-    assert Path("cells.png").read_bytes().startswith(b"\x89PNG")
+    assert Path("cases.png").read_bytes().startswith(b"\x89PNG")
 
 
 @each_device
 @pytest.mark.parametrize("gated", [False, True])
-def test_the_baseline_needs_no_transformers(run, monkeypatch, device, gated):
-    monkeypatch.setattr(baseline, "_has_transformers", lambda: False)
+def test_the_baseline_runs_with_and_without_a_gate(run, monkeypatch, device, gated):
     monkeypatch.setitem(catalog.MODELS, "tiny", catalog.Shape(4, 2, 64, 32, gated))
-    options = f"--tokens 9 --device {device} --peer none --json cells.json"
+    options = f"--tokens 9 --device {device} --peer none --json cases.json"
     status, text = run(f"turnout bench --model tiny {options}")
     assert status == 0, text
-    assert [cell["impl"] for cell in cells()] == ["torch-grouped_mm", "turnout", "turnout"]
+    assert all(case["rel_err"] < 0.015 for case in cases())
+    assert [case["impl"] for case in cases()] == ["torch-grouped_mm", "turnout", "turnout"]
 
 
-def test_a_failing_cell_spares_the_rest(run, monkeypatch):
+def test_a_failing_case_spares_the_rest(run, monkeypatch):
     forward = turnout.MoE.forward
 
     def faulty(self, x, **options):
@@ -107,10 +105,10 @@ def test_a_failing_cell_spares_the_rest(run, monkeypatch):
         return forward(self, x, **options) * (len(x) != 3)
 
     monkeypatch.setattr(turnout.MoE, "forward", faulty)
-    options = "--format int4 --tokens 2,3,4 --device cpu --no-baseline --json cells.json"
+    options = "--format int4 --tokens 2,3,4 --device cpu --no-baseline --json cases.json"
     status, text = run(f"turnout bench {TINY} {options}")
-    assert status == 1 and "2 of 3 cells failed" in text
-    raised, wrong, right = cells()
+    assert status == 1 and "2 of 3 cases failed" in text
+    raised, wrong, right = cases()
     assert (raised["us"], raised["error"]) == (None, "out of memory")
     assert wrong["rel_err"] == 1 and "off by" in wrong["error"]
     assert right.keys() == FIELDS
@@ -130,24 +128,24 @@ def test_a_stopped_bench_loses_no_results(run, monkeypatch, earlier):
 
     monkeypatch.setattr(turnout.MoE, "forward", stopped)
     if earlier:
-        Path("cells.json").write_text(earlier)
-    assert run(f"{QUICK} --json cells.json")[0] == 130
-    assert cells() == ["earlier"] if earlier else [cell["tokens"] for cell in cells()] == [1, 2]
-    assert os.listdir() == ["cells.json"]
+        Path("cases.json").write_text(earlier)
+    assert run(f"{QUICK} --json cases.json")[0] == 130
+    assert cases() == ["earlier"] if earlier else [case["tokens"] for case in cases()] == [1, 2]
+    assert os.listdir() == ["cases.json"]
 
 
-def test_on_a_full_disk_bench_keeps_the_old_files_and_prints_its_cells(run, monkeypatch):
+def test_on_a_full_disk_bench_keeps_the_old_files_and_prints_its_cases(run, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    before = {"cells.json": "[]", "cells.png": "a plot"}
+    before = {"cases.json": "[]", "cases.png": "a plot"}
     for name, content in before.items():
         Path(name).write_text(content)
     monkeypatch.setattr(os, "fsync", full)
-    status, text = run(f"{QUICK} --json cells.json --plot cells.png")
+    status, text = run(f"{QUICK} --json cases.json --plot cases.png")
     assert status == 1 and "could not be written: No space left" in text
     printed = json.loads(text[text.index("[\n{") : text.index("\n]\n") + 2])
-    assert [cell["tokens"] for cell in printed] == [1, 2, 3]
+    assert [case["tokens"] for case in printed] == [1, 2, 3]
     assert {path.name: path.read_text() for path in Path().iterdir()} == before
 
 
@@ -179,10 +177,10 @@ def plain_peer(gate_up, down, compute):
     gate, up = values(gate_up).chunk(2, dim=1)
 
     def layer(x, logits, top_k):
-        ids, weights = peers.torch_glue.route(x, logits, top_k)
+        best, ids = logits.topk(top_k)
         inner = torch.nn.functional.silu(x.float() @ gate.mT) * (x.float() @ up.mT)
         outputs = (inner @ values(down).mT)[ids, torch.arange(len(x))[:, None]]
-        return peers.torch_glue.combine(outputs, weights).to(x.dtype)
+        return (outputs * best.softmax(-1)[..., None]).sum(1).to(x.dtype)
 
     return layer
 
@@ -195,13 +193,13 @@ def add_peer(monkeypatch, name, prepare, load=lambda: "1.0"):
 def test_a_peer_gets_our_weights_in_every_format(run, monkeypatch):
     add_peer(monkeypatch, "plain", plain_peer)
     status, text = run(
-        "turnout bench --all --model 4x2x320x192 --tokens 70 --device cpu --json cells.json"
+        "turnout bench --all --model 4x2x320x192 --tokens 70 --device cpu --json cases.json"
     )
     assert status == 0 and "peer plain: 1.0" in text
     assert "peer humming: untested: it does not run on cpu" in text
-    theirs = [cell for cell in cells() if cell["impl"] == "plain"]
-    assert [(cell["format"], cell["compute"]) for cell in theirs] == list(catalog.STANDARD_PAIRS)
-    assert all(cell.keys() == FIELDS and 0 < cell["rel_err"] < 0.003 for cell in theirs)
+    theirs = [case for case in cases() if case["impl"] == "plain"]
+    assert [(case["format"], case["compute"]) for case in theirs] == list(catalog.STANDARD_PAIRS)
+    assert all(case.keys() == FIELDS and 0 < case["rel_err"] < 0.003 for case in theirs)
 
 
 def test_peers_that_are_missing_raise_or_err_are_marked_and_not_fatal(run, monkeypatch):
@@ -212,28 +210,14 @@ def test_peers_that_are_missing_raise_or_err_are_marked_and_not_fatal(run, monke
     add_peer(monkeypatch, "raising", raising)
     add_peer(monkeypatch, "wrong", lambda *_: lambda x, logits, top_k: x)
     add_peer(monkeypatch, "unasked", plain_peer)
-    options = "--no-baseline --peer missing,raising,wrong --json cells.json --plot cells.png"
+    options = "--no-baseline --peer missing,raising,wrong --json cases.json --plot cases.png"
     status, text = run(f"turnout bench {TINY} --format int4 --tokens 3 --device cpu {options}")
     assert status == 0 and "unasked" not in text
     assert "peer missing: untested: No module named 'no_such_peer'" in text
     assert "raising untested: no kernel for this shape" in text
     assert "wrong FAILED: a row is off by" in text
-    ours, wrong = cells()
+    ours, wrong = cases()
     assert ours.keys() == FIELDS and wrong.keys() == FIELDS | {"error"}
-
-
-@pytest.mark.parametrize(("tokens", "block_rows"), [(1, 128), (50, 8), (64, 16)])
-def test_the_torch_glue_gives_each_expert_whole_blocks(tokens, block_rows):
-    ids = torch.randint(3, (tokens, 2)) * 2 + 1
-    row_routes, block_experts, used = peers.torch_glue.align(ids, block_rows, 7)
-    rows, owners = [], []
-    for expert in range(7):
-        routes = (ids.flatten() == expert).nonzero().flatten().tolist()
-        rows += routes + [ids.numel()] * (-len(routes) % block_rows)
-        owners += [expert] * (len(rows) // block_rows - len(owners))
-    assert used.tolist() == [len(rows)]
-    assert row_routes.tolist() == rows + [ids.numel()] * (len(row_routes) - len(rows))
-    assert block_experts.tolist() == owners + [-1] * (len(block_experts) - len(owners))
 
 
 def test_a_folder_named_vllm_is_not_taken_for_the_peer(monkeypatch):
@@ -252,9 +236,9 @@ def test_an_installed_peer_runs_and_is_right(run, name):
         peers.PEERS[name].load()
     except ImportError as failure:
         pytest.skip(f"{name} is not installed: {failure}")
-    options = f"--tokens 70 --no-baseline --peer {name} --json cells.json"
+    options = f"--tokens 70 --no-baseline --peer {name} --json cases.json"
     status, text = run(f"turnout bench --all --model 8x2x448x192 {options}")
-    theirs = [cell for cell in cells() if cell["impl"] != "turnout" and "error" not in cell]
+    theirs = [case for case in cases() if case["impl"] != "turnout" and "error" not in case]
     assert status == 0 and len(theirs) == len(peers.PEERS[name].pairs), text
 
 
@@ -273,9 +257,9 @@ def test_an_installed_peer_runs_and_is_right(run, name):
         ("--peer cutlass", "vllm-marlin"),
         ("--device tpu", "cuda:N"),
         ("--device cuda:99", "use cpu"),
-        ("--json missing/cells.json", "existing folder"),
+        ("--json missing/cases.json", "existing folder"),
         ("--json a.png --plot a.png", "a file of its own"),
-        ("--plot cells.txt", ".png"),
+        ("--plot cases.txt", ".png"),
     ],
 )
 def test_a_bad_option_gets_one_line_with_the_remedy(run, options, remedy):
@@ -296,39 +280,31 @@ def test_routings_differ_in_skew_and_from_layer_to_layer():
     assert shares["uniform"] < 0.12 and 0.35 < shares["skewed"] < 0.55 and shares["same"] == 1
 
 
-def peer_rows():
-    return list(csv.DictReader((BENCHMARKS / "gpu/peers-h100.csv").read_text().splitlines()))
-
-
-def test_the_standard_cells_are_those_of_the_peers():
-    pairs = catalog.choose_pairs([], [], standard=True)
-    ours = itertools.product(catalog.STANDARD_MODELS, pairs, catalog.STANDARD_TOKENS)
-    theirs = [(r["model"], (r["format"], r["compute"]), int(r["tokens"])) for r in peer_rows()]
-    assert sorted(ours) == sorted(theirs)
-
-
 def test_compare_takes_geometric_means_and_lists_the_losses(run):
-    fixed = {"device": "H100", "routing": "uniform", "impl": "turnout", "floor_us": 1}
-    made_up = [
-        row | fixed | {"us": float(row["best_peer_us"]) * (2 if row["tokens"] == "1" else 0.5)}
-        for row in peer_rows()
-    ]
-    Path("cells.json").write_text(json.dumps(made_up))
-    status, text = run("gpu/compare.py cells.json")
+    pairs, made_up = catalog.choose_pairs([], [], standard=True), []
+    for model, pair, tokens in itertools.product(
+        catalog.STANDARD_MODELS, pairs, catalog.STANDARD_TOKENS
+    ):
+        case = {"model": model, "format": pair[0], "compute": pair[1], "tokens": tokens}
+        case |= {"routing": "uniform", "floor_us": 1}
+        made_up.append(case | {"impl": "peer", "us": 10 * tokens})
+        made_up.append(case | {"impl": "turnout", "us": 20 if tokens == 1 else 5 * tokens})
+    Path("cases.json").write_text(json.dumps(made_up))
+    status, text = run("gpu/compare.py cases.json")
     assert status == 0
     assert f"| all | 168 of 168 | {2 ** (4 / 6):.2f} | 0.50 | 2.00 |" in text
-    assert "48 of 48" in text and "28 of 168 cells are more than 5% slower" in text
+    assert "48 of 48" in text and "28 of 168 cases are more than 5% slower" in text
 
 
 def test_compare_takes_the_fastest_right_peer_of_the_same_run(run):
-    cell = {"device": "cpu", "model": "m", "format": "int4", "compute": "bf16", "tokens": 3}
-    cell |= {"routing": "uniform", "floor_us": 1}
+    case = {"device": "cpu", "model": "m", "format": "int4", "compute": "bf16", "tokens": 3}
+    case |= {"routing": "uniform", "floor_us": 1}
     times = {"turnout": 10, "slow": 30, "fast": 8}
-    cells = [cell | {"impl": impl, "us": us} for impl, us in times.items()]
-    cells.append(cell | {"impl": "wrong", "us": 2, "error": "a row is off"})
-    cells.append(cell | {"impl": "elsewhere", "us": 2, "routing": "skewed"})
-    Path("cells.json").write_text(json.dumps(cells))
-    status, text = run("gpu/compare.py cells.json --same-run")
+    cases = [case | {"impl": impl, "us": us} for impl, us in times.items()]
+    cases.append(case | {"impl": "wrong", "us": 2, "error": "a row is off"})
+    cases.append(case | {"impl": "elsewhere", "us": 2, "routing": "skewed"})
+    Path("cases.json").write_text(json.dumps(cases))
+    status, text = run("gpu/compare.py cases.json")
     assert status == 0
     assert "| m | int4/bf16 | 3 | 10 | 8.0 | 1.25 | fast |" in text
 
@@ -336,9 +312,9 @@ def test_compare_takes_the_fastest_right_peer_of_the_same_run(run):
 @pytest.mark.parametrize("content", [None, "", '[\n{"device": "H1'])
 def test_compare_names_a_missing_or_cut_file(run, content):
     if content is not None:
-        Path("cells.json").write_text(content)
-    message, _ = run("gpu/compare.py cells.json")  # Python prints it, and exits with status 1.
-    assert "cannot read cells.json" in message and "turnout bench --json" in message
+        Path("cases.json").write_text(content)
+    message, _ = run("gpu/compare.py cases.json")  # Python prints it, and exits with status 1.
+    assert "cannot read cases.json" in message and "turnout bench --json" in message
 
 
 @each_device

@@ -88,12 +88,3 @@ def test_example(device, capsys):
     with pytest.raises(SystemExit) as ended:
         runpy.run_path(str(ROOT / "examples/vulkan_gather.py"), run_name="__main__")
     assert not ended.value.code and "1200 of 1200 rows" in capsys.readouterr().out
-
-
-def test_benchmark(device, monkeypatch, capsys):
-    """It stops if the baseline's plan or ours is wrong."""
-    options = "--tokens 150 --top-k 4 --experts 20 --chunks 3"
-    monkeypatch.setattr(sys, "argv", ["vulkan_plan.py", *options.split()])
-    runpy.run_path(str(ROOT / "benchmarks/vulkan_plan.py"), run_name="__main__")
-    shaders = re.findall(r"^\| 150 \| (.*?) \|", capsys.readouterr().out, re.MULTILINE)
-    assert shaders == ["one workgroup", "turnout", "turnout, chunks = 3"]

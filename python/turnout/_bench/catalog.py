@@ -1,8 +1,9 @@
-"""The models, formats and routings that the benchmark knows by name."""
+"""The models, formats and routings that the benchmark knows by name, and a result."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
 from typing import NamedTuple
 
 from turnout._weights.quantized import quantized_formats
@@ -67,7 +68,7 @@ MODELS = {
 
 ROUTINGS = ("uniform", "skewed", "same")
 
-# Their product is the 168 cells of benchmarks/gpu/peers-h100.csv.
+# Every combination of these is one of the 168 cases of `turnout bench --all`.
 STANDARD_MODELS = ("qwen3-30b-a3b", "mixtral-8x7b", "deepseek-v3-tp8", "gpt-oss-20b")
 STANDARD_TOKENS = (1, 8, 64, 512, 4096, 16384)
 STANDARD_PAIRS = (
@@ -89,6 +90,31 @@ def compute_types() -> dict[str, list[str]]:
         # 8-bit checkpoints are mostly W8A8, and 4-bit ones W4A16.
         result[name] = [*quantized, "bf16"] if row.code_bits == 8 else ["bf16", *quantized]
     return result
+
+
+@dataclass(frozen=True)
+class Case:
+    """One measurement."""
+
+    device: str
+    model: str
+    format: str
+    compute: str
+    tokens: int
+    routing: str
+    impl: str
+    us: float | None = None
+    floor_us: float | None = None  # The roofline. This is its name in the JSON.
+    rel_err: float | None = None
+    error: str | None = None
+
+    @property
+    def untested(self) -> bool:
+        """A peer that could not be run. It says nothing about the peer, so it has no record."""
+        return self.impl != "turnout" and self.us is None
+
+    def record(self) -> dict[str, object]:
+        return {key: v for key, v in asdict(self).items() if key != "error" or v is not None}
 
 
 def check_names(option: str, names: Sequence[str], known: Collection[str]) -> None:

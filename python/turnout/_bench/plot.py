@@ -13,7 +13,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from turnout._base.saving import save_file
-from turnout._bench.cells import Cell
+from turnout._bench.catalog import Case
 
 
 def file_types() -> list[str]:
@@ -26,33 +26,33 @@ def save_figure(figure: Figure, path: Path, dpi: int) -> None:
     save_file(path, image.getvalue())
 
 
-def _draw_panel(axes: Axes, cells: Sequence[Cell]) -> None:
-    lines: dict[str, list[Cell]] = defaultdict(list)
-    for cell in sorted(cells, key=lambda cell: cell.tokens):
-        lines[f"{cell.impl} {cell.format}/{cell.compute}"].append(cell)
+def _draw_panel(axes: Axes, cases: Sequence[Case]) -> None:
+    lines: dict[str, list[Case]] = defaultdict(list)
+    for case in sorted(cases, key=lambda case: case.tokens):
+        lines[f"{case.impl} {case.format}/{case.compute}"].append(case)
     for label, line in lines.items():
-        tokens = [cell.tokens for cell in line]
-        (drawn,) = axes.loglog(tokens, [cell.us or 0 for cell in line], marker="o", label=label)
+        tokens = [case.tokens for case in line]
+        (drawn,) = axes.loglog(tokens, [case.us or 0 for case in line], marker="o", label=label)
         if line[0].impl == "turnout":
-            floors = [cell.floor_us or 0 for cell in line]
-            axes.loglog(tokens, floors, ":", marker="_", color=drawn.get_color())
-    ticks = sorted({cell.tokens for cell in cells})
+            rooflines = [case.floor_us or 0 for case in line]
+            axes.loglog(tokens, rooflines, ":", marker="_", color=drawn.get_color())
+    ticks = sorted({case.tokens for case in cases})
     axes.set_xticks(ticks, [str(tick) for tick in ticks])
     axes.set_xticks([], minor=True)
-    axes.set(xlabel="tokens", ylabel="µs per layer (dotted: floor)")
+    axes.set(xlabel="tokens", ylabel="µs per layer (dotted: roofline)")
     axes.grid(alpha=0.3)
     axes.legend(fontsize="small")
 
 
-def save(cells: Sequence[Cell], path: Path) -> None:
-    """`cells` is not empty, and none of them failed."""
-    panels: dict[str, list[Cell]] = defaultdict(list)
-    for cell in cells:
-        panels[f"{cell.model}, {cell.routing} routing"].append(cell)
+def save(cases: Sequence[Case], path: Path) -> None:
+    """`cases` is not empty, and none of them failed."""
+    panels: dict[str, list[Case]] = defaultdict(list)
+    for case in cases:
+        panels[f"{case.model}, {case.routing} routing"].append(case)
     columns = min(len(panels), 2)
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(6.5 * columns, 4.5 * rows), layout="constrained")
-    figure.suptitle(cells[0].device)
+    figure.suptitle(cases[0].device)
     for index, (title, panel) in enumerate(panels.items()):
         _draw_panel(figure.add_subplot(rows, columns, index + 1, title=title), panel)
     save_figure(figure, path, dpi=110)

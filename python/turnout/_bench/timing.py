@@ -76,7 +76,7 @@ def capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
         finally:
             graph.capture_end()
     for output in outputs:
-        output.view(torch.uint8).fill_(0xFF)  # The memory may hold an earlier cell's right answer.
+        output.view(torch.uint8).fill_(0xFF)  # The memory may hold an earlier case's right answer.
     return graph, outputs
 
 

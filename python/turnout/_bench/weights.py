@@ -1,18 +1,13 @@
-"""A model's random weights, and the layers made of them."""
+"""A model's random weights."""
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-import turnout
-from turnout import _reference
-from turnout._bench import timing
 from turnout._bench.catalog import Shape
-from turnout._bench.workload import Workload
 
 _WINDOW_STEP = 4099  # A prime, so that no expert's row lines up with another expert's.
 
@@ -47,48 +42,3 @@ def random_weights(shape: Shape, device: torch.device) -> FloatWeights:
         _random_matrices(shape.experts, up_rows, shape.hidden, generator),
         _random_matrices(shape.experts, shape.hidden, shape.inner, generator),
     )
-
-
-class FormatWeights:
-    """The weights in one format, with as many prepacked copies as a cold cache needs."""
-
-    def __init__(self, source: FloatWeights, format: str) -> None:
-        self.shape = source.shape
-        self.parts = {
-            name: weight if format == "bf16" else turnout.quantize(weight, format)
-            for name, weight in source.projections().items()
-        }
-        self.expert_bytes = sum(part.nbytes for part in self.parts.values()) // self.shape.experts
-        # The timed calls are given their logits, so the router's values are never read.
-        self._router = source.down.new_zeros(self.shape.experts, self.shape.hidden)
-        self._compute = ""
-        self._copies: list[turnout.MoE] = []
-
-    def reference(self) -> _reference.Experts:
-        up, down = self.parts["up"], self.parts["down"]
-        if self.shape.gated:
-            return _reference.Experts(up, down, self.parts["gate"])
-        return _reference.Experts(up, down, activation=torch.relu)
-
-    def calls(self, compute: str, workload: Workload) -> list[timing.Call]:
-        """One call for each of the workload's routings, taking the copies in turn."""
-        if compute != self._compute:
-            self._compute, self._copies = compute, []
-        count = timing.copies_for_cold_cache(
-            workload.x.device, workload.experts_hit * self.expert_bytes, len(workload.logits)
-        )
-        self._copies += [self.prepack(compute) for _ in range(count - len(self._copies))]
-        return [
-            functools.partial(self._copies[index % count], workload.x, logits=logits)
-            for index, logits in enumerate(workload.logits)
-        ]
-
-    def prepack(self, compute: str) -> turnout.MoE:
-        experts = turnout.Experts(
-            self.parts["up"],
-            self.parts["down"],
-            self.parts.get("gate"),
-            activation="silu" if self.shape.gated else "relu",
-            compute=None if compute == "bf16" else compute,
-        )
-        return turnout.MoE(self._router, experts, self.shape.top_k)

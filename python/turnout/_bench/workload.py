@@ -1,16 +1,21 @@
-"""The inputs of one cell: tokens, and one routing for each of the layers timed together."""
+"""The inputs of one case: tokens, and one routing for each of the layers timed together."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from turnout import _reference
+from turnout._bench import timing
 from turnout._bench.catalog import Shape
 
 CHECKED_ROWS = 32
+
+Layer = Callable[..., Tensor]  # Takes x, and logits by name.
 
 
 @dataclass(frozen=True)
@@ -25,13 +30,25 @@ class Workload:
     def tokens(self) -> int:
         return len(self.x)
 
+    def calls(
+        self, copies: list[Layer], make: Callable[[], Layer], expert_bytes: int
+    ) -> list[timing.Call]:
+        """One call for each routing, taking `copies` in turn. It adds what a cold L2 needs."""
+        bytes_hit = self.experts_hit * expert_bytes
+        count = timing.copies_for_cold_cache(self.x.device, bytes_hit, len(self.logits))
+        copies += [make() for _ in range(count - len(copies))]
+        return [
+            partial(copies[index % count], self.x, logits=logits)
+            for index, logits in enumerate(self.logits)
+        ]
+
     def checked_outputs(self, outputs: list[Tensor]) -> Tensor:
         places = (divmod(row, self.tokens) for row in self.checked.tolist())
         return torch.stack([outputs[layer][token] for layer, token in places])
 
 
 def layer_count(tokens: int) -> int:
-    """Enough layers to hide the start of a replay, and few enough to keep a long cell short."""
+    """Enough layers to hide the start of a replay, and few enough to keep a long case short."""
     return next((n for most, n in ((8, 16), (64, 8), (512, 4)) if tokens <= most), 2)
 
 

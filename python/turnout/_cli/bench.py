@@ -17,10 +17,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from turnout import _native
 from turnout._base.devices import default_device
 from turnout._base.saving import is_writable, save_file
-from turnout._bench import catalog, ceilings, cells, peers
-from turnout._bench.cells import Cell, Request
+from turnout._bench import cases, catalog, peers, roofline
+from turnout._bench.baseline import NAME as BASELINE
+from turnout._bench.cases import Request
+from turnout._bench.catalog import Case
 
-_ROW = "{:<15}{:>7}  {:<8}{:>11}{:>11}{:>8}{:>8}  {}"
+_ROW = "{:<15}{:>7}  {:<8}{:>11}{:>13}{:>7}{:>8}  {}"
 
 
 def split_list(values: list[str] | None) -> list[str]:
@@ -78,31 +80,33 @@ def _heading(model: str) -> str:
     shape = catalog.find_shape(model)
     return (
         f"\n{model}: {shape.top_k} of {shape.experts} experts, {shape.hidden} x {shape.inner}\n"
-    ) + _ROW.format("format/compute", "tokens", "routing", "µs", "floor µs", "/floor", "error", "")
+    ) + _ROW.format(
+        "format/compute", "tokens", "routing", "µs", "roofline µs", "ratio", "error", ""
+    )
 
 
-def _row(cell: Cell, baseline_us: float | None) -> str:
+def _row(case: Case, baseline_us: float | None) -> str:
     figures = ["-"] * 4
-    if cell.us and cell.floor_us:
-        figures[:3] = f"{cell.us:,.1f}", f"{cell.floor_us:,.1f}", f"{cell.us / cell.floor_us:.2f}"
-    if cell.rel_err is not None:
-        figures[3] = f"{cell.rel_err:.2%}"
-    note = cell.impl
-    if cell.untested:
-        note += f" untested: {cell.error}"
-    elif cell.error:
-        note += f" FAILED: {cell.error}"
-    elif cell.us and baseline_us:
-        note += f", {baseline_us / cell.us:.2f}x"
-    return _ROW.format(f"{cell.format}/{cell.compute}", cell.tokens, cell.routing, *figures, note)
+    if case.us and case.floor_us:
+        figures[:3] = f"{case.us:,.1f}", f"{case.floor_us:,.1f}", f"{case.us / case.floor_us:.2f}"
+    if case.rel_err is not None:
+        figures[3] = f"{case.rel_err:.2%}"
+    note = case.impl
+    if case.untested:
+        note += f" untested: {case.error}"
+    elif case.error:
+        note += f" FAILED: {case.error}"
+    elif case.us and baseline_us:
+        note += f", {baseline_us / case.us:.2f}x"
+    return _ROW.format(f"{case.format}/{case.compute}", case.tokens, case.routing, *figures, note)
 
 
-def _print_ceilings(request: Request) -> None:
+def _print_peaks(request: Request) -> None:
     device = request.device
     computes = dict.fromkeys(["bf16"] * request.baseline + [pair[1] for pair in request.pairs])
-    rates = (f"{c} {ceilings.operations_per_second(device, c) / 1e12:,.2f} TOP/s" for c in computes)
-    bandwidth = ceilings.read_bytes_per_second(device) / 1e9
-    print(f"ceilings: read {bandwidth:,.0f} GB/s, {', '.join(rates)}", flush=True)
+    rates = (f"{c} {roofline.operations_per_second(device, c) / 1e12:,.2f} TOP/s" for c in computes)
+    bandwidth = roofline.read_bytes_per_second(device) / 1e9
+    print(f"peaks: read {bandwidth:,.0f} GB/s, {', '.join(rates)}", flush=True)
 
 
 def _choose_peers(names: list[str], baseline: bool, pairs: list[tuple[str, str]]) -> list[str]:
@@ -124,26 +128,26 @@ def _load_peers(names: list[str], device: torch.device) -> list[str]:
             state = peer.load()
             loaded.append(name)
         except Exception as failure:  # A build for another torch or CUDA fails in many ways.
-            state = f"untested: {cells.reason(failure)}"
+            state = f"untested: {cases.reason(failure)}"
         print(f"peer {name}: {state}", flush=True)
     return loaded
 
 
-def _as_json(done: list[Cell]) -> bytes:
-    lines = ",\n".join(json.dumps(cell.record()) for cell in done if not cell.untested)
+def _as_json(done: list[Case]) -> bytes:
+    lines = ",\n".join(json.dumps(case.record()) for case in done if not case.untested)
     return f"[\n{lines}\n]\n".encode()
 
 
-def _save_json(done: list[Cell], path: Path) -> None:
+def _save_json(done: list[Case], path: Path) -> None:
     try:
         save_file(path, _as_json(done))
     except OSError as failure:
         print(_as_json(done).decode(), end="", file=sys.stderr)
-        raise OSError(f"{failure}; its cells are printed above") from failure
+        raise OSError(f"{failure}; its cases are printed above") from failure
 
 
-def _run(request: Request, new_json: Path | None) -> list[Cell]:
-    """`new_json` gets each cell as it is measured, so that a run that is stopped keeps them."""
+def _run(request: Request, new_json: Path | None) -> list[Case]:
+    """`new_json` gets each case as it is measured, so that a run that is stopped keeps them."""
     console = Console(highlight=False, soft_wrap=True)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
     # Redrawn only between measurements: a thread that animates would disturb them.
@@ -155,20 +159,20 @@ def _run(request: Request, new_json: Path | None) -> list[Cell]:
         transient=True,
         disable=not console.is_terminal,
     )
-    done: list[Cell] = []
+    done: list[Case] = []
     baselines: dict[tuple[str, int, str], float | None] = {}
     with progress:
-        task = progress.add_task("", total=request.cell_count)
-        for cell in cells.run(
+        task = progress.add_task("", total=request.case_count)
+        for case in cases.run(
             request, lambda s: progress.update(task, description=s, refresh=True)
         ):
-            if not done or done[-1].model != cell.model:
-                console.out(_heading(cell.model))
-            batch = (cell.model, cell.tokens, cell.routing)
-            console.out(_row(cell, baselines.get(batch)))
-            if cell.impl.endswith("grouped_mm") and not cell.error:
-                baselines[batch] = cell.us
-            done.append(cell)
+            if not done or done[-1].model != case.model:
+                console.out(_heading(case.model))
+            batch = (case.model, case.tokens, case.routing)
+            console.out(_row(case, baselines.get(batch)))
+            if case.impl == BASELINE and not case.error:
+                baselines[batch] = case.us
+            done.append(case)
             progress.advance(task)
             if new_json:
                 with suppress(OSError):  # The last attempt, after the run, reports it.
@@ -199,7 +203,7 @@ def bench(
         typer.Option(help="uniform, skewed (Zipf) or same (experts).", show_default="uniform"),
     ] = None,
     standard: Annotated[
-        bool, typer.Option("--all", help="The 168 standard cells; other options narrow them.")
+        bool, typer.Option("--all", help="The 168 standard cases; other options narrow them.")
     ] = False,
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a usable GPU, or cpu")
@@ -211,12 +215,12 @@ def bench(
         list[str] | None,
         typer.Option(help=f"Only these peers: {', '.join(peers.PEERS)}, or none."),
     ] = None,
-    json_path: Annotated[Path | None, typer.Option("--json", help="Write the cells here.")] = None,
+    json_path: Annotated[Path | None, typer.Option("--json", help="Write the cases here.")] = None,
     plot_path: Annotated[Path | None, typer.Option("--plot", help="Draw them here.")] = None,
 ) -> None:
     """Time one MoE layer on random weights, from router logits to output, and check its error.
 
-    Options take lists: --tokens 1,8,64. The exit status is 1 if any of Turnout's cells fails.
+    Options take lists: --tokens 1,8,64. The exit status is 1 if any of Turnout's cases fails.
     """
     models = split_list(model) or catalog.STANDARD_MODELS[: None if standard else 1]
     for name in models:
@@ -235,10 +239,10 @@ def bench(
         request = Request(
             target, models, pairs, sizes, routings, baseline, _load_peers(wanted, target)
         )
-        _print_ceilings(request)
+        _print_peaks(request)
         # Earlier results give way only to those of a whole run.
         done = _run(request, None if json_path and json_path.exists() else json_path)
-    passed = [cell for cell in done if not cell.error]
+    passed = [case for case in done if not case.error]
     try:
         if json_path:
             _save_json(done, json_path)
@@ -247,6 +251,6 @@ def bench(
             from turnout._bench import plot
 
             plot.save(passed, plot_path)
-    ours = [cell for cell in done if cell.impl == "turnout"]
-    if failed := sum(cell.error is not None for cell in ours):
-        raise RuntimeError(f"{failed} of {len(ours)} cells failed")
+    ours = [case for case in done if case.impl == "turnout"]
+    if failed := sum(case.error is not None for case in ours):
+        raise RuntimeError(f"{failed} of {len(ours)} cases failed")

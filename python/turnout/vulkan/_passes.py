@@ -16,7 +16,7 @@ _SCAN_EXPERTS = 8
 _THREADS = 256
 _STORAGE_BUFFERS = 8
 
-# Chosen with benchmarks/vulkan_plan.py --chunks.
+# Chosen by timing top-8 of 256 experts on an H100.
 _CHUNK_ROUTES = 256
 _MAX_CHUNKS = 256
 

@@ -7,7 +7,7 @@
 namespace turnout::cpu {
 namespace {
 
-/// How far ahead the kernels prefetch. In benchmarks/cpu/sweep.cpp on Zen 5, 2 and 4 KiB were
+/// How far ahead the kernels prefetch. Timed on Zen 5, 2 and 4 KiB were
 /// slower, and 16 KiB no faster.
 constexpr int prefetch_bytes = 8192;
 

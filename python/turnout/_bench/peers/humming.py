@@ -1,4 +1,4 @@
-"""Humming's indexed products, which vLLM uses on one GPU, with its own activation kernel."""
+"""Humming's indexed GEMMs and activation kernel, between vLLM's routing and combine."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._bench.peers import torch_glue, vllm
+from turnout._bench.peers import vllm
 from turnout._bench.peers.matrices import BLOCK, Layer, Matrices
 
 _WEIGHTS: dict[str, dict[str, object]] = {
@@ -26,10 +26,10 @@ _SWIGLU = {
 
 
 def load() -> str:
-    return f"Humming {importlib.import_module('humming').__version__}"
+    return f"{vllm.load()}, Humming {importlib.import_module('humming').__version__}"
 
 
-class _Product:
+class _Gemm:
     def __init__(self, matrices: Matrices, compute: str) -> None:
         from humming.config import GemmType
         from humming.layer import HummingLayer
@@ -83,17 +83,15 @@ class _Product:
 
 
 def prepare(gate_up: Matrices, down: Matrices, compute: str) -> Layer:
-    glue = vllm if vllm.is_usable() else torch_glue
-    first, second = _Product(gate_up, compute), _Product(down, compute)
+    first, second = _Gemm(gate_up, compute), _Gemm(down, compute)
 
     def layer(x: Tensor, logits: Tensor, top_k: int) -> Tensor:
-        ids, weights = glue.route(x, logits, top_k)
+        ids, weights = vllm.route(x, logits, top_k)
         routes = ids.numel()
-        heights = [product.tuning(routes)["block_shape"][0] for product in (first, second)]
-        rows = {height: glue.align(ids, height, logits.shape[1]) for height in set(heights)}
+        heights = [gemm.tuning(routes)["block_shape"][0] for gemm in (first, second)]
+        rows = {height: vllm.align(ids, height, logits.shape[1]) for height in set(heights)}
         inner = first(x, rows[heights[0]], routes, {})
         outputs = second(inner, rows[heights[1]], routes, _SWIGLU)
-        y: Tensor = glue.combine(outputs.view(len(x), top_k, -1), weights)
-        return y
+        return vllm.combine(outputs.view(len(x), top_k, -1), weights)
 
     return layer

@@ -23,6 +23,10 @@ class Matrices(NamedTuple):
     inputs: int
 
 
+def padded_size(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
+
+
 def _padded(tensor: Tensor, rows: int, columns: int, fill: int) -> Tensor:
     result = tensor.new_full((len(tensor), rows, columns), fill)
     result[:, : tensor.shape[1], : tensor.shape[2]] = tensor
@@ -33,7 +37,7 @@ def _pad(weight: Tensor | QuantizedWeight) -> Matrices:
     """Peers take quantized weights only in whole blocks, so the rest is filled with zeros."""
     if isinstance(weight, Tensor):
         return Matrices("bf16", weight, weight.new_empty(len(weight), 0), weight.shape[-1])
-    outputs, inputs = (-(-size // BLOCK) * BLOCK for size in weight.shape[1:])
+    outputs, inputs = map(padded_size, weight.shape[1:])
     code_columns, zero, scale_rows, scale_columns, one = {
         "int4": (inputs // 2, 0x88, outputs, inputs // BLOCK, 1),
         "mxfp4": (inputs // 2, 0, outputs, inputs // 32, 127),

@@ -1,8 +1,7 @@
-"""vLLM's Triton and Marlin layers, and its kernels for the steps around other peers' products."""
+"""vLLM's Triton and Marlin layers, and its kernels for the steps around other peers' GEMMs."""
 
 from __future__ import annotations
 
-import functools
 import importlib
 from types import SimpleNamespace
 from typing import cast
@@ -17,15 +16,6 @@ def load() -> str:
     # First, because any folder named vllm on the path imports as an empty package.
     importlib.import_module("vllm.model_executor.layers.fused_moe")
     return f"vLLM {importlib.import_module('vllm').__version__}"
-
-
-@functools.cache
-def is_usable() -> bool:
-    try:
-        load()
-    except Exception:  # A build for another torch or CUDA fails in many ways.
-        return False
-    return True
 
 
 def route(x: Tensor, logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""What the device can do at best, measured with torch's own kernels."""
+"""The roofline of a case, from the bandwidth and dense rates of torch's own kernels."""
 
 from __future__ import annotations
 
@@ -43,32 +43,32 @@ def read_bytes_per_second(device: torch.device) -> float:
 
 
 @functools.cache
-def _product_rate(device: torch.device, dtype: torch.dtype) -> float:
+def _gemm_rate(device: torch.device, dtype: torch.dtype) -> float:
     size = 8192 if device.type == "cuda" else 1024
     spread = 40 if dtype == torch.int8 else 1
     a, b = (torch.randn(2, size, size, device=device) * spread).clamp(-127, 127).to(dtype)
     one = torch.ones((), device=device)
-    products = {
+    gemms = {
         torch.int8: lambda: torch._int_mm(a, b.T),
         torch.float8_e4m3fn: lambda: torch._scaled_mm(
             a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
         ),
     }
-    return 2 * size**3 / _best_seconds(products.get(dtype, lambda: a @ b.T), device)
+    return 2 * size**3 / _best_seconds(gemms.get(dtype, lambda: a @ b.T), device)
 
 
 def operations_per_second(device: torch.device, compute: str) -> float:
-    """The fastest dense product that could stand in for one of type `compute`."""
+    """The fastest dense GEMM that could stand in for one of type `compute`."""
     if device.type == "cuda":
         # Hopper runs INT8 as fast as FP8, which `torch._int_mm` falls far short of showing.
         eight_bit = [torch.float8_e4m3fn] + [torch.int8] * (compute == "int8")
         types = [torch.bfloat16] if compute in ("bf16", "int8_group") else eight_bit
     else:
         types = [torch.float32, torch.bfloat16] + [torch.int8] * (compute in ("int8", "int8_group"))
-    return max(_product_rate(device, dtype) for dtype in types)
+    return max(_gemm_rate(device, dtype) for dtype in types)
 
 
-def floor_us(shape: Shape, workload: Workload, expert_bytes: int, compute: str) -> float:
+def time_us(shape: Shape, workload: Workload, expert_bytes: int, compute: str) -> float:
     """The time to move the experts hit, input and output, or to multiply if that takes longer."""
     device = workload.x.device
     moved = workload.experts_hit * expert_bytes + 2 * workload.x.nbytes
