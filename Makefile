@@ -24,6 +24,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 SOURCES := CMakeLists.txt $(shell find cmake include src -type f)
 FORMATTED := $(shell find include src tests examples benchmarks -regex '.*\.\(h\|cpp\|cu\|cuh\)')
 TOOLS := .venv/tools.stamp
+RUNNABLE := .venv/run.stamp
 INSTALLED := .venv/turnout.stamp
 
 PIP := $(BIN)/python -m pip --disable-pip-version-check
@@ -43,7 +44,7 @@ OPTIONS_sanitized-emulated := $(OPTIONS_sanitized-cpu) $(OPTIONS_emulated)
 
 install: $(INSTALLED)
 
-run: $(INSTALLED)
+run: $(RUNNABLE)
 	$(BIN)/python examples/real_layer.py $(ARGS)
 
 test: $(INSTALLED) build-emulated
@@ -79,20 +80,23 @@ lint: $(INSTALLED) configure-cpu configure-emulated
 	find src/cuda -name '*.cpp' | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/emulated
 
 clean:
-	rm -rf build $(INSTALLED)
+	rm -rf build $(RUNNABLE) $(INSTALLED)
 
 # The build's own requirements go into .venv: an isolated build would start afresh each time.
 $(TOOLS): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	grep -m 1 '^requires = ' pyproject.toml | grep -o '"[^"]*"' | \
-		xargs $(PIP) install --quiet cmake ninja pytest-xdist
+		xargs $(PIP) install --quiet cmake ninja
 	touch $@
 
-$(INSTALLED): $(TOOLS) $(SOURCES)
+# A first run gets only what the example imports. The tools for development include that.
+$(RUNNABLE): EXTRA := transformers
+$(INSTALLED): EXTRA := dev
+$(RUNNABLE) $(INSTALLED): $(TOOLS) $(SOURCES)
 	echo "Building and installing Turnout in .venv. The first time, this takes several minutes."
-	$(PIP) install --quiet --no-build-isolation --editable '.[dev]' \
+	$(PIP) install --quiet --no-build-isolation --editable '.[$(EXTRA)]' \
 		--config-settings=build-dir=build/python --config-settings=cmake.define.TURNOUT_STRICT=$(STRICT)
-	touch $@
+	touch $(RUNNABLE) $@
 
 configure-%: $(TOOLS)
 	$(CONFIGURE) -B build/$* $(OPTIONS_$*)

@@ -108,13 +108,7 @@ def gpt2_layer(model: Any, token_ids: Tensor) -> Layer:
     return _split_dense(index, mlp, _input_of(mlp, model, token_ids), "gelu_tanh", **dense)
 
 
-MODELS = (
-    "ibm-granite/granite-3.0-1b-a400m-instruct",
-    "ibm-granite/granite-3.1-1b-a400m-instruct",
-    "google/switch-base-8",
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "openai-community/gpt2",
-)
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 EXTRACTORS: dict[str, Callable[[Any, Tensor], Layer]] = {
     "granitemoe": granite_layer,
     "switch_transformers": switch_layer,
@@ -136,7 +130,7 @@ def _hub_has(name: str) -> bool:
 def load(name: str, text: str) -> Layer:
     """`name` is a folder, or a model on the Hub or in its cache. Raises OSError without it."""
     offline = os.path.isdir(name) or not _hub_has(name)
-    options = {"local_files_only": offline, "trust_remote_code": False}
+    options: dict[str, Any] = {"local_files_only": offline, "trust_remote_code": False}
     config = transformers.AutoConfig.from_pretrained(name, **options)
     if config.model_type not in EXTRACTORS:
         raise ValueError(f"{name} is a {config.model_type} model; use {', '.join(EXTRACTORS)}")
@@ -166,10 +160,9 @@ def random_layer() -> Layer:
     return layer
 
 
-def first_available(text: str) -> Layer:
-    for name in MODELS:
-        try:
-            return load(name, text)
-        except OSError:
-            print(f"{name} could not be downloaded and is not in the cache", flush=True)
+def default_layer(text: str) -> Layer:
+    try:
+        return load(DEFAULT_MODEL, text)
+    except OSError:
+        print(f"{DEFAULT_MODEL} could not be downloaded and is not in the cache", flush=True)
     return random_layer()

@@ -112,7 +112,7 @@ def save(layer: pretrained.Layer, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Run a real model's layer on Turnout.")
-    parser.add_argument("--model", help=f"by default the first of {', '.join(pretrained.MODELS)}")
+    parser.add_argument("--model", help=f"by default {pretrained.DEFAULT_MODEL}")
     parser.add_argument("--text", type=Path, default=Path(__file__).parents[1] / "LICENSE")
     parser.add_argument("--device", help="by default a GPU if Turnout runs on it")
     parser.add_argument("--save", type=Path, help="also write the layer to a safetensors file")
@@ -121,7 +121,7 @@ def main() -> None:
     device = usable_device(options.device) if options.device else default_device()
     text = " ".join(read_text(options.text, pretrained.TOKENS).split())
     layer = (
-        pretrained.load(options.model, text) if options.model else pretrained.first_available(text)
+        pretrained.load(options.model, text) if options.model else pretrained.default_layer(text)
     )
     experts, inner, hidden = layer.weights["up"].shape
     print(f"\nUsing {layer.about}")

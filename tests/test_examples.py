@@ -78,10 +78,12 @@ def test_a_saved_layer_keeps_as_many_experts_as_fit(example, monkeypatch, tmp_pa
 
 
 def test_with_no_model_to_be_had_it_says_so_and_uses_random_weights(example, monkeypatch, capsys):
-    assert "granite" in example.pretrained.MODELS[0]
-    monkeypatch.setattr(example.pretrained, "MODELS", ("turnout-tests/not-in-the-cache",))
+    asked, name = [], "turnout-tests/not-in-the-cache"
+    monkeypatch.setattr(example.pretrained, "DEFAULT_MODEL", name)
+    monkeypatch.setattr(example.pretrained, "_hub_has", asked.append)
     monkeypatch.setattr(example.pretrained, "TOKENS", 8)
     monkeypatch.setattr("sys.argv", ["real_layer.py", "--device", "cpu"])
     example.main()
+    assert asked == [name]
     text = capsys.readouterr().out
     assert "could not be downloaded" in text and "RANDOM weights" in text and "turnout int4" in text

@@ -1,6 +1,9 @@
-"""The layering of the C++ sources."""
+"""The layering of the C++ sources and of the Python package."""
 
+import ast
 import re
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -71,3 +74,74 @@ def test_only_the_binding_knows_python_and_only_the_gpu_layers_know_cuda():
 def test_inline_assembly_stands_only_in_the_ptx_folder():
     users = [path for path in sources() if re.search(r"\b(asm|__asm__|__asm)\b", code(path))]
     assert {path.parent for path in users} == {ROOT / "include/turnout/tile/ptx"}, users
+
+
+# From the bottom up. A part of the package imports only itself and parts in earlier rows.
+PYTHON_LAYERS = (
+    {"_native"},
+    {"_base"},
+    {"_weights", "tile"},
+    {"_dispatch", "_checkpoint", "_reference"},
+    {"_layers"},
+    {"_parallel", "_bench", "compat", "vulkan"},
+    {"_model"},
+    {"_tools", "integrations"},
+    {"_cli", "__init__"},
+    {"__main__"},
+)
+LONGEST_CHAIN = 10
+
+
+def python_imports():
+    """Each module's imports, also those within functions and those only for annotations.
+
+    A package's `__init__` counts where a name is taken from it, and not for being a parent.
+    """
+    paths = {
+        ".".join(path.relative_to(ROOT / "python").with_suffix("").parts): path
+        for path in (ROOT / "python/turnout").rglob("*.py")
+    }
+
+    def module(name):
+        return next((each for each in (name, f"{name}.__init__") if each in paths), None)
+
+    def targets(node, package):
+        if isinstance(node, ast.Import):
+            return [module(alias.name) for alias in node.names]
+        if isinstance(node, ast.ImportFrom):
+            source = resolve_name("." * node.level + (node.module or ""), package)
+            return [module(f"{source}.{alias.name}") or module(source) for alias in node.names]
+        return []
+
+    return {
+        name: {
+            target
+            for node in ast.walk(ast.parse(path.read_text()))
+            for target in targets(node, name.rpartition(".")[0])
+            if target
+        }
+        for name, path in paths.items()
+    }
+
+
+def test_python_imports_point_one_way():
+    level = {part: index for index, parts in enumerate(PYTHON_LAYERS) for part in parts}
+    imports = python_imports()
+    assert {name.split(".")[1] for name in imports} == level.keys()
+    assert "turnout._model.load" in imports["turnout._model.pretrained"]  # Within a function.
+    wrong = [
+        f"{name} imports {target}"
+        for name, targets in imports.items()
+        for target in targets
+        if (own := name.split(".")[1]) != (other := target.split(".")[1])
+        and level[other] >= level[own]
+    ]
+    assert not wrong
+
+
+def test_chains_of_python_imports_are_short_and_have_no_cycle():
+    imports, chains = python_imports(), {}
+    for name in TopologicalSorter(imports).static_order():
+        chains[name] = [name, *max((chains[each] for each in imports[name]), key=len, default=[])]
+    longest = max(chains.values(), key=len)
+    assert len(longest) <= LONGEST_CHAIN, " -> ".join(longest)
