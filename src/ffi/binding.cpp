@@ -3,6 +3,7 @@
 #include <tvm/ffi/c_api.h>
 
 #include <new>
+#include <sstream>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -11,8 +12,8 @@
 #include "api/dispatch.h"
 #include "api/layer.h"
 #include "api/overlap.h"
+#include "core/formats.h"
 #include "core/tuning.h"
-#include "ffi/formats.h"
 #include "ffi/reader.h"
 #include "turnout/info.h"
 #include "turnout/linear.h"
@@ -33,7 +34,34 @@ std::string set_tuning(Reader& read) {
   return std::exchange(current, std::string(text));
 }
 
-std::string format_table(Reader&) { return format_table_json(); }
+/// The rows of core/formats.h as a Python literal, for `Format.from_row` in _weights/formats.py.
+std::string format_table(Reader&) {
+  std::ostringstream text;
+  text << '[';
+  for (int number = 0; number < format_count; ++number) {
+    const Format format{number};
+    const FormatInfo row = format_info(format);
+    text << "{'name': '" << format << "', 'number': " << number << ", 'code': '" << row.code
+         << "', 'code_bits': " << row.code_bits << ", 'code_type': '" << row.code_type
+         << "', 'scale': '" << row.scale << "', 'scale_type': '" << scale_type_of({format})
+         << "', 'group_sizes': " << row.group_sizes << ", 'block_inputs': " << row.block_inputs
+         << ", 'block_outputs': " << row.block_outputs << ", 'default_zero': " << row.default_zero
+         << ", 'has_zero_point': " << (row.offset == OffsetKind::zero_point)
+         << ", 'has_global_scale': " << row.has_global_scale
+         << ", 'quantizes_per_tensor': " << row.quantizes_per_tensor() << ", 'computes': {";
+    for (int index = 0; index < compute_count; ++index) {
+      const Compute compute{index};
+      if (!supports({format}, compute)) continue;
+      const ActivationQuantization quantization = activation_quantization(format, compute);
+      text << "'" << compute << "': {'number': " << index << ", 'group': " << quantization.group
+           << ", 'needs_per_channel': " << ((row.per_channel_computes & compute_set(compute)) != 0)
+           << ", 'takes_given_scales': " << takes_given_scales(compute)
+           << ", 'takes_static_scales': " << quantization.takes_static_scales() << "},";
+    }
+    text << "}},";
+  }
+  return text.str() + ']';
+}
 
 void check_spec(Reader& read) { turnout::check_spec("w", read.spec()); }
 

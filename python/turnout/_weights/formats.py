@@ -56,10 +56,10 @@ class Format:
     computes: dict[str | None, Compute]  # None is native compute.
 
     @classmethod
-    def from_json(cls, row: dict[str, Any]) -> Format:
-        """From an item of the list that src/ffi/formats.cpp writes."""
+    def from_row(cls, row: dict[str, Any]) -> Format:
+        """From an item of the list that the binding's `format_table` writes. Flags are 0 or 1."""
         scale_type, sizes = getattr(torch, row.pop("scale_type")), row["group_sizes"]
-        computes = {each.pop("name"): Compute(**each) for each in row["computes"]}
+        computes = {name: Compute(**fields) for name, fields in row["computes"].items()}
         converted = {
             "code_type": getattr(torch, row["code_type"]),
             "scale_types": tuple(TYPE_CODES) if row["scale"] == "floats" else (scale_type,),

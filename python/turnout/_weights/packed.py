@@ -222,8 +222,8 @@ def prepack(
     return PackedWeight(data, layout, len(weight.shape) == 3, bare_codes)
 
 
-# A call takes a float weight [experts, out, in], with any strides, in the place of packed data.
-# Where a weight has the gate of its up projection, as src/ffi/reader.cpp numbers the places.
+# A call can take a float weight [experts, out, in], with any strides, instead of packed data. These
+# say where it has the gate of its up projection, and are numbered as in src/ffi/reader.cpp.
 NO_GATE, GATE_FIRST, GATE_ALTERNATES = 0, 1, 2
 
 

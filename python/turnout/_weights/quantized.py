@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ast
 import copy
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, cast
@@ -25,8 +25,8 @@ _table: dict[str, Format] = {}
 def format_table() -> Mapping[str, Format]:
     """Every format by its name, the float ones too."""
     if not _table:
-        rows = json.loads(_native.library.format_table())
-        _table.update({row["name"]: Format.from_json(row) for row in rows})
+        rows = ast.literal_eval(_native.library.format_table())
+        _table.update({row["name"]: Format.from_row(row) for row in rows})
     return _table
 
 
