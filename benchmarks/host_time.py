@@ -88,14 +88,14 @@ def main() -> None:
     samples: dict[str, list[list[float]]] = {name: [[] for _ in shapes] for name in columns[0]}
     for _ in range(options.rounds):
         for name, row in samples.items():
-            for column, cell in zip(columns, row, strict=True):
-                cell.append(sample(column[name], device))
+            for column, times in zip(columns, row, strict=True):
+                times.append(sample(column[name], device))
 
     print(f"{_native.describe(device)}\nMedian microseconds a call, by the shape of x.\n")
     print("| Call |", " | ".join(f"[{', '.join(map(str, shape))}, H]" for shape in shapes), "|")
     print("|---" * (len(shapes) + 1) + "|")
     for name, row in samples.items():
-        print(f"| {name} |", " | ".join(f"{statistics.median(cell):.1f}" for cell in row), "|")
+        print(f"| {name} |", " | ".join(f"{statistics.median(times):.1f}" for times in row), "|")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-// The MoE layer: pack the routes, run both projections of each expert, combine.
+// The routed experts: pack the routes, run both projections of each expert, combine. layer.h adds
+// the router and the shared expert.
 #pragma once
 
 #include <cstddef>
@@ -38,7 +39,8 @@ struct ExpertsOptions {
 TURNOUT_API size_t experts_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k,
                                            DType dtype);
 
-/// out[t] = sum over j of weights[t, j] * expert[ids[t, j]](x[t]), summed in slot order in FP32.
+/// out[t] = sum over j of weights[t, j] * expert[ids[t, j]](x[t]), summed in slot order in FP32; a
+/// GPU first rounds each term to 16 bits. A token's output does not depend on its batch.
 /// `out` and `x` are [T, H] and have the same float type, unless `x` is already quantized; `out`
 /// may be `x` itself, and on the CPU it may be float32. `ids` is int32 or int64 [T, k] and
 /// `weights` float [T, k]. An id outside [0, E), before or after the map, adds exactly zero.

@@ -1,4 +1,4 @@
-// Dense and grouped matrix products on prepacked weights.
+// Dense and grouped GEMMs on prepacked weights.
 #pragma once
 
 #include <cstddef>
@@ -24,7 +24,7 @@ TURNOUT_API size_t linear_workspace_bytes(const TensorView& x, const PackedWeigh
 
 /// out [rows, N] = x [rows, K] * weight^T + bias, for a weight of one expert. `x` is bfloat16 or
 /// float16, or float32 on the CPU; 16-bit `x` and 16-bit weights must have the same type. `out` has
-/// any float type: sums are FP32 and are narrowed once.
+/// any float type: the accumulators are FP32 and are narrowed once.
 TURNOUT_API void linear(const TensorView& out, const TensorView& x, const PackedWeight& weight,
                         const LinearOptions& options, const Resources& resources);
 
@@ -35,7 +35,7 @@ TURNOUT_API void grouped_linear(const TensorView& out, const TensorView& x,
                                 const PackedWeight& weight, const TensorView& offsets,
                                 const LinearOptions& options, const Resources& resources);
 
-/// The product of int8 `x` [rows, K] and the codes of a weight packed as int8 for int8 compute; its
+/// The GEMM of int8 `x` [rows, K] and the codes of a weight packed as int8 for int8 compute; its
 /// scales are not used. An int32 `out` gets the exact sums, and `alpha` must be 1. An int8 `out`
 /// gets float(sum) * alpha, rounded to nearest even and saturated to [-128, 127].
 TURNOUT_API void int8_linear(const TensorView& out, const TensorView& x, const PackedWeight& weight,

@@ -11,21 +11,6 @@
 namespace turnout {
 namespace {
 
-/// The shared expert is routed too, over one logit. Its weight is that logit's sigmoid if it has a
-/// gate, and otherwise the softmax, which is exactly 1.
-RouteOptions shared_routing(const Layer& layer) {
-  return {.scoring = layer.shared_gate ? Scoring::sigmoid : Scoring::softmax,
-          .renormalize = false,
-          .group_score = GroupScore::best};
-}
-
-/// Logits for a softmax over one expert. Any number serves, and these are already on the device.
-/// A NaN gets the weight 0, but it has made the token's whole output NaN in any case.
-TensorView first_column(TensorView x) {
-  x.shape[1] = 1;
-  return x;
-}
-
 /// The checks of experts name `up`, `down_bias` and so on, which a layer may have twice.
 void in_shared(const auto& checks) {
   try {
@@ -76,9 +61,9 @@ void check_type(const char* name, DType type, const Experts& experts) {
   check_activation_type(name, type, experts.down);
 }
 
-void check_type(const char* name, DType type, const Layer& layer, bool runs_router) {
+void check_type(const char* name, DType type, const Layer& layer, const PackedWeight* router) {
   check_type(name, type, layer.experts);
-  if (runs_router) check_activation_type(name, type, layer.router.value());
+  if (router) check_activation_type(name, type, *router);
   if (layer.shared_gate) check_activation_type(name, type, *layer.shared_gate);
   if (layer.shared) in_shared([&] { check_type(name, type, *layer.shared); });
 }
@@ -94,13 +79,14 @@ TypeSet output_types(DType x_type, Device device) {
 
 /// What one step hands to a later one. These start the workspace, and the steps share the rest.
 struct Intermediates {
-  Intermediates(void* workspace, const Layer& layer, const TensorView& x, bool runs_router) {
+  Intermediates(void* workspace, const Layer& layer, const TensorView& x,
+                const PackedWeight* router) {
     WorkspaceCutter cutter(workspace);
     const auto take = [&](DType type, int64_t columns) {
       const void* data = cutter.take<std::byte>(x.shape[0] * columns * element_bytes(type));
       return view(data, type, {x.shape[0], columns}, x.device);
     };
-    if (runs_router) logits = take(DType::float32, layer.router.value().spec.out_features);
+    if (router) logits = take(DType::float32, router->spec.out_features);
     if (layer.shared_gate) gate_logits = take(DType::float32, 1);
     if (layer.shared) shared_out = take(x.dtype, x.shape[1]);
     bytes = cutter.used_bytes();
@@ -119,24 +105,34 @@ size_t routed_bytes(const Experts& experts, int64_t tokens, int64_t top_k, DType
 }
 
 /// For a workspace that must also hold `step_bytes` for the routed experts.
-size_t workspace_bytes(const Layer& layer, const TensorView& x, bool runs_router,
+size_t workspace_bytes(const Layer& layer, const TensorView& x, const PackedWeight* router,
                        size_t step_bytes) {
   if (x.shape[0] == 0) return 0;
   const Backend& backend = backend_for(x.device);
   const auto hold = [&](size_t bytes) { step_bytes = std::max(step_bytes, bytes); };
-  if (runs_router) hold(backend.linear_workspace_bytes(x, layer.router.value()));
+  if (router) hold(backend.linear_workspace_bytes(x, *router));
   if (layer.shared_gate) hold(backend.linear_workspace_bytes(x, *layer.shared_gate));
   if (layer.shared) hold(backend.layer_workspace_bytes(*layer.shared, x.shape[0], 1, x.dtype));
-  return with_alignment_slack(Intermediates(nullptr, layer, x, runs_router).bytes + step_bytes);
+  return with_alignment_slack(Intermediates(nullptr, layer, x, router).bytes + step_bytes);
 }
 
-TensorView as_one_row(TensorView vector) {
-  if (!vector.present()) return {};
-  vector.rank = 2;
-  vector.shape[1] = std::exchange(vector.shape[0], 1);
-  vector.strides[1] = vector.strides[0];
-  vector.strides[0] *= vector.shape[1];
-  return vector;
+/// `call` gets its logits from `router` unless that is null, and needs none for a single expert.
+Branch branch(const LayerCall& call, const PackedWeight* router, TensorView bias,
+              const Resources& resources) {
+  Branch result = {.experts = call, .router_resources = resources, .experts_resources = resources};
+  if (bias.present()) {  // As one row.
+    const int64_t size = bias.shape[0], step = bias.strides[0];
+    bias = {bias.data, bias.dtype, bias.device, 2, {1, size}, {size * step, step}};
+  }
+  if (router != nullptr) {
+    result.router = {.out = call.logits, .x = call.x, .weight = *router, .options = {.bias = bias}};
+  } else if (!call.ids.present() && !call.logits.present()) {
+    // The softmax of one logit is exactly 1, so any number that is on the device serves: the first
+    // of x. A NaN gets the weight 0, but makes the token's whole output NaN in any case.
+    result.experts.logits = call.x;
+    result.experts.logits.shape[1] = 1;
+  }
+  return result;
 }
 
 void check_and_run(const TensorView& out, const Layer& layer, const LayerInputs& inputs,
@@ -152,7 +148,7 @@ CheckedLayer::CheckedLayer(const Layer& layer, const LayerInputs& inputs)
     : layer_(layer),
       inputs_(inputs),
       check_("the experts' weight", layer.experts.up.device),
-      runs_router_(layer.router && !inputs.logits.present()) {
+      router_(layer.router && !inputs.logits.present() ? &*layer.router : nullptr) {
   const ExpertsOptions& options = inputs.options;
   const TensorView& x = inputs.x;
   int64_t logits = layer.experts.up.spec.experts;
@@ -184,7 +180,7 @@ CheckedLayer::CheckedLayer(const Layer& layer, const LayerInputs& inputs)
   }
   if (inputs.logits.present()) {
     check_.input("logits", inputs.logits, {float_types, {tokens, logits}, "[tokens, experts]"});
-  } else if (!runs_router_ && (logits != 1 || layer.routing.scoring != Scoring::softmax)) {
+  } else if (!router_ && (logits != 1 || layer.routing.scoring != Scoring::softmax)) {
     fail("logits is missing, and the layer has no router; pass one or the other");
   }
   routing_ = check_routing(check_, logits, layer.routing);
@@ -197,13 +193,13 @@ size_t CheckedLayer::check_output(const TensorView& out, const Resources* expert
   const TypeSet types = quantized ? float_types : output_types(x.dtype, x.device);
   out_ = out;
   check_.output("out", out_, {types, {x.shape[0], x.shape[1]}, "[tokens, hidden]"});
-  check_type(quantized ? "out" : "x", quantized ? out.dtype : x.dtype, layer_, runs_router_);
+  check_type(quantized ? "out" : "x", quantized ? out.dtype : x.dtype, layer_, router_);
   size_t routed = routed_bytes(layer_.experts, x.shape[0], routing_.top_k, out.dtype);
   if (experts_workspace != nullptr) {
     const size_t reported = with_alignment_slack(std::exchange(routed, 0));
     experts_resources_ = check_.lend(*experts_workspace, reported);
   }
-  return workspace_bytes_ = workspace_bytes(layer_, x, runs_router_, routed);
+  return workspace_bytes_ = workspace_bytes(layer_, x, router_, routed);
 }
 
 void CheckedLayer::run(const Resources& resources) {
@@ -211,44 +207,36 @@ void CheckedLayer::run(const Resources& resources) {
   Resources steps = check_.lend(resources, workspace_bytes_);
   check_.check_overlaps(&x);
   if (x.shape[0] == 0) return;
-  const Intermediates between(steps.workspace, layer_, x, runs_router_);
+  const Intermediates between(steps.workspace, layer_, x, router_);
   steps.workspace = static_cast<std::byte*>(steps.workspace) + between.bytes;
   steps.workspace_bytes -= between.bytes;
 
-  WholeLayerCall call = {.routed = {.experts = {.out = out_,
-                                                .x = x,
-                                                .ids = inputs_.ids,
-                                                .weights = inputs_.weights,
-                                                .logits = inputs_.logits,
-                                                .routing = routing_,
-                                                .experts = layer_.experts,
-                                                .options = inputs_.options},
-                                    .router_resources = steps,
-                                    .experts_resources = experts_resources_.value_or(steps)}};
+  WholeLayerCall call = {.routed = branch({.out = out_,
+                                           .x = x,
+                                           .ids = inputs_.ids,
+                                           .weights = inputs_.weights,
+                                           .logits = router_ ? between.logits : inputs_.logits,
+                                           .routing = routing_,
+                                           .experts = layer_.experts,
+                                           .options = inputs_.options},
+                                          router_, layer_.router_bias, steps)};
+  call.routed.experts_resources = experts_resources_.value_or(steps);
   LayerCall& routed = call.routed.experts;
   // The codes of a quantized x came with their own scales.
   if (routed.options.x_scales.present()) routed.experts.up_static_scales = {};
-  if (runs_router_) {
-    routed.logits = between.logits;
-    call.routed.router = {.out = between.logits,
-                          .x = x,
-                          .weight = layer_.router.value(),
-                          .options = {.bias = as_one_row(layer_.router_bias)}};
-  } else if (!routed.ids.present() && !routed.logits.present()) {
-    routed.logits = first_column(x);
-  }
   if (layer_.shared) {
+    // The shared expert is routed too: its weight is the sigmoid of its gate's logit, or else 1.
+    const PackedWeight* gate = layer_.shared_gate ? &*layer_.shared_gate : nullptr;
+    const RouteOptions routing = {.scoring = gate ? Scoring::sigmoid : Scoring::softmax,
+                                  .renormalize = false,
+                                  .group_score = GroupScore::best};
     routed.options.addend = between.shared_out;
-    call.shared = {.experts = {.out = between.shared_out,
-                               .x = x,
-                               .logits = layer_.shared_gate ? between.gate_logits : first_column(x),
-                               .routing = shared_routing(layer_),
-                               .experts = *layer_.shared},
-                   .router_resources = steps,
-                   .experts_resources = steps};
-    if (layer_.shared_gate) {
-      call.shared->router = {.out = between.gate_logits, .x = x, .weight = *layer_.shared_gate};
-    }
+    call.shared = branch({.out = between.shared_out,
+                          .x = x,
+                          .logits = between.gate_logits,
+                          .routing = routing,
+                          .experts = *layer_.shared},
+                         gate, {}, steps);
   }
   backend_for(x.device).whole_layer(call);
 }
@@ -264,8 +252,9 @@ size_t layer_workspace_bytes(const Layer& layer, int64_t tokens, DType x_type,
                              std::optional<DType> out_type) {
   const PackedWeight& up = layer.experts.up;
   CallCheck check("the experts' weight", up.device);
-  check_parts(check, layer, layer.router ? layer.router->spec.out_features : up.spec.experts);
-  check_type("x", x_type, layer, layer.router.has_value());
+  const PackedWeight* router = layer.router ? &*layer.router : nullptr;
+  check_parts(check, layer, router ? router->spec.out_features : up.spec.experts);
+  check_type("x", x_type, layer, router);
   const DType out = out_type.value_or(x_type);
   if (const TypeSet types = output_types(x_type, up.device); !types.contains(out)) {
     fail<TypeError>("out_type is ", out, "; it must be ", types);
@@ -273,7 +262,7 @@ size_t layer_workspace_bytes(const Layer& layer, int64_t tokens, DType x_type,
   const size_t routed = routed_bytes(layer.experts, tokens, layer.routing.top_k, out);
   const TensorView x_of_any_strides = {
       .dtype = x_type, .device = up.device, .rank = 2, .shape = {tokens, up.spec.in_features}};
-  return workspace_bytes(layer, x_of_any_strides, layer.router.has_value(), routed);
+  return workspace_bytes(layer, x_of_any_strides, router, routed);
 }
 
 void run_layer(const TensorView& out, const TensorView& x, const Layer& layer,

@@ -34,7 +34,7 @@ class CheckedLayer {
   const Layer& layer_;
   const LayerInputs& inputs_;
   CallCheck check_;
-  bool runs_router_ = false;
+  const PackedWeight* router_;  ///< Null unless this call runs it.
   RouteOptions routing_;
   TensorView out_;
   std::optional<Resources> experts_resources_;

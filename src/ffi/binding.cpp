@@ -79,8 +79,6 @@ size_t packed_expert_bytes(Reader& read) {
   return turnout::packed_expert_bytes(weight);
 }
 
-bool is_readable(Reader& read) { return turnout::is_readable(read.packed()); }
-
 void prepack(Reader& read) {
   const PackedWeight packed = read.packed();
   const WeightView weight = read.weight_view(packed.spec);
@@ -257,7 +255,6 @@ TURNOUT_BIND(format_table)
 TURNOUT_BIND(check_spec)
 TURNOUT_BIND(quantize)
 TURNOUT_BIND(packed_expert_bytes)
-TURNOUT_BIND(is_readable)
 TURNOUT_BIND(prepack)
 TURNOUT_BIND(unpack)
 TURNOUT_BIND(check_route)

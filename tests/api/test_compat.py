@@ -89,7 +89,7 @@ def test_layouts_equal_cublaslts(order, convert, shape):
 
 @pytest.mark.parametrize("shape", [(7, 64, 96), (3, 5, 70), (0, 32, 32)], ids=str)
 @pytest.mark.parametrize("bits", [32, 8])
-def test_products(device, bits, shape):
+def test_gemms(device, bits, shape):
     m, n, k = shape
     a, w = codes(m, k, device=device), codes(n, k, device=device)
     expected, alpha = a.cpu().int() @ w.cpu().int().T, ()

@@ -63,6 +63,12 @@ def test_layers_of_different_shapes_share_compiled_code(small):
         assert_identical(compiled(small.x), layer(small.x))
 
 
+def test_a_gated_shared_module_compiles_with_its_layer(small):
+    layer = turnout.MoE(small.router, small.experts, 2, torch.nn.Tanh(), shared_gate=small.x[:1])
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_identical(compiled(small.x), layer(small.x))
+
+
 def test_the_default_compiler(small):
     layer = turnout.MoE(small.router, small.experts, 2)
     assert_identical(torch.compile(layer, fullgraph=True)(small.x), layer(small.x))

@@ -52,7 +52,7 @@ WEIGHTS = [
     ("prepack(quantize(up, 'int8', symmetric=False), 'int8')", ValueError, "zero points does not"),
 ]
 
-PRODUCTS = [
+GEMMS = [
     ("linear(x, up[0])", TypeError, "packed is of type Tensor; pass the result of turnout.prepack"),
     ("linear(x[:, :63], dense)", ValueError, r"x has shape \[5, 63\].*\[any, 64\]"),
     ("linear(x.half(), dense)", TypeError, "x has type float16, but the weights are bfloat16"),
@@ -153,7 +153,7 @@ def check(small, statement, error, message):
     assert torch.equal(small.experts(small.x, small.ids, small.weights), before)
 
 
-@cases(ROUTING + WEIGHTS + PRODUCTS + LAYERS)
+@cases(ROUTING + WEIGHTS + GEMMS + LAYERS)
 def test_refused(small, statement, error, message):
     check(small, statement, error, message)
 

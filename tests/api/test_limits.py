@@ -70,7 +70,7 @@ def test_most_experts_and_routes_a_token(device):
     assert _reference.row_errors(y, expected).max() < _reference.ROW_TOLERANCE[None]
 
 
-def test_widest_exact_integer_product(device):
+def test_widest_exact_integer_gemm(device):
     lowest = torch.full((1, 2**17 - 1), -128, dtype=torch.int8, device=device)
     assert turnout.int8_linear(lowest, lowest).item() == 2**31 - 2**14
 

@@ -30,6 +30,15 @@ def test_saved_modules(stored):
         assert_as_saved(case["saved"], case, name)
 
 
+def test_saved_modules_have_the_attributes_of_new_ones(stored):
+    experts = turnout.Experts(torch.ones(1, 2, 2), torch.ones(1, 2, 2))
+    layer = turnout.MoE(torch.ones(1, 2), experts, 1, experts, shared_gate=torch.ones(1, 2))
+    known = {type(new): {*vars(new), *new._buffers, "shared"} for new in (experts, layer)}
+    for name, case in stored("modules").items():
+        saved = case["saved"]
+        assert {*vars(saved), *saved._buffers} <= known[type(saved)], name
+
+
 def test_state_dicts(stored):
     for name, case in stored("modules").items():
         module = copy.deepcopy(case["saved"])

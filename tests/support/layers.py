@@ -62,7 +62,7 @@ class Layer:
 
     def check_tightly(self, y, x, ids, weights, expert_map=None):
         # A sum that differs in its last bit can round to the next 8-bit code between the two
-        # products. That moves a few rows by part of the rounding's error, and leaves the rest.
+        # GEMMs. That moves a few rows by part of the rounding's error, and leaves the rest.
         expected = self.reference(rounding_alike=True)(x, ids, weights, expert_map)
         assert_rows_close(y, expected, _reference.ROW_TOLERANCE[self.format.compute] / 2)
         errors = _reference.row_errors(y, expected)[expected.any(-1)]

@@ -75,7 +75,7 @@ VARIANTS = (
     *(replace(INT4, scale_type=dtype) for dtype in (torch.float32, torch.float16)),
     replace(FP8_BLOCK, scale_type=None),
 )
-# One of each way in which activations reach a product.
+# One of each way in which activations reach a GEMM.
 PATHS = (FLOAT, INT4, W8A8, FP8_BLOCK)
 EIGHT_BIT = tuple(format for format in PAIRS if format.compute)
 
@@ -171,7 +171,7 @@ def values_of(weight):
 
 
 def exact_input(format, values, dtype=torch.bfloat16):
-    """`x` and the options with which small integers reach a product unrounded."""
+    """`x` and the options with which small integers reach a GEMM unrounded."""
     if format.compute is None:
         return values.to(dtype), {}
     rows, inputs = values.shape

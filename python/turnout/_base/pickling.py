@@ -63,7 +63,8 @@ def migrated_layer(state: dict[str, Any]) -> dict[str, Any]:
     """The attributes of a pickled layer, without those that only release 0.1 had."""
     if "_flags" in state:
         state["_weights_on_input"] = bool(state.pop("_flags")[1])
-        del state["_activation_floats"]
+    for name in ("_activation_floats", "_integers", "_numbers"):
+        state.pop(name, None)
     state["_buffers"].pop("_zero", None)
     state["_non_persistent_buffers_set"].discard("_zero")
     return state

@@ -131,18 +131,14 @@ linear_op = define(
 refuse_derivatives(linear_op)
 
 
-# A layer is its weights and its settings. The settings are marshalled once, when the layer is built
-# or changed. The weights are passed anew in every call, so the binding never holds a stale address.
+# A layer is its settings and its parameters. The settings are marshalled once, when it is built or
+# changed. The parameters are passed anew in each call, so the binding never holds a stale address.
 # An `Experts` has only the first seven, and a `MoE` without a shared expert the first ten.
 _INPUTS = ("ids", "weights", "logits", "expert_map", "addend", "x_scales")
-_EXPERTS = ("up", "down", "up_bias", "gate_bias", "down_bias")
-_EXPERTS_AND_SCALES = (*_EXPERTS, "up_static_scales", "down_static_scales")
-_WEIGHTS = (
-    *_EXPERTS_AND_SCALES,
-    *("bias", "router", "router_bias"),
-    *(f"shared.{name}" for name in _EXPERTS_AND_SCALES),
-    "shared_gate",
-)
+_BIASES = ("up_bias", "gate_bias", "down_bias")
+_EXPERTS = ("up", "down", *_BIASES, "up_static_scales", "down_static_scales")
+_SHARED = tuple(f"shared.{name}" for name in _EXPERTS)
+_PARAMETERS = (*_EXPERTS, "bias", "router", "router_bias", *_SHARED, "shared_gate")
 
 
 def marshal(*numbers: float) -> str:
@@ -166,7 +162,7 @@ def _evenly_spaced(name: str, tensor: Tensor | None) -> Tensor | None:
 def _layer(
     x: Any,
     inputs: Sequence[Tensor | None],
-    weights: Tensors,
+    parameters: Tensors,
     settings: tuple[str, ...],
     out_dtype: torch.dtype | None,
     out: Tensor | None = None,
@@ -182,9 +178,11 @@ def _layer(
             out = _native.empty_like(x)
         else:
             if not x.is_contiguous():  # It may be a broadcast, and too large for any output.
-                _native.library.layer(x, *inputs, None, hook, workspace, threads, numbers, *weights)
+                _native.library.layer(
+                    x, *inputs, None, hook, workspace, threads, numbers, *parameters
+                )
             out = _native.allocate(x.shape, output_type(x, None, out_dtype), x.device, "output")
-    _native.library.layer(x, *inputs, out, hook, workspace, threads, numbers, *weights)
+    _native.library.layer(x, *inputs, out, hook, workspace, threads, numbers, *parameters)
     return out
 
 
@@ -192,7 +190,9 @@ def _layer_by_names(
     x: Tensor, out_dtype: torch.dtype, tensors: list[Tensor], names: str, settings: str
 ) -> Tensor:
     find = dict(zip(names.split(), tensors, strict=True)).get
-    return _layer(x, tuple(map(find, _INPUTS)), tuple(map(find, _WEIGHTS)), (settings,), out_dtype)
+    return _layer(
+        x, tuple(map(find, _INPUTS)), tuple(map(find, _PARAMETERS)), (settings,), out_dtype
+    )
 
 
 def _layer_under_vmap(
@@ -223,40 +223,46 @@ def _checked(
     check_input("x", x)
     check_optional("out", out)
     check_optional("workspace", workspace)
-    pairs = zip(_INPUTS + _WEIGHTS, tensors, strict=False)
+    pairs = zip(_INPUTS + _PARAMETERS, tensors, strict=False)
     return {name: check_input(name, tensor) for name, tensor in pairs if tensor is not None}
 
 
 def layer(
     x: Tensor,
-    inputs: Tensors,
-    weights: Tensors,
+    parameters: Tensors,
     settings: tuple[str, ...],
     unpacked: Tensors,
+    ids: Tensor | None = None,
+    weights: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    x_scales: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
+    logits: Tensor | None = None,
+    addend: Tensor | None = None,
 ) -> Tensor:
-    """Runs a layer on `x` [..., hidden]. `inputs` are as in `_INPUTS`, `weights` as in `_WEIGHTS`.
+    """Runs a layer on `x` [..., hidden]. The options are those of `Experts` and `MoE`.
 
-    `unpacked` repeats the weights that are not packed, which autograd and views may have touched.
-    Through the op, torch plans the memory: `out` gets a copy, and `workspace` goes unused.
+    `unpacked` repeats the parameters that are not packed bytes: only they can be views or have
+    gradients. Through the op, torch plans the memory: `out` gets a copy, and `workspace` is unused.
     """
+    inputs = ids, weights, logits, expert_map, addend, x_scales
     access = access_to((x, out, workspace, *inputs, *unpacked))
     if access == DISPATCHED or x is None:
-        named = _checked(x, inputs + weights, out, workspace)
+        named = _checked(x, inputs + parameters, out, workspace)
         tensors, names = list(named.values()), " ".join(named)
         result = _layer_op(x, output_type(x, out, out_dtype), tensors, names, " ".join(settings))
-        return result if out is None else copy_to(out, result)  # type: ignore[no-any-return]
+        return result if out is None else copy_to(out, result)
     contiguous = access == CONTIGUOUS
     try:
         if not (contiguous or out is None or out.dim() <= 2 or out.is_contiguous()):
-            return copy_to(out, _layer(x, inputs, weights, settings, out.dtype, None, workspace))
-        result = _layer(x, inputs, weights, settings, out_dtype, out, workspace, contiguous)
+            return copy_to(out, _layer(x, inputs, parameters, settings, out.dtype, None, workspace))
+        result = _layer(x, inputs, parameters, settings, out_dtype, out, workspace, contiguous)
     except (BufferError, RuntimeError):
         # DLPack refuses meta and nested tensors without naming them. To look for them beforehand
         # would slow every call.
-        _checked(x, inputs + weights, out, workspace)
+        _checked(x, inputs + parameters, out, workspace)
         raise
     if out is not None:
         increment_version(out)

@@ -48,7 +48,6 @@ class PackedModule(InferenceModule):
         # What changes with the buffers is in dictionaries, which a shallow copy shares with them.
         self._layouts: dict[str, Layout] = {}  # By the name of the buffer.
         self._projections: dict[str, tuple[str, ...]] = {}
-        self._integers: dict[str, tuple[int, ...]] = {}
         self._on_gpu: dict[str, bool] = {}  # The back end that packed each buffer.
         self._settings: dict[str, str] = {}  # Marshalled: for each buffer, and the "options".
 
@@ -62,7 +61,6 @@ class PackedModule(InferenceModule):
     def _set_packed(self, buffer: str, data: Tensor, layout: Layout) -> None:
         self.register_buffer(buffer, data, persistent=False)
         self._layouts[buffer] = layout
-        self._integers[buffer] = layout.integers()
         self._on_gpu[buffer] = data.is_cuda
         self._settings[buffer] = ops.marshal(data.is_cuda, *layout.integers())
         self._settings["options"] = ops.marshal(*self._options())
@@ -217,12 +215,12 @@ class PackedModule(InferenceModule):
         state = self._packed_state()
         state["_buffers"] = self._buffers | {name: self._unpack(name) for name in self._layouts}
         state["_layouts"] = {name: layout.compute for name, layout in self._layouts.items()}
-        del state["_integers"], state["_on_gpu"], state["_settings"]
+        del state["_on_gpu"], state["_settings"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrated_layer(state))
-        self._layouts, self._integers, self._on_gpu, self._settings = {}, {}, {}, {}
+        self._layouts, self._on_gpu, self._settings = {}, {}, {}
         for buffer, compute in state["_layouts"].items():
             stacks = state["_buffers"][buffer]
             layout = layout_of(stacks, compute)
@@ -397,9 +395,20 @@ class Experts(PackedModule):
             out_dtype = output_type(check_input("x", x), out, out_dtype)
         if wanted := autocast.is_on() and out is None and autocast.type_for(x):
             x = x.to(self._required_type() or wanted)
-        inputs = ids, weights, None, expert_map, None, x_scales
         tensors, settings = self._marshalled()
-        y = ops.layer(x, inputs, tensors, settings, tensors[2:], out_dtype, out, workspace)
+        y = ops.layer(
+            x,
+            tensors,
+            settings,
+            tensors[2:],
+            ids,
+            weights,
+            expert_map,
+            x_scales,
+            out_dtype,
+            out,
+            workspace,
+        )
         return y.to(out_dtype or wanted) if wanted else y
 
     def extra_repr(self) -> str:
@@ -433,7 +442,7 @@ def shared_output(shared: nn.Module, x: Tensor) -> Tensor:
     rows = rows.to(shared._required_type() or wanted) if wanted else rows
     tensors, settings = shared._marshalled()
     # One expert without routes takes every token, as the shared expert of a turnout::Layer does.
-    return ops.layer(rows, (None,) * 6, tensors, settings, tensors[2:]).to(wanted or x.dtype)
+    return ops.layer(rows, tensors, settings, tensors[2:]).to(wanted or x.dtype)
 
 
 class MoE(PackedModule):
@@ -510,7 +519,7 @@ class MoE(PackedModule):
             return output
         gate = self._packed("_shared_gate")
         linear = ops.linear_op if needs_dispatcher(rows, gate) else ops.linear
-        logit = linear(rows, torch.float32, gate, self._integers["_shared_gate"])
+        logit = linear(rows, torch.float32, gate, self._layouts["_shared_gate"].integers())
         # Unlike torch.sigmoid, `route` is batch-invariant.
         return output * route(logit, 1, "sigmoid", renormalize=False)[1]
 
@@ -547,8 +556,16 @@ class MoE(PackedModule):
             unpacked += shared_tensors[2:]
         elif shared is not None:
             addend = self._addend(shared, x)
-        inputs = None, None, logits, None, addend, None
-        y = ops.layer(x, inputs, tensors, settings, unpacked, None, out, workspace)
+        y = ops.layer(
+            x,
+            tensors,
+            settings,
+            unpacked,
+            out=out,
+            workspace=workspace,
+            logits=logits,
+            addend=addend,
+        )
         return y.to(wanted) if wanted else y
 
     def extra_repr(self) -> str:

@@ -118,6 +118,5 @@ def forward(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if up_bias is not None and module.has_gate:
             up_bias, gate_bias = up_and_gate(up_bias, _gate_place(module))
         tensors = up, down, up_bias, gate_bias, down_bias
-        inputs = ids, weights, None, None, None, None
-        result = ops.layer(x, inputs, tensors, (settings,), unpacked=tensors)
+        result = ops.layer(x, tensors, (settings,), unpacked=tensors, ids=ids, weights=weights)
     return result if result.dtype == given else result.to(given)
