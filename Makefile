@@ -8,8 +8,8 @@
 #   make sanitize       the CPU and emulated code under AddressSanitizer and UBSan
 #   make lint           clang-format, clang-tidy, ruff and mypy
 #
-# ARGS goes to the example or to pytest. STRICT=ON makes warnings fail the build, and
-# TURNOUT_CUDA=OFF leaves out the GPU kernels; run `make clean` after changing either.
+# ARGS goes to the example or to pytest. STRICT=ON makes warnings fail the build. TURNOUT_CUDA=ON or
+# OFF builds the GPU kernels or not, whatever GPUs there are. Run `make clean` after changing either.
 
 PYTHON ?= python3
 STRICT ?= OFF

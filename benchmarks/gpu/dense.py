@@ -24,14 +24,14 @@ from turnout._bench import timing
 from turnout._bench.cases import device_name
 from turnout._cli.bench import parse_device, parse_tokens, split_list
 
-Side = tuple[Callable[[Tensor, Any], Tensor], list[Any], Tensor]  # product, weights, expected
+Side = tuple[Callable[[Tensor, Any], Tensor], list[Any], Tensor]  # gemm, weights, expected
 
 
-def time_product(
-    product: Callable[[Tensor, Any], Tensor], x: Tensor, weights: list[Any], expected: Tensor
+def time_gemm(
+    gemm: Callable[[Tensor, Any], Tensor], x: Tensor, weights: list[Any], expected: Tensor
 ) -> tuple[float, float]:
     """Microseconds with the copies of the weight taken in turn, and the worst checked row."""
-    calls = [functools.partial(product, x, weight) for weight in weights]
+    calls = [functools.partial(gemm, x, weight) for weight in weights]
     us, outputs = timing.time_calls(calls[: 2 if len(x) > 512 else None], x.device)
     rows = _reference.sample_rows(len(x), len(expected)).to(x.device)
     return us, _reference.row_errors(outputs[-1][rows], expected).max().item()
@@ -51,8 +51,8 @@ def compare(x: Tensor, sides: dict[str, Side]) -> None:
     """Prints each side's median over every order of turns. The first is the baseline."""
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in sides}
     for name in itertools.chain.from_iterable(itertools.permutations(sides)):
-        product, weights, expected = sides[name]
-        results[name].append(time_product(product, x, weights, expected))
+        gemm, weights, expected = sides[name]
+        results[name].append(time_gemm(gemm, x, weights, expected))
     times = {name: statistics.median(us for us, _ in turns) for name, turns in results.items()}
     baseline_us = next(iter(times.values()))
     for name, us in times.items():
@@ -61,7 +61,7 @@ def compare(x: Tensor, sides: dict[str, Side]) -> None:
         print(f"| {name} | {len(x)} | {figures} |", flush=True)
 
 
-def float_products(size: int, sizes: list[int], device: torch.device) -> None:
+def float_gemms(size: int, sizes: list[int], device: torch.device) -> None:
     weight = torch.randn(size, size, device=device, dtype=torch.bfloat16) * size**-0.5
     int4 = turnout.quantize(weight, "int4")
     plain = copies(weight.clone, weight.nbytes, device)
@@ -79,7 +79,7 @@ def float_products(size: int, sizes: list[int], device: torch.device) -> None:
         compare(x, sides)
 
 
-def integer_products(size: int, tokens: int, device: torch.device) -> None:
+def integer_gemms(size: int, tokens: int, device: torch.device) -> None:
     x = torch.randint(-128, 128, (tokens, size), device=device, dtype=torch.int8)
     weight = torch.randint(-128, 128, (size, size), device=device, dtype=torch.int8)
     expected = exact(x, weight)
@@ -95,7 +95,7 @@ def integer_products(size: int, tokens: int, device: torch.device) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Time dense products beside torch's.")
+    parser = argparse.ArgumentParser(description="Time dense GEMMs beside torch's.")
     parser.add_argument("--size", type=int, default=8192, help="inputs and outputs")
     parser.add_argument("--tokens", default="1,16,128,1024,8192")
     parser.add_argument("--device")
@@ -103,9 +103,9 @@ def main() -> None:
     device, sizes = parse_device(options.device), parse_tokens(split_list([options.tokens]))
     torch.manual_seed(0)
     print(f"{options.size} x {options.size} weights on {device_name(device)}\n")
-    print("| product | tokens | µs | TOP/s | speed over torch | error |\n" + "| --- " * 6 + "|")
-    float_products(options.size, sizes, device)
-    integer_products(options.size, max(*sizes, 32), device)  # torch._int_mm needs over 16 rows.
+    print("| GEMM | tokens | µs | TOP/s | speed over torch | error |\n" + "| --- " * 6 + "|")
+    float_gemms(options.size, sizes, device)
+    integer_gemms(options.size, max(*sizes, 32), device)  # torch._int_mm needs over 16 rows.
 
 
 if __name__ == "__main__":

@@ -69,7 +69,7 @@ def from_col32_2r_4r4(tiled: Tensor, rows: int | None = None, columns: int | Non
     return _swap_row_bits(from_col32(tiled, columns))[_cut("rows", rows, padded)]
 
 
-def _tiled_product(
+def _tiled_gemm(
     input: Tensor, weight: Tensor, out: Tensor, dtype: torch.dtype, alpha: float
 ) -> None:
     rows, _ = _matrix_shape("input", input, 1, _TILE)
@@ -99,7 +99,7 @@ class I8CUGEMM:
         int8_linear(input, weight, torch.int8, alpha, check_input("out", out))
 
     def linear_a8_w8_o32(self, input: Tensor, weight: Tensor, out: Tensor) -> None:
-        _tiled_product(input, weight, out, torch.int32, 1.0)
+        _tiled_gemm(input, weight, out, torch.int32, 1.0)
 
     def linear_a8_w8_o8(self, input: Tensor, weight: Tensor, out: Tensor, alpha: float) -> None:
-        _tiled_product(input, weight, out, torch.int8, alpha)
+        _tiled_gemm(input, weight, out, torch.int8, alpha)

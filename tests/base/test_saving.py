@@ -61,8 +61,8 @@ def test_a_file_keeps_its_links_and_rights_and_survives_a_full_disk(
 def test_a_pipe_is_written_and_not_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        save_file(pipe, b"cells")
-        assert reader.read() == b"cells" and stat.S_ISFIFO(pipe.stat().st_mode)
+        save_file(pipe, b"cases")
+        assert reader.read() == b"cases" and stat.S_ISFIFO(pipe.stat().st_mode)
 
 
 def test_a_signal_waits_for_the_end_of_a_clean_up():

@@ -29,7 +29,7 @@ def test_each_family_survives_smoothing_and_sharding(saved, tmp_path, command, m
     assert ("input not smoothed" in out) == (family == "qwen3_next")
     assert len(list(tmp_path.glob("q/*.safetensors"))) > 2
     model = turnout.from_pretrained(tmp_path / "q", compute=None)
-    # Three products, each about 1% off. The median, since a token may change its expert.
+    # Three GEMMs, each about 1% off. The median, since a token may change its expert.
     assert distances(logits(model), logits(stock(saved(family), family))).median() < 0.03
 
 

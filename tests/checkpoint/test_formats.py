@@ -61,14 +61,14 @@ def test_each_projection_uses_its_own_input_scale(saved, tmp_path):
     model = turnout.from_pretrained(write(tmp_path, config, tensors), compute="fp8")
     x = torch.randn(32, 128)
 
-    def product(stem, rows):
+    def project(stem, rows):
         scale = tensors[f"{stem}.input_scale"]
         return (rows / scale).to(formats.E4M3).float() * scale @ floats[f"{stem}.weight"].T
 
     for index in range(4):
         stem = f"model.layers.0.mlp.experts.{index}"
-        inner = torch.nn.functional.silu(product(f"{stem}.gate_proj", x))
-        expected = product(f"{stem}.down_proj", inner * product(f"{stem}.up_proj", x))
+        inner = torch.nn.functional.silu(project(f"{stem}.gate_proj", x))
+        expected = project(f"{stem}.down_proj", inner * project(f"{stem}.up_proj", x))
         found = model.model.layers[0].mlp.experts(x, torch.full((32, 1), index), torch.ones(32, 1))
         assert distances(found, expected).median() < 1e-4
 

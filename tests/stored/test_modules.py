@@ -1,6 +1,9 @@
 """Layers and weights that the first release saved open with the same values and outputs."""
 
 import copy
+import subprocess
+import sys
+from pathlib import Path
 
 import torch
 from support.checks import assert_rows_close, assert_same_bits
@@ -63,3 +66,14 @@ def test_packed_plain_tensors(stored):
     for name in ("stack", "codes"):
         packed, weight = stored("weights")["plain"][name]
         assert_same_bits(packed.unpack(), weight)
+
+
+def test_a_process_that_has_not_imported_turnout_opens_an_old_file():
+    program = """
+import gzip, io, sys, torch
+cases = torch.load(io.BytesIO(gzip.open(sys.argv[1]).read()), weights_only=False)
+print(*sorted({str(type(case["saved"])) for case in cases.values()}))
+"""
+    command = sys.executable, "-c", program, Path(__file__).parent / "format-1/modules.pt.gz"
+    printed = subprocess.check_output(command, text=True)
+    assert printed == "<class 'turnout.Experts'> <class 'turnout.MoE'>\n"

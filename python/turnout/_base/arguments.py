@@ -61,7 +61,7 @@ def check_tensor(name: str, value: Tensor) -> Tensor:
 
 
 def check_storage(name: str, value: Tensor) -> Tensor:
-    """For a tensor that torch will copy from or to. It honours negation, but trusts any storage."""
+    """For a tensor that torch will copy: it resolves lazy negation, but checks no storage."""
     if is_compiling() or _get_tracing_state():
         return value
     if not (is_wrapper(value) or is_functorch_wrapped_tensor(value) or value.is_neg()):
@@ -150,7 +150,7 @@ def _bytes_needed(tensor: Tensor) -> int:
 
 
 def is_readable(tensor: Tensor) -> bool:
-    """For a tensor that is no wrapper. This is on the path of every decoded token."""
+    """Whether a kernel reads this plain tensor correctly. Every decoded token runs this."""
     try:
         stored = tensor.untyped_storage().nbytes()
         if tensor.is_neg():

@@ -27,17 +27,13 @@ def in_saved_models(definition: T) -> T:
 
 
 class _OldLayout:
-    """Opens as its compute type. The rest of a layout follows from the weights saved beside it."""
+    """A layout opens as its last field, the compute type, which drops the specs within it.
 
-    def __new__(cls, specs: object, compute: str | None) -> Any:
-        return compute
-
-
-class _OldSpec:
-    """Occurs only within an `_OldLayout`, which drops it."""
+    The rest of a layout follows from the weights that are saved beside it.
+    """
 
     def __new__(cls, *fields: object) -> Any:
-        return None
+        return fields[-1]
 
 
 # By old module: the public module that has the same names, or what takes each name's place.
@@ -51,7 +47,7 @@ _OLD_MODULES: dict[str, str | dict[str, type]] = {
     "turnout._quantize": "turnout",
     "turnout._quantized": "turnout",
     "turnout._routing": "turnout",
-    "turnout._spec": {"Spec": _OldSpec},
+    "turnout._spec": {"Spec": _OldLayout},
     "turnout.integrations._llama4": _MODELS,
     "turnout.integrations._modules": _MODELS,
     "turnout.integrations._projection": _MODELS,

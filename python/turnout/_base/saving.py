@@ -19,7 +19,7 @@ _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 @contextmanager
 def _on_stop(handler: Callable[[int], object]) -> Iterator[None]:
-    """A signal that is ignored, as under nohup, stays so. Only the main thread gets signals."""
+    """Handles the signals to stop, in the main thread only, unless ignored as under nohup."""
     with ExitStack() as restore:
         for number in _STOPS if threading.current_thread() is threading.main_thread() else ():
             if (previous := signal.getsignal(number)) not in (signal.SIG_IGN, None):
@@ -74,7 +74,7 @@ def _rewrite(path: Path, data: bytes) -> None:
     try:
         put(data)
     except OSError:
-        put(before)  # Its blocks were never given up, so it fits on a full disk.
+        put(before)  # The file still has its blocks, so this works on a full disk.
         raise
 
 
@@ -88,7 +88,7 @@ def is_writable(path: Path) -> bool:
 def save_file(path: Path, data: bytes, mode: int = 0o666) -> None:
     """A file that exists keeps its mode, its owner and links to it. `mode` is for a new one."""
     if path.exists() and not (path.is_file() and is_writable(path)):
-        path.write_bytes(data)  # A pipe or a device takes it, and anything else says why not.
+        path.write_bytes(data)  # This works for a pipe or a device, and raises for the rest.
         return
     target = Path(os.path.realpath(path))
     try:

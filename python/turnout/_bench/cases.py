@@ -19,7 +19,7 @@ from turnout._bench.workload import Layer, Workload, expected_rows, make_workloa
 from turnout._layers.moe import Experts, MoE
 from turnout._weights.quantized import quantize
 
-# Out of memory, a refused argument or a fault on the device: each spoils only its own cases.
+# Lack of memory, a refused argument or a device fault fails its case, and the run goes on.
 _FAILURES = (RuntimeError, ValueError, TypeError, MemoryError)
 
 

@@ -43,7 +43,7 @@ def time_calls(
 ) -> tuple[float, list[Tensor]]:
     """The median microseconds of one call, and what the timed calls returned.
 
-    `flush` empties a GPU's L2 before each replay, for calls that together read too little to.
+    `flush` empties a GPU's L2 before each replay, for calls that read too little to evict it.
     """
     with torch.no_grad():
         if device.type != "cuda":

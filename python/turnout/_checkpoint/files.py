@@ -73,7 +73,7 @@ class _Safetensors:
     def read(self, name: str, index: int | None) -> Any:
         if index is None:
             return self._keep_open(self.path, self._identity).get_tensor(name)
-        # pread would read every row. A mapping is kept until enough of its pages are resident.
+        # pread would read the whole tensor, so a row is mapped. Unmapping frees the pages read.
         mapped = self._mapped or _open(self.path, self._identity, "mmap")
         row = mapped.get_slice(name)[index].clone()
         self._mapped, self._mapped_bytes = mapped, self._mapped_bytes + row.nbytes

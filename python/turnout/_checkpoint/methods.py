@@ -251,9 +251,9 @@ class CompressedTensors:
         self._patterns = Patterns(settings, (pattern for pattern, _ in self._by_pattern))
 
     def read(self, stored: Stored) -> Projection:
-        """Targets name modules as their writer's model did, which need not be as the file does.
+        """A group's targets are module names in the writer's model, which may not be the file's.
 
-        So if none names this one, it takes the first group that its tensors fit.
+        So a projection that no target matches takes the first group that its tensors fit.
         """
         numbers = {self._by_pattern[place][1] for place in self._patterns.matching(stored.stem)}
         numbers.update(self._by_name.get(stored.stem, ()))
@@ -340,7 +340,7 @@ def find_method(folder: Path, fields: Any) -> tuple[str | None, Method | None]:
         return None, None
     settings = Settings(file, merged)
     name = settings.get("quant_method method", str, "").replace("_", "-")
-    if not name:  # The older separate files do not say.
+    if not name:  # Older separate files name no method, so a field's name gives it away.
         hints = {"quant_algo": "modelopt", "zero_point": "awq", "desc_act": "gptq"}
         name = next((method for key, method in hints.items() if key in merged), "")
     if name not in METHODS:

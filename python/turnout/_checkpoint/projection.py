@@ -37,7 +37,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def check_scales(tensors: Tensors, name: str, scales: Tensor) -> Tensor:
-    """Bytes are E8M0, whose NaN is 255."""
+    """Scales of type uint8 are E8M0 exponents, in which 255 is NaN."""
     bad = scales == 255 if scales.dtype == torch.uint8 else ~scales.float().isfinite()
     if bad.any():
         place = bad.nonzero()[0].tolist()
@@ -174,7 +174,7 @@ def _compute_types(weight: QuantizedWeight) -> tuple[str, ...]:
 
 
 def _automatic(declared: str | None, possible: tuple[str, ...], device: torch.device) -> str | None:
-    """One scale for a whole row is safe only for a checkpoint that was made for it."""
+    """Quantizes activations per token only if the checkpoint declares it: outliers hurt."""
     if device.type != "cpu":
         return declared if declared in possible else None
     if declared == "int8" and declared in possible:

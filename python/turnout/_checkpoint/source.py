@@ -26,7 +26,7 @@ _AUTOGPTQ_WEIGHTS = "gptq_model*.safetensors"
 def _weights_by_transformers(name: str, **options: Any) -> Path:
     """transformers' own choice among the files of weights, which it also downloads.
 
-    It runs only as far as an index: it would refuse one that lacks `metadata`, as many writers' do.
+    It is stopped before it reads an index, since it refuses the many that lack `metadata`.
     """
     choose: Any = modeling_utils._get_resolved_checkpoint_files
     scope = choose.__globals__ | {"get_checkpoint_shard_files": lambda _, index, **__: ([index], 0)}

@@ -1,4 +1,4 @@
-"""Prompts in, and text out as it is generated."""
+"""Encodes a prompt with the checkpoint's chat template, and streams the model's answer."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from turnout._checkpoint import CheckpointError, reason
 
 
 def _formats_chats(tokenizer: Any) -> bool:
-    """Mistral's tokenizers do so in code, and have no template."""
+    """Whether it has a chat template, or formats chats in code as Mistral's tokenizers do."""
     usual = transformers.PreTrainedTokenizerBase.apply_chat_template
     return bool(tokenizer.chat_template) or type(tokenizer).apply_chat_template is not usual
 
 
 def encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> Tensor:
-    """[1, token]"""
+    """Token ids [1, token]."""
     if raw or not _formats_chats(tokenizer):
         encoded = tokenizer(prompt, return_tensors="pt")
     else:
@@ -54,7 +54,7 @@ def check_vocabulary(model: Any, ids: Tensor) -> None:
 def answer(
     model: Any, tokenizer: Any, ids: Tensor, max_tokens: int, temperature: float, streamer: Any
 ) -> None:
-    """Generates with the model's own settings, but for these. `tokenizer` may be None."""
+    """The arguments override the model's generation settings. `tokenizer` may be None."""
     check_vocabulary(model, ids)
     ids, settings = ids.to(model.device), model.generation_config
     # Some chat models name the token that ends a turn only in their tokenizer.

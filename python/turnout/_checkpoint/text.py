@@ -36,7 +36,7 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def _mirror(folder: Path, mirror: Path) -> None:
-    """An editor may add a byte-order mark, which transformers refuses or puts into the prompt."""
+    """Mirrors a folder without byte-order marks, which transformers refuses or tokenizes."""
     for path in folder.iterdir():
         copy = mirror / path.name
         if path.name in _EDITED_JSON:

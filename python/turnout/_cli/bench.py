@@ -240,7 +240,7 @@ def bench(
             target, models, pairs, sizes, routings, baseline, _load_peers(wanted, target)
         )
         _print_peaks(request)
-        # Earlier results give way only to those of a whole run.
+        # An existing file is replaced only at the end, so a stopped run leaves it as it was.
         done = _run(request, None if json_path and json_path.exists() else json_path)
     passed = [case for case in done if not case.error]
     try:

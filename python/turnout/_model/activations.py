@@ -46,7 +46,7 @@ def find_activation(
     values = torch.cat((-sizes, sizes))
     pairs = torch.cartesian_prod(values, values)
     expected = activate(pairs[:, :1] if gated else None, pairs[:, 1:])
-    # The gate's own error is multiplied by up.
+    # An error in the gate's function is multiplied by up, so the tolerance is too.
     allowed = TOLERANCE * (expected.abs() + pairs[:, 1:].abs().clamp(min=1))
     for activation in _candidates(module):
         if ((_fused(activation, pairs, gated) - expected).abs() <= allowed).all():

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ ROLE_NAMES = {
     "up": ("up_proj", "w3", "wi"),
     "down": ("down_proj", "w2", "wo"),
 }
-# Any of these stands for the projection's `.weight`.
+# A tensor with one of these suffixes counts as its projection's `.weight` when names are matched.
 _PARTS = re.compile(r"\.(qweight|qzeros|scales|weight_packed|weight_scale|weight_scale_inv)$")
 # Tables that models now compute, and the scales of an 8-bit cache, which stays in 16 bits here.
 _NOT_NEEDED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(k|v|q|kv|prob)_scale$")
@@ -42,7 +42,7 @@ class _Fits(Exception):
 
 
 class _Headers(Tensors):
-    """The same tensors, of which only the smallest can be read."""
+    """For checking shapes: reading anything larger than a scale or a shape raises `_Fits`."""
 
     def __init__(self, tensors: Tensors) -> None:
         vars(self).update(vars(tensors), unread=set())
@@ -134,7 +134,7 @@ class Checkpoint:
                 key = rule.rename_source_key(key)[0]
             if name in self.others and key not in self.others:
                 key = name
-            if key.partition(".")[0] not in roots:  # Saved from the model with or without a head.
+            if key.partition(".")[0] not in roots:  # The saved model may differ in having a head.
                 key = key.removeprefix(prefix) if key.startswith(prefix) else prefix + key
             result.setdefault(key, name)
         return result
@@ -152,6 +152,10 @@ class Checkpoint:
         source = ties.get(key, key)
         group = [source, *(target for target in ties if ties[target] == source)]
         return next((other for other in group if self.has(other)), None)
+
+    def untied(self) -> list[str]:
+        """The keys of `others` that the files must hold, since no tied tensor stands for them."""
+        return [key for key in self.others if self.has(key) or not self.tied_to(key)]
 
     def _stored(self, key: str, shape: tuple[int, ...]) -> Stored:
         return Stored(self.tensors, self.name(key).removesuffix(".weight"), *shape)
@@ -178,7 +182,7 @@ class Checkpoint:
         )
 
     def _skip_zero_bias(self, stored: Stored) -> None:
-        """AutoGPTQ gave every layer a bias."""
+        """AutoGPTQ stores a bias of zeros even for a layer that has none."""
         if stored.has("bias") and stored.read("bias", FLOAT_TYPES, (stored.outputs,)).any():
             stored.fail("bias", "is not zero, but the config gives this layer no bias")
 
@@ -202,9 +206,9 @@ class Checkpoint:
                     return form.format(index)
         return forms[0].format(index)
 
-    def expert_name(self, site: Site, index: int, role: str) -> str:
-        """In the file, for messages."""
-        return self.name(self.expert_key(site, index, role) or str(self._stacked_key(site, role)))
+    def fail_expert(self, site: Site, index: int, role: str, problem: str) -> NoReturn:
+        key = self.expert_key(site, index, role) or str(self._stacked_key(site, role))
+        self.tensors.fail(self.name(key), problem)
 
     def _stacked_roles(self, site: Site, key: str, index: int) -> Expert:
         """One expert's share of a tensor that holds a whole layer's."""
@@ -271,10 +275,9 @@ class Checkpoint:
         """Raises if the files' headers contradict the config. No weight is read."""
         dry = copy.copy(self)
         dry.tensors = _Headers(self.tensors)
-        for key in self.others:
-            if self.has(key) or not self.tied_to(key):
-                with suppress(_Fits):
-                    dry.read_other(key)
+        for key in self.untied():
+            with suppress(_Fits):
+                dry.read_other(key)
         for site in self.sites:
             for index in (0, site.count - 1):
                 with suppress(_Fits):

@@ -43,8 +43,7 @@ class Loader:
             if self.format and isinstance(projection.weight, Tensor):
                 weight = projection.weight.to(self.device)
                 if not is_finite(weight):
-                    name = self.checkpoint.expert_name(site, index, role)
-                    self.checkpoint.tensors.fail(name, NOT_FINITE)
+                    self.checkpoint.fail_expert(site, index, role, NOT_FINITE)
                 projection.weight = quantize(weight, self.format)
             expert[role] = self._with_compute(site.path, projection)
         return expert
@@ -62,7 +61,7 @@ class Loader:
         setattr(owner, leaf, value)
 
     def read_other(self, key: str, dtype: torch.dtype, is_routing: bool) -> Tensor | PackedLinear:
-        """On the device, and packed or of `dtype`."""
+        """A tensor outside the experts, on the device: packed if quantized, else of `dtype`."""
         value, path = self.checkpoint.read_other(key), key.rpartition(".")[0]
         if isinstance(value, Projection):
             if type(self.checkpoint.model.get_submodule(path)) is nn.Linear:

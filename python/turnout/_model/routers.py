@@ -23,7 +23,7 @@ def _is_selection_bias(key: str) -> bool:
 
 
 def routing_tensors(model: nn.Module, sites: list[Site]) -> Iterator[tuple[str, str | None]]:
-    """Each one's key, with the path of the router that multiplies by it, if one does."""
+    """Each routing tensor's key, with its router's path, or None for a selection bias."""
     for site in sites:
         parent = site.path.rpartition(".")[0]
         block, start = model.get_submodule(parent), f"{parent}." if parent else ""
@@ -46,11 +46,11 @@ def forward_in_own_type(router: nn.Module, x: Tensor, *arguments: Any, **named: 
     result = type(router).forward(router, x.to(dtype), *arguments, **named)
     if not isinstance(result, tuple):
         return result
-    # Whatever follows the logits, the weights and the ids goes on to layers of the model's type.
+    # Results after the logits, weights and ids feed other layers, so they get the model's type.
     return *result[:3], *(_cast(value, x.dtype) for value in result[3:])
 
 
 def run_in_float32(router: nn.Module) -> None:
-    """Most routers would multiply their input as it comes, which torch refuses for mixed types."""
+    """Also converts the router's input, because torch refuses a GEMM of mixed types."""
     router.float()
     vars(router)["forward"] = partial(forward_in_own_type, router)

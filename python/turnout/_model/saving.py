@@ -1,7 +1,7 @@
 """Keeps transformers from saving a model whose stock layers have been replaced by packed ones.
 
-Any model around such a layer could be asked to save, and a layer knows none of them. transformers
-writes its first files before it asks the layers for anything, so the check goes on its base class.
+A layer does not know which models contain it, and transformers writes its first files before it
+asks the layers for their state. So the check is patched into `PreTrainedModel`.
 """
 
 from __future__ import annotations
@@ -59,6 +59,6 @@ def _guard_saving() -> None:
 
 
 def mark_packed(model: nn.Module) -> None:
-    """From now on it cannot be saved as a checkpoint, and takes a state whole or not at all."""
+    """Makes `save_pretrained` refuse the model, and `load_state_dict` apply all or nothing."""
     _guard_saving()
     model.register_load_state_dict_pre_hook(check_state)

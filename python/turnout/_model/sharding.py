@@ -74,7 +74,7 @@ def _check_equal(tables: Sequence[Mapping[str, str]]) -> None:
 
 
 def _file_identity(path: Path) -> str:
-    """Equal for one file, also on a network's disk, and for copies that the Hub's cache holds."""
+    """Equal on ranks that see the same file, even over a network, or the same Hub blob."""
     path = path.resolve()
     if path.parent.name == "blobs" and re.fullmatch(r"[0-9a-f]{64}", path.name):
         return path.name  # The SHA-256 of its contents.

@@ -25,14 +25,14 @@ from turnout._checkpoint import CheckpointError, reason
 from turnout._checkpoint.files import Tensors, read_json
 
 _LAYER_COUNTS = ("num_hidden_layers", "num_layers", "num_decoder_layers")
-# Fields that count things. Each thing has a tensor of its own, or a row in one.
+# Fields that count parts of a model, each of which needs a tensor, or a row of one.
 _COUNT = re.compile(r"(^|_)(layers|labels|experts|heads|depths?|blocks|(dense|n)_layer|replace)$")
 _HARMLESS_COUNT = 4096
 _HARMLESS_BYTES = 2**27
 
 
 def _check_counts(file: Path, sections: list[dict[str, Any]], tensors: Tensors) -> None:
-    """Before the config is made, which may build a list or a table for each count."""
+    """Call before making the config, which may allocate a list or a table for each count."""
     count = len(tensors.names)
     longest = max((size for name in tensors.names for size in tensors.shape(name)), default=0)
     for section in sections:
@@ -92,7 +92,7 @@ def _sections(fields: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 @contextmanager
-def _blaming(file: Path) -> Iterator[None]:
+def _as_checkpoint_error(file: Path) -> Iterator[None]:
     try:
         yield
     except (CheckpointError, ImportError):  # The attention that the caller asked for may be absent.
@@ -108,7 +108,7 @@ def read_config(folder: Path) -> tuple[Path, dict[str, Any]]:
     file = folder / transformers.CONFIG_NAME
     fields = read_json(file)
     if "configuration_files" in fields:
-        with _blaming(file):
+        with _as_checkpoint_error(file):
             file = folder / Path(get_configuration_file(fields["configuration_files"])).name
         fields = read_json(file)
         fields.pop("configuration_files", None)
@@ -148,7 +148,7 @@ def make_config(
             if is_code and not ("attn" in key and value in _TORCHS_ATTENTION):
                 del section[key]
     # AutoConfig has rules of its own for the class, and reads only files.
-    with tempfile.TemporaryDirectory() as folder, _blaming(file):
+    with tempfile.TemporaryDirectory() as folder, _as_checkpoint_error(file):
         Path(folder, transformers.CONFIG_NAME).write_text(json.dumps(fields))
         config, unused = transformers.AutoConfig.from_pretrained(
             folder, return_unused_kwargs=True, trust_remote_code=False, **overrides
@@ -183,7 +183,7 @@ def _model_class(config: Any) -> Any:
 
 def make_model(file: Path, config: Any, dtype: torch.dtype, tensors: Tensors) -> Any:
     """Every tensor is on the meta device."""
-    with _blaming(file):
+    with _as_checkpoint_error(file):
         model_class = _model_class(config)
         with torch.device("meta"), _TensorBudget(file, tensors):
             model = model_class._from_config(config, dtype=dtype, experts_implementation="eager")
@@ -193,7 +193,7 @@ def make_model(file: Path, config: Any, dtype: torch.dtype, tensors: Tensors) ->
 def compute_tables(file: Path, model: Any, tensors: Tensors) -> None:
     """Gives the buffers that no checkpoint holds their values."""
     _check_tables(file, model, tensors)
-    with _blaming(file):
+    with _as_checkpoint_error(file):
         for name, buffer in list(model.named_non_persistent_buffers()):
             owner, _, leaf = name.rpartition(".")
             setattr(model.get_submodule(owner), leaf, torch.empty_like(buffer, device="cpu"))

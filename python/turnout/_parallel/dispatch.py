@@ -58,7 +58,7 @@ class DispatchLayout:
         rows = self._results.flatten().cumsum(0).view(self._results.shape) - 1
         rows = rows.expand_as(self._routes).gather(0, targets.clamp(min=0)[None])[0]
         skipped = targets < 0
-        if not self._by_route:  # A rank's sum counts at the first slot that went there.
+        if not self._by_route:  # Add a rank's sum once, at the first slot that went there.
             skipped = skipped | (targets[:, :, None] == targets[:, None, :]).tril(-1).any(-1)
         return rows.masked_fill(skipped, zero_row)
 

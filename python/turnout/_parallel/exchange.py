@@ -180,7 +180,7 @@ class Collectives:
         return self._wait
 
     def finish(self, output: Tensor) -> Tensor:
-        """Raises if another rank failed. Without reading on the host, gives NaN instead."""
+        """Raises if another rank failed, or returns NaN where the host may read nothing."""
         with in_step(self._exchange.group):
             if self._reads_on_host:
                 _, problem = self._exchange_headers(
@@ -196,7 +196,7 @@ class Collectives:
         return output.masked_fill((serials != self._serial).any(), torch.nan)
 
     def abandon(self, error: BaseException) -> None:
-        """Completes what the other ranks wait in. If that fails too, the group is given up."""
+        """Joins the collectives that the others wait in. If that fails, the group is unusable."""
         if self._is_done:
             return
         if isinstance(error, MemoryError | torch.OutOfMemoryError):

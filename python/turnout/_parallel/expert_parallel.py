@@ -268,7 +268,8 @@ class ExpertParallel(InferenceModule):
                 wanted if self._float_type in (None, torch.float32) else self._float_type
             )
         with autocast.off(x):
-            # A call on no tokens makes every other check, and its output refuses derivatives.
+            # A call on zero tokens checks the other arguments, and gives the autograd node
+            # that refuses a backward pass.
             nothing = self.local_experts(rows[:0], ids[:0], weights[:0])
             tokens, dtype = len(rows), rows.dtype
             rows, ids, weights = self._padded(rows.detach(), ids, weights.detach())
@@ -296,7 +297,7 @@ class ExpertParallel(InferenceModule):
         if addend is not None:
             total = total + addend
         if nothing.requires_grad:
-            total = total - nothing.sum()  # Subtracting zero changes no bit.
+            total = total - nothing.sum()  # Attaches that node, and changes no bit.
         return shaped_like(total.to(dtype).to(wanted or dtype), x)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

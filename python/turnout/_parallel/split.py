@@ -115,7 +115,7 @@ def split_experts(
     """
     stacks = [as_stack("up", up), *([] if gate is None else [as_stack("gate", gate)])]
     _check_shapes(stacks[0], as_stack("down", down))
-    layout_of(stacks, options.get("compute"))  # Parts could match where the wholes do not.
+    layout_of(stacks, options.get("compute"))  # Checks gate against up before they are cut.
     channels, down = split_down(down, output_step(up), rank, world_size)
     for name in ("up_bias", "gate_bias"):
         if (bias := options.get(name)) is not None:

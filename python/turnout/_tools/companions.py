@@ -38,11 +38,11 @@ _VOCABULARIES = (
     "vocab.txt",
     "merges.txt",
 )
-_TERMS = ("LICEN[SC]E", "LICEN[SC]E-*", "MODEL_LICENSE", "NOTICE", "USE_POLICY", "USAGE_POLICY")
+_LEGAL = ("LICEN[SC]E", "LICEN[SC]E-*", "MODEL_LICENSE", "NOTICE", "USE_POLICY", "USAGE_POLICY")
 _PATTERNS = (
     *_CONFIGS,
     *_VOCABULARIES,
-    *(name + suffix for name in _TERMS for suffix in ("", ".txt", ".md")),
+    *(name + suffix for name in _LEGAL for suffix in ("", ".txt", ".md")),
     utils.GENERATION_CONFIG_NAME,
     utils.AUDIO_TOKENIZER_NAME,
     hub.CHAT_TEMPLATE_FILE,
@@ -59,7 +59,7 @@ _PATTERNS = (
 
 
 def _named_code(config: Path) -> Iterator[str]:
-    """A reference with `--` is to another repository, where transformers finds it again."""
+    """The files that `auto_map` names, but those with `--`, which are in other repositories."""
     entries = read_json(config).get("auto_map") if config.is_file() else None
     for entry in entries.values() if isinstance(entries, dict) else [entries]:
         for reference in entry if isinstance(entry, list) else [entry]:
@@ -92,7 +92,7 @@ def find_companions(
         return sorted(new)
 
     def take_code(*names: str) -> list[str]:
-        """With all that it imports."""
+        """Takes these source files and, recursively, the ones that they import."""
         new = take(*names)
         imported = [module for name in new for module in _imports(folder, name)]
         return new + take_code(*imported) if imported else new
@@ -101,7 +101,7 @@ def find_companions(
         take_code(*_imports(folder, _GENERATE))
     for config in (*_CONFIGS, utils.CONFIG_NAME):
         code = take_code(*_named_code(folder / config))
-        if config == tokenization.TOKENIZER_CONFIG_FILE:  # Its own class names its vocabulary.
+        if config == tokenization.TOKENIZER_CONFIG_FILE:  # Its code names its vocabulary files.
             text = "".join((folder / name).read_text(encoding="utf-8") for name in code)
             take(*re.findall(r"""["'](\w[\w.-]*\.(?:json|txt|model|vocab|bpe))["']""", text))
     return sorted(found - {utils.CONFIG_NAME})

@@ -2,25 +2,79 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Iterable, Iterator
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from turnout._checkpoint.encoding import Scheme, encode
 from turnout._checkpoint.projection import BLOCK, Projection
 from turnout._model.checkpoint import ROLE_NAMES, Checkpoint
 from turnout._model.sites import Expert, Site
-from turnout._tools.stock import Place, Stock, needs_plain_weights
 from turnout._weights.quantized import QuantizedWeight
+
+
+class Place(Enum):
+    LINEAR = auto()  # A module of its own, for which compressed-tensors decodes any format.
+    STACK = auto()  # One slice of the layer's tensor, for which transformers decodes some.
+    NOWHERE = auto()  # It is skipped, and the layer keeps its random initial weights.
+
+
+class Stock:
+    """Asks transformers where it would put an expert's matrix that a file holds by itself."""
+
+    def __init__(self, model: Any, sites: list[Site]) -> None:
+        rules = get_model_conversion_mapping(model)
+        self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._prefix, self._tensors = model.base_model_prefix, model.state_dict()
+        for site in sites:
+            patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(site.kind)
+            if patch and "compressed-tensors" in patch["quantization_methods"]:
+                with torch.device("meta"):
+                    module = patch["module_name"](model.config.get_text_config())
+                self._tensors |= module.state_dict(prefix=f"{site.path}.")
+
+    def place(self, name: str) -> Place:
+        """`name` is a float tensor's, in a file."""
+        key, converter = rename_source_key(
+            name, self._renamings, self._converters, self._prefix, self._tensors
+        )
+        if key not in self._tensors:
+            return Place.NOWHERE
+        if converter is not None:
+            return Place.STACK
+        return Place.LINEAR if self._tensors[key].dim() < 3 else Place.NOWHERE
+
+
+def _needs_plain_weights(model: Any, site: Site) -> bool:
+    """Whether loading fails on experts that are linear layers with `weight_packed` for `weight`."""
+    linears = [name for name, m in site.module.named_modules() if isinstance(m, nn.Linear)]
+    if not linears:
+        return False
+    expert = copy.deepcopy(site.module.get_submodule(linears[0].rpartition(".")[0]))
+    for module in expert.modules():
+        if isinstance(module, nn.Linear):
+            del module.weight
+    try:
+        model._init_weights(expert)  # transformers calls it for loaded modules too.
+    except AttributeError:
+        return True
+    return False
+
 
 _ONLY_MXFP4 = "vLLM and transformers read gpt-oss only from --format mxfp4"
 
 
 def _is_gpt_oss(source: Checkpoint) -> bool:
-    """Both read the `mxfp4` method for this class alone."""
+    """vLLM and transformers read the `mxfp4` method only for this class of experts."""
     return all(site.kind == "GptOssExperts" for site in source.sites)
 
 
@@ -43,7 +97,7 @@ class Layout:
         }
 
     def _choose_leaf(self, site: Site, role: str) -> str:
-        """For experts that the source stacks: the name that transformers would stack again."""
+        """The name that a matrix cut from a stack needs, for transformers to stack it again."""
         places = {
             leaf: self._stock.place(f"{site.path}.0.{leaf}.weight") for leaf in ROLE_NAMES[role]
         }
@@ -67,7 +121,7 @@ class Layout:
         places, scheme, model = self.places(), self.scheme, self.source.model
         if Place.NOWHERE in places:
             return f"it has no rule for such experts in {model.config.model_type}"
-        if scheme.format in ("int4", "mxfp4") and needs_plain_weights(model, self.source.sites[0]):
+        if scheme.format in ("int4", "mxfp4") and _needs_plain_weights(model, self.source.sites[0]):
             return f"its {model.config.model_type} does not take experts in 4 bits"
         widths, is_block = _widths(self.source), scheme.format == "fp8_block"
         is_ragged = any(width % BLOCK for width in widths)
@@ -82,7 +136,7 @@ class Layout:
         return None
 
     def readers(self) -> str:
-        """For the user."""
+        """Tells the user which programs can load the output."""
         engines = f"an engine such as vLLM if it reads this family in {self.name}"
         if not (obstacle := self.obstacle()):
             return f"Load it with turnout.from_pretrained, stock transformers, or {engines}."
@@ -149,7 +203,7 @@ class Layout:
 
 
 class BlockFp8Layout(Layout):
-    """DeepSeek's. In compressed-tensors, transformers decodes only experts of a single block."""
+    """DeepSeek's layout. From compressed-tensors, transformers reads only one-block experts."""
 
     name = "fp8"
 
@@ -180,7 +234,7 @@ class BlockFp8Layout(Layout):
 
 
 class Mxfp4Layout(Layout):
-    """gpt-oss's own, which stacks each layer's experts."""
+    """gpt-oss's own layout, which stacks each layer's experts."""
 
     name = "mxfp4"
 

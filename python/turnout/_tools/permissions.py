@@ -15,14 +15,14 @@ class Originals:
     """The files that a copy was made from, and the folders that one must enter to read them."""
 
     def __init__(self, paths: Sequence[Path], ignored_folders: Collection[Path] | None) -> None:
-        """`ignored_folders` say nothing about who may read the copy. None stands for all."""
+        """The modes of `ignored_folders` do not restrict the copy. None ignores every folder."""
         files = {path.resolve() for path in paths}
         folders = {folder for path in files for folder in path.parents}
         folders -= folders if ignored_folders is None else set(ignored_folders)
         self._states = [path.stat() for path in files | folders]
 
     def allowed_bits(self, group: int) -> int:
-        """For a copy that belongs to `group`."""
+        """The mode bits that a copy may have if it belongs to `group`."""
         allowed = _EVERYONE
         for state in self._states:
             need = stat.S_IXOTH if stat.S_ISDIR(state.st_mode) else stat.S_IROTH
@@ -39,7 +39,7 @@ class Originals:
 
 
 def restrict(copy: Path, originals: Originals, replaced: Path | None = None) -> bool:
-    """Takes rights from `copy`, and returns whether `originals` made it take any.
+    """Narrows the mode of `copy`, and returns whether `originals` required that.
 
     A copy that replaces a file also takes that file's mode, and its owner where that is allowed.
     """

@@ -44,7 +44,7 @@ def round_weight(weight: Tensor, format: str, group_size: int, symmetric: bool) 
     result = quantize(torch.cat(clipped).view(weight.shape), format, group_size, symmetric)
     if format == "int8" or not symmetric:
         return result
-    # transformers decodes experts into the type of their scales, so a row's gets the weight's too.
+    # transformers dequantizes experts into their scales' type, so that must be the weight's.
     scales = result.scales.to(weight.dtype)
     scales = scales.masked_fill(scales == 0, 1)
     # The lowest code lies half a step outside a symmetric range, so clipped weights could miss it.

@@ -154,7 +154,7 @@ class Smoothing:
 
 
 def _power(site: Site) -> int:
-    """0 where scaling up's rows would change the result, as with a clamp."""
+    """The activation's degree in up, or 0 if up cannot be scaled, as under a clamp."""
     activation = activation_of(site)
     if activation is None:
         return 0
@@ -226,7 +226,7 @@ def search(site: Site, read: Callable[[int], Expert], routes: Routes, folds: boo
         starved += is_starved
         inner, expected = _run(site, expert, x, in_8_bits=False)
         inner_peaks, down_peaks = inner.abs().amax(0), _weight_peaks(expert, {"down"})
-        # Each token of the sample counts for as many as it stands for.
+        # Weigh the sample's error by the number of tokens that the expert really got.
         sample = _evenly(len(x), SEARCH_TOKENS)
         weights = weights[sample] * (max(int((routes.ids == index).sum()), 1) / len(sample)) ** 0.5
         for trial, error in zip(trials, errors, strict=True):

@@ -69,14 +69,14 @@ def _replaced_files(out: Path, overwrite: bool) -> list[str]:
         )
     settings = [*CONFIG_FILES, *["params.json"] * any("consolidated" in name for name in weights)]
     others = [name for name in settings if (out / name).is_file()] + find_companions(out)
-    # Of a linked folder, only the link belongs to this checkpoint.
+    # Where a subfolder is a symbolic link, replace the link and leave its target alone.
     linked = {name: [p for p in Path(name).parents if (out / p).is_symlink()] for name in others}
     others = [str(links[-1]) if links else name for name, links in linked.items()]
     return list(dict.fromkeys([CONFIG_NAME, *weights, *others]))
 
 
 def _files(folder: Path) -> list[str]:
-    """With the config last, since no loader takes a folder without it."""
+    """Sorted with the config last, so that no loader accepts a half-moved checkpoint."""
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted((str(path.relative_to(folder)) for path in paths), key=CONFIG_NAME.__eq__)
 
@@ -133,7 +133,7 @@ class Target:
         new, old, moving = (partial / name for name in ("new", "old", "moving"))
         with uninterrupted():
             names = _files(moving) + _files(old)
-            # Whoever may write beside the folder need not be trusted with what is in it.
+            # Another user could plant a partial folder beside ours, so move nothing from theirs.
             is_ours = partial.parent == self.folder or partial.stat().st_uid == os.geteuid()
             if is_ours and (new / CONFIG_NAME).exists():
                 moved = [name for name in _files(moving) if not (new / name).exists()]

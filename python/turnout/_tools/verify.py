@@ -53,21 +53,21 @@ def _has_finite_values(value: Tensor | Projection) -> bool:
 
 
 def _check_other(checkpoint: Checkpoint, key: str) -> None:
-    is_tied = not checkpoint.has(key) and checkpoint.tied_to(key)
-    if not is_tied and not _has_finite_values(checkpoint.read_other(key)):
+    if not _has_finite_values(checkpoint.read_other(key)):
         checkpoint.tensors.fail(checkpoint.name(key), "holds a NaN or an infinity")
 
 
 def _check_expert(checkpoint: Checkpoint, site: Site, index: int) -> None:
     for role, projection in checkpoint.read_expert(site, index).items():
         if not _has_finite_values(projection):
-            name = checkpoint.expert_name(site, index, role)
-            checkpoint.tensors.fail(name, f"holds a NaN or an infinity, in expert {index}")
+            checkpoint.fail_expert(
+                site, index, role, f"holds a NaN or an infinity, in expert {index}"
+            )
 
 
 def _checks(checkpoint: Checkpoint) -> Iterator[Callable[[], None]]:
     """Each raises a CheckpointError for one weight or expert."""
-    for key in checkpoint.others:
+    for key in checkpoint.untied():
         yield partial(_check_other, checkpoint, key)
     for site in checkpoint.sites:
         for index in range(site.count):
@@ -125,13 +125,12 @@ def _add(errors: Sequence[RelativeError], found: Tensor, expected: Tensor) -> No
 def _layer_errors(
     checkpoint: Checkpoint, original: Checkpoint
 ) -> Iterator[tuple[str, float, float]]:
-    """For each quantized dense layer, and each layer's experts."""
+    """The path and both errors of each quantized dense layer, and of each layer's experts."""
     for key in filter(checkpoint.has, checkpoint.others):
         if isinstance(found := checkpoint.read_other(key), Projection):
             errors = RelativeError(), RelativeError()
-            expected = original.read_other(
-                key if original.has(key) else original.tied_to(key) or key
-            )
+            source = key if original.has(key) else original.tied_to(key) or key
+            expected = original.read_other(source)
             values = expected.float() if isinstance(expected, Tensor) else expected.dequantize()
             _add(errors, found.dequantize(), values)
             yield key.removesuffix(".weight"), errors[0].value, errors[1].value
@@ -217,7 +216,7 @@ def _run_trial(
 def _check(
     name: str, checkpoint: Checkpoint, device: torch.device, compute: str | None, report: Report
 ) -> None:
-    steps = len(checkpoint.others) + sum(site.count for site in checkpoint.sites)
+    steps = len(checkpoint.untied()) + sum(site.count for site in checkpoint.sites)
     found, is_all = problems(checkpoint, report.stage("Checking", steps))
     if not found:
         report.stage("Running", 1)

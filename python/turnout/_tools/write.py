@@ -53,7 +53,7 @@ class Recipe:
             raise ValueError("--calibration is for SmoothQuant; add --format int8")
 
     def scheme(self, sites: list[Site]) -> Scheme:
-        """Other programs need groups that divide a row."""
+        """Chooses a group size that divides every row, as other programs require."""
         if self.format not in ("int4", "mxfp4") or self.group_size == 0:
             return Scheme(self.format, 0, self.symmetric)
         widths = sorted({width for site in sites for width in (site.hidden, site.inner)})
@@ -73,7 +73,7 @@ def _read_floats(source: Checkpoint, site: Site, index: int) -> Expert:
     expert = source.read_expert(site, index)
     for role, projection in expert.items():
         if not isinstance(projection.weight, Tensor) or not is_finite(projection.weight):
-            source.tensors.fail(source.expert_name(site, index, role), NOT_FINITE)
+            source.fail_expert(site, index, role, NOT_FINITE)
     return expert
 
 
@@ -104,13 +104,10 @@ def _smooth(
 
 
 def _copy_others(source: Checkpoint, shards: Shards, factors: dict[str, Tensor]) -> None:
-    for key in source.others:
-        if source.has(key) or not source.tied_to(key):
-            value = source.read_other(key)
-            assert isinstance(value, Tensor), "without a method, a quantized tensor is refused"
-            shards.add(
-                {source.name(key): value * factors[key].to(value) if key in factors else value}
-            )
+    for key in source.untied():
+        value = source.read_other(key)
+        assert isinstance(value, Tensor), "without a method, a quantized tensor is refused"
+        shards.add({source.name(key): value * factors[key].to(value) if key in factors else value})
 
 
 def _quantize_layer(
@@ -180,7 +177,7 @@ def _download_companions(name: str, snapshot: Path, report: Report) -> list[str]
 def _keep_private(
     folder: Path, source: Checkpoint, companions: list[str], target: Target, is_local: bool
 ) -> bool:
-    """Returns whether the source's permissions closed anything to anyone."""
+    """Makes no file more readable than its source. Returns whether that changed a mode."""
     # The modes of the Hub's cache say nothing about the model, and a folder that holds both the
     # source and the output protects both alike.
     ignored = [target.folder, *target.folder.parents] if is_local else None
