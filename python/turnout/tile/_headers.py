@@ -8,13 +8,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-# What the preprocessor reads as spaces, a byte order mark included.
-_GAP = rb"(?:[ \t\f\v]|\xef\xbb\xbf|/\*(?:[^*]|\*(?!/))*\*/)*"
-# The group is empty for a name that a macro computes.
-_INCLUDE = re.compile(
-    rb'(?:^%s#%sinclude(?:_next)?\b|__has_include%s\()%s(?:["<]([^">\n]+)[">])?' % ((_GAP,) * 4),
-    re.M,
-)
+# A comment may end just before the word. The group is empty unless the name follows it directly.
+_INCLUDE = re.compile(rb'(?:#|\*/|__has_)\s*include\w*[\s(]*(?:["<]([^">\n]+)[">])?')
 _CONTINUATION = re.compile(rb"\\\r?\n")
 
 
@@ -31,7 +26,7 @@ def digest_of_includes(source: str, folders: Sequence[Path]) -> str | None:
     """Covers the bytes of every file that `source` might include, and not where they lie.
 
     A name counts for each folder that has it, and conditions are ignored, so this may cover more
-    than the compiler reads. Returns None if a macro computes a name.
+    than the compiler reads. Returns None if a macro or a comment hides a name.
     """
     digest = hashlib.sha256()
     seen: dict[Path, int] = {}
