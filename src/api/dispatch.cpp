@@ -3,6 +3,10 @@
 #include "api/message.h"
 #include "turnout/info.h"
 
+#ifndef TURNOUT_WHY_NO_CUDA  // cmake/find_cuda.cmake gives the reason and the remedy.
+#define TURNOUT_WHY_NO_CUDA "this is a build for tests: install it with pip"
+#endif
+
 namespace turnout {
 
 const Backend& backend_for(Device device) {
@@ -20,8 +24,8 @@ const Backend& backend_for(Device device) {
   return cuda_backend();
 #else
   fail<DeviceError>("device is ", device,
-                    ", but Turnout was built without CUDA; use the CPU, or build it again with "
-                    "nvcc 12.8 or later on PATH");
+                    ", but Turnout was built without CUDA, because " TURNOUT_WHY_NO_CUDA
+                    ", or use the CPU");
 #endif
 }
 

@@ -2,6 +2,8 @@ include(CheckCompilerFlag)
 include(sources.cmake)
 find_package(CUDAToolkit REQUIRED)
 
+set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+
 if(TURNOUT_STRICT)
   list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER
     sh ${PROJECT_SOURCE_DIR}/cmake/refuse_serialized_wgmma.sh)
