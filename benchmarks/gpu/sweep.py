@@ -1,6 +1,6 @@
 """Times cases of `turnout bench` under several tuning strings (see src/core/tuning.h).
 
-    python benchmarks/gpu/sweep.py --format int4 --tokens 1,8 "up.stages=4" "up.schedule=2"
+    python benchmarks/gpu/sweep.py --format int4 --tokens 1,8 "up.stages=4" "up.schedule=wide"
 
 Each line has a case's roofline and error, then microseconds by the rule [0] and under each
 string. `*` marks the fastest, and BITS an output that differs from the rule's.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -129,6 +130,18 @@ def tuning(text: str) -> Iterator[None]:
         yield
     finally:
         set_tuning(previous)
+
+
+@contextmanager
+def kernel_report() -> Iterator[list[dict[str, Any]]]:
+    """On exit, the list holds the kernels that this thread's calls chose. See src/core/report.h."""
+    switch_report = library.switch_report
+    kernels: list[dict[str, Any]] = []
+    earlier = len(switch_report(1))
+    try:
+        yield kernels
+    finally:
+        kernels += map(json.loads, str(switch_report(0))[earlier:].splitlines())
 
 
 def describe(device: torch.device | str) -> str:

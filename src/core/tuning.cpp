@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <span>
 #include <utility>
 
 #include "turnout/error.h"
@@ -11,47 +12,58 @@ namespace {
 
 thread_local Tuning current;
 
-int* gemm_field(GemmTuning& gemm, std::string_view name) {
-  if (name == "schedule") return &gemm.schedule;
-  if (name == "warpgroups") return &gemm.warpgroups;
-  if (name == "width") return &gemm.width;
-  if (name == "stages") return &gemm.stages;
-  if (name == "blocks_per_sm") return &gemm.blocks_per_sm;
-  if (name == "band") return &gemm.band;
-  return nullptr;
-}
+struct Setting {
+  std::string_view name;
+  std::string_view value;
 
-int* integer_field(Tuning& tuning, std::string_view name) {
-  if (name.starts_with("up.")) return gemm_field(tuning.up, name.substr(3));
-  if (name.starts_with("down.")) return gemm_field(tuning.down, name.substr(5));
-  if (name == "plan_chunk_tokens") return &tuning.plan_chunk_tokens;
-  if (name == "pairs") return &tuning.pairs;
-  if (name == "input") return &tuning.input;
-  if (name == "launches") return &tuning.launches;
-  if (name == "decode_blocks") return &tuning.decode_blocks;
-  if (name == "decode_stages") return &tuning.decode_stages;
-  return nullptr;
-}
-
-void apply(Tuning& tuning, std::string_view setting) {
-  const size_t equals = setting.find('=');
-  const std::string_view name = setting.substr(0, equals);
-  const std::string_view value = setting.substr(std::min(name.size() + 1, setting.size()));
-  if (name == "cpu_isa") {
-    tuning.cpu_isa = value;
-    return;
+  [[noreturn]] void refuse(const std::string& remedy) const {
+    throw ValueError("tuning setting " + std::string(name) + " is \"" + std::string(value) +
+                     "\"; " + remedy);
   }
-  int* field = integer_field(tuning, name);
-  if (field == nullptr) {
+
+  void read(int& field) const {
+    const char* end = value.data() + value.size();
+    const auto [stop, error] = std::from_chars(value.data(), end, field);
+    if (error != std::errc() || stop != end || field < 0) {
+      refuse("use a whole number, or 0 to leave the choice to the rule");
+    }
+  }
+
+  template <class Enum>
+  void read(Enum& field, std::span<const char* const> names) const {
+    const auto found = std::find(names.begin(), names.end(), value);
+    field = static_cast<Enum>(found - names.begin());
+    if (found != names.end()) return;
+    std::string remedy = "use one of:";
+    for (const char* known : names) remedy.append(" ").append(known);
+    refuse(remedy);
+  }
+};
+
+void apply(Tuning& tuning, std::string_view text) {
+  const std::string_view name = text.substr(0, text.find('='));
+  const Setting setting = {name, text.substr(std::min(name.size() + 1, text.size()))};
+  if (name.starts_with("up.") || name.starts_with("down.")) {
+    GemmTuning& gemm = name.starts_with("up.") ? tuning.up : tuning.down;
+    const std::string_view field = name.substr(name.find('.') + 1);
+    if (field == "schedule") return setting.read(gemm.schedule, schedule_names);
+    if (field == "warpgroups") return setting.read(gemm.warpgroups);
+    if (field == "width") return setting.read(gemm.width);
+    if (field == "stages") return setting.read(gemm.stages);
+    if (field == "ctas_per_sm") return setting.read(gemm.ctas_per_sm);
+    if (field == "swizzle_group") return setting.read(gemm.swizzle_group);
+  }
+  if (name == "plan_chunk_tokens") return setting.read(tuning.plan_chunk_tokens);
+  if (name == "cluster") return setting.read(tuning.cluster);
+  if (name == "input") return setting.read(tuning.input, input_names);
+  if (name == "path") return setting.read(tuning.path, path_names);
+  if (name == "decode_ctas") return setting.read(tuning.decode_ctas);
+  if (name == "decode_stages") return setting.read(tuning.decode_stages);
+  if (name != "cpu_isa") {
     throw ValueError("tuning has no setting \"" + std::string(name) +
                      "\"; src/core/tuning.h has the names, such as cpu_isa and up.width");
   }
-  const char* end = value.data() + value.size();
-  const auto [stop, error] = std::from_chars(value.data(), end, *field);
-  if (error != std::errc() || stop != end || *field < 0) {
-    throw ValueError("tuning setting " + std::string(name) + " is \"" + std::string(value) +
-                     "\"; use a whole number, or 0 to leave the choice to the rule");
-  }
+  tuning.cpu_isa = setting.value;
 }
 
 }  // namespace

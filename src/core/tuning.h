@@ -7,24 +7,36 @@
 
 namespace turnout {
 
-/// Zero leaves a choice to the rule.
+enum class GemmSchedule { automatic, streaming, wide, unswapped };
+inline constexpr const char* schedule_names[] = {"automatic", "streaming", "wide", "unswapped"};
+
+/// Whether the up GEMM gathers its tokens, or they are packed by expert before it.
+enum class InputPath { automatic, gather, pack };
+inline constexpr const char* input_names[] = {"automatic", "gather", "pack"};
+
+/// Whether a layer runs as separate kernels, or as the one decode kernel.
+enum class LayerPath { automatic, separate, decode };
+inline constexpr const char* path_names[] = {"automatic", "separate", "decode"};
+
+/// Zero or `automatic` leaves a choice to the rule. `unswapped`, `decode` and clusters apply only
+/// to the calls that allow them: core/report.h tells what ran.
 struct GemmTuning {
-  int schedule = 0;  ///< 1 streaming, 2 wide, 3 unswapped where it is possible
+  GemmSchedule schedule = GemmSchedule::automatic;
   int warpgroups = 0;
   int width = 0;
   int stages = 0;
-  int blocks_per_sm = 0;
-  int band = 0;
+  int ctas_per_sm = 0;
+  int swizzle_group = 0;
 };
 
 struct Tuning {
-  GemmTuning up;  ///< Also the products of `linear`.
+  GemmTuning up;  ///< Also the GEMM of `linear`.
   GemmTuning down;
   int plan_chunk_tokens = 0;
-  int pairs = 0;     ///< 1 single blocks, 2 pairs where that is possible
-  int input = 0;     ///< 1 gathered by the up product, 2 packed before it
-  int launches = 0;  ///< 1 a chain, 2 the decode kernel where it is possible
-  int decode_blocks = 0;
+  int cluster = 0;  ///< CTAs: 1 or 2.
+  InputPath input = InputPath::automatic;
+  LayerPath path = LayerPath::automatic;
+  int decode_ctas = 0;
   int decode_stages = 0;  ///< At most.
   std::string cpu_isa;
 };
@@ -32,8 +44,8 @@ struct Tuning {
 /// The calling thread's overrides.
 const Tuning& tuning();
 
-/// Replaces them, from text such as "up.schedule=2 down.width=64 cpu_isa=avx2". Empty text clears
-/// them. Throws ValueError for an unknown name.
+/// Replaces them, from text such as "up.schedule=wide down.width=64 cpu_isa=avx2". Empty text
+/// clears them. Throws ValueError for an unknown name or value.
 void set_tuning(std::string_view text);
 
 }  // namespace turnout

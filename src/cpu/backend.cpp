@@ -4,6 +4,7 @@
 
 #include <string>
 
+#include "core/report.h"
 #include "cpu/kernels.h"
 #include "cpu/layout.h"
 #include "cpu/operations.h"
@@ -64,6 +65,7 @@ class CpuBackend final : public Backend {
 
   void linear(const LinearCall& call, const Resources& resources) const override {
     cpu::linear(call, resources);
+    report_kernel({.kernel = "linear", .family = cpu::instruction_set(call.weight).name});
   }
 
   size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k,
@@ -73,6 +75,7 @@ class CpuBackend final : public Backend {
 
   void layer(const LayerCall& call, const Resources& resources) const override {
     cpu::layer(call, resources);
+    report_kernel({.kernel = "layer", .family = cpu::instruction_set(call.experts.up).name});
   }
 };
 

@@ -1,19 +1,55 @@
-// The Hopper back end. Each call makes the tensors' GPU current and launches on the caller's
+// The CUDA back end. Each call makes the tensors' GPU current and launches on the caller's
 // stream.
 #include "core/backend.h"
 
+#include <map>
+#include <mutex>
+#include <string>
+
 #include "cuda/common/runtime.h"
-#include "cuda/layer.h"
-#include "cuda/linear.h"
+#include "cuda/operations.h"
 #include "cuda/routing/plan.h"
 #include "cuda/routing/route.h"
 #include "cuda/weights/layout.h"
 #include "cuda/weights/prepack.h"
-#include "cuda/weights/quantize_weight.h"
 #include "cuda/weights/strided.h"
+#include "turnout/error.h"
 
 namespace turnout {
 namespace {
+
+/// The first family that runs on a GPU serves it.
+const cuda::KernelFamily* const families[] = {&cuda::sm90::family};
+
+cuda::Gpu choose_family(int index) {
+  const cuda::GpuProperties gpu = cuda::query_gpu(index);
+  std::string served;
+  for (const cuda::KernelFamily* family : families) {
+    if (gpu.major == family->major && gpu.minor == family->minor) return {*family, gpu.sm_count};
+    served += std::string(family->gpus) + " or ";
+  }
+  throw DeviceError("device cuda:" + std::to_string(index) + " is " + cuda::gpu_name(index) +
+                    ", of compute capability " + std::to_string(gpu.major) + "." +
+                    std::to_string(gpu.minor) + ", for which there are no kernels; use " + served +
+                    "the CPU");
+}
+
+/// Chooses once for each device.
+const cuda::Gpu& gpu_of(Device device) {
+  static std::mutex mutex;
+  static std::map<int, cuda::Gpu> gpus;
+  const std::lock_guard lock(mutex);
+  if (!gpus.contains(device.index)) gpus.emplace(device.index, choose_family(device.index));
+  return gpus.at(device.index);
+}
+
+/// Makes a GPU current while it lives. Throws DeviceError if no family serves it.
+struct GpuScope {
+  explicit GpuScope(Device device) : gpu(gpu_of(device)), current(device) {}
+
+  const cuda::Gpu& gpu;
+  cuda::DeviceScope current;
+};
 
 cudaStream_t stream_of(const Resources& resources) {
   return static_cast<cudaStream_t>(resources.stream);
@@ -43,7 +79,11 @@ LayerCall as_computed(LayerCall call) {
 
 class CudaBackend final : public Backend {
  public:
-  std::string describe(Device device) const override { return cuda::describe_device(device); }
+  std::string describe(Device device) const override {
+    const cuda::Gpu& gpu = gpu_of(device);
+    return cuda::gpu_name(device.index) + ", " + std::to_string(gpu.sm_count) + " SMs, using " +
+           gpu.family.name;
+  }
 
   size_t packed_expert_bytes(const PackedWeight& weight) const override {
     return static_cast<size_t>(cuda::weight_layout(as_computed(weight)).expert_bytes);
@@ -55,25 +95,25 @@ class CudaBackend final : public Backend {
 
   void prepack(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
                const Resources& resources) const override {
-    const cuda::DeviceScope scope(packed.device);
+    const GpuScope scope(packed.device);
     cuda::prepack(as_computed(packed), weight, gate, stream_of(resources));
   }
 
   void unpack(const WeightView& weight, const WeightView* gate, const PackedWeight& packed,
               const Resources& resources) const override {
-    const cuda::DeviceScope scope(packed.device);
+    const GpuScope scope(packed.device);
     cuda::unpack(weight, gate, as_computed(packed), stream_of(resources));
   }
 
   void quantize(const WeightView& quantized, const TensorView& source,
                 const Resources& resources) const override {
-    const cuda::DeviceScope scope(source.device);
+    const GpuScope scope(source.device);
     cuda::quantize_weight(quantized, source, stream_of(resources));
   }
 
   void route(const TensorView& ids, const TensorView& weights, const TensorView& logits,
              const RouteOptions& options, const Resources& resources) const override {
-    const cuda::DeviceScope scope(logits.device);
+    const GpuScope scope(logits.device);
     cuda::route(ids, weights, logits, options, stream_of(resources));
   }
 
@@ -83,7 +123,7 @@ class CudaBackend final : public Backend {
 
   void plan(const Plan& out, const TensorView& ids, int64_t num_experts,
             const Resources& resources) const override {
-    const cuda::DeviceScope scope(ids.device);
+    const GpuScope scope(ids.device);
     const auto array = [](const TensorView& tensor) { return static_cast<int32_t*>(tensor.data); };
     cuda::plan({.ids = cuda::matrix_of(ids),
                 .tokens = static_cast<int32_t>(ids.shape[0]),
@@ -105,8 +145,8 @@ class CudaBackend final : public Backend {
   }
 
   void linear(const LinearCall& call, const Resources& resources) const override {
-    const cuda::DeviceScope scope(call.x.device);
-    cuda::linear(as_computed(call), resources, scope.sm_count());
+    const GpuScope scope(call.x.device);
+    cuda::linear(as_computed(call), resources, scope.gpu);
   }
 
   size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k,
@@ -115,8 +155,8 @@ class CudaBackend final : public Backend {
   }
 
   void layer(const LayerCall& call, const Resources& resources) const override {
-    const cuda::DeviceScope scope(call.x.device);
-    cuda::layer(as_computed(call), resources, scope.sm_count());
+    const GpuScope scope(call.x.device);
+    cuda::layer(as_computed(call), resources, scope.gpu);
   }
 };
 

@@ -1,11 +1,12 @@
-#include "cuda/layer.h"
-
+// The launches of one MoE layer: the decode kernel alone, or plan, up GEMM, down GEMM, combine.
 #include <algorithm>
 
 #include "core/tuning.h"
 #include "cuda/activations/combine.h"
 #include "cuda/activations/input.h"
+#include "cuda/common/runtime.h"
 #include "cuda/decode/launch.h"
+#include "cuda/operations.h"
 #include "cuda/routing/plan.h"
 
 namespace turnout::cuda {
@@ -24,7 +25,7 @@ struct Buffers {
   PlanArrays plan;
   Matrix inner;
   Tokens inner_room;
-  Tokens input_room;  ///< Dead once the up product ends, so it shares memory with `outputs`.
+  Tokens input_room;  ///< Dead once the up GEMM ends, so it shares memory with `outputs`.
   Matrix outputs;
   size_t bytes = 0;
 
@@ -43,12 +44,12 @@ struct Buffers {
     plan.table = {workspace.take<RowTile>(most_row_tiles(rows, down.experts, 8)),
                   workspace.take<int32_t>(tile_counters)};
     inner = take_rows(workspace, inner_type(experts.down, dtype), rows, down.in_features);
-    const DType down_type = product_type(experts.down, dtype);
+    const DType down_type = operand_type(experts.down, dtype);
     inner_room =
         take_tokens(workspace, experts.down, down_type, down_type == inner.dtype ? 0 : rows);
     WorkspaceCutter early = workspace;
     input_room =
-        take_tokens(early, experts.up, product_type(experts.up, dtype), std::max(rows, tokens));
+        take_tokens(early, experts.up, operand_type(experts.up, dtype), std::max(rows, tokens));
     outputs = take_rows(workspace, dtype, rows, down.out_features);
     bytes = std::max(early.used_bytes(), workspace.used_bytes());
   }
@@ -56,22 +57,21 @@ struct Buffers {
 
 class Layer {
  public:
-  Layer(const LayerCall& call, const Resources& resources, int sm_count)
-      : call_(call),
+  Layer(const LayerCall& call, const Resources& resources, const Gpu& gpu)
+      : family_(gpu.family),
+        call_(call),
         experts_(call.experts),
         stream_(static_cast<cudaStream_t>(resources.stream)),
         tokens_(call.x.shape[0]),
         rows_(tokens_ * call.routing.top_k),
         buffers_(resources.workspace, experts_, tokens_, call.routing.top_k, call.out.dtype),
-        up_(shape_of(experts_.up, sm_count)),
-        down_(shape_of(experts_.down, sm_count)) {
+        up_(shape_of(experts_.up, gpu, tuning().up)),
+        down_(shape_of(experts_.down, gpu, tuning().down)) {
     up_.has_plain_epilogue = experts_.up.gated && experts_.activation == Activation{} &&
                              !experts_.up_bias.present() && !experts_.gate_bias.present() &&
                              buffers_.inner.dtype == DType::bfloat16;
     down_.has_plain_epilogue = !experts_.down_bias.present();
-    choose_tiles(buffers_.plan.table, {{up_, tuning().up}, {down_, tuning().down}});
-    up_quantizes_ = runs_unswapped({up_, tuning().up}, buffers_.plan.table) &&
-                    up_.kernels.has_block_scales && down_.kernels.has_block_scales;
+    config_ = family_.configure_layer(buffers_.plan.table, up_, down_);
   }
 
   void run() const {
@@ -88,8 +88,8 @@ class Layer {
   }
 
  private:
-  GemmShape shape_of(const PackedWeight& weight, int sm_count) const {
-    return gemm_shape(weight, product_type(weight, call_.out.dtype), rows_, tokens_, sm_count);
+  GemmShape shape_of(const PackedWeight& weight, const Gpu& gpu, const GemmTuning& forced) const {
+    return {weight, operand_type(weight, call_.out.dtype), rows_, tokens_, gpu.sm_count, forced};
   }
 
   void convert_packed_rows(ConvertParams params, bool release_early) const {
@@ -98,19 +98,17 @@ class Layer {
     convert_rows(params, release_early, stream_);
   }
 
-  /// Whether x is copied into packed rows first, so that the up product need not gather.
-  bool packs_input() const { return quantizes_by_route(experts_) || gains_from_packed_rows(up_); }
-
   Tokens plan_and_prepare() const {
     const Matrix x = matrix_of(call_.x);
-    const bool by_route = packs_input() && !call_.options.x_scales.present();
+    const bool by_route =
+        (config_.packs_input || quantizes_by_route(experts_)) && !call_.options.x_scales.present();
     const Matrix static_scales = matrix_of(experts_.up_static_scales);
     Input input =
         by_route ? converted_input(x, rows_, {}, static_scales, experts_.up, buffers_.input_room)
                  : prepare_input(x, tokens_, matrix_of(call_.options.x_scales), static_scales,
                                  experts_.up, buffers_.input_room);
     if (!by_route && input.convert.conversion == Conversion::block_scale) {
-      // A gather finds a token's next scale in L1 if they lie together.
+      // Store each token's scales together, so that a gather finds the next one in L1.
       Matrix& scales = input.convert.scales;
       scales = input.tokens.scales = {scales.data, scales.dtype, up_.layout.blocks, 1};
     }
@@ -126,7 +124,7 @@ class Layer {
                 .chunk_counts = buffers_.chunk_counts,
                 .out = buffers_.plan,
                 .convert = by_route ? ConvertParams{} : input.convert},
-               stream_);
+               family_.sm_shared_bytes - reserved_shared_bytes, stream_);
     if (by_route) {
       input.convert.gather = buffers_.plan.packed_token;
       convert_packed_rows(input.convert, false);
@@ -137,48 +135,48 @@ class Layer {
   }
 
   void run_up(const Tokens& tokens) const {
-    run_gemm({.weight = experts_.up,
-              .shape = up_,
-              .forced = tuning().up,
-              .tokens = tokens,
-              .table = buffers_.plan.table,
-              .epilogue = {.out = up_quantizes_ ? buffers_.inner_room.rows : buffers_.inner,
-                           .out_scales = up_quantizes_ ? buffers_.inner_room.scales : Matrix{},
-                           .activated = true,
-                           .route_weights =
-                               experts_.weights_on_input ? buffers_.plan.packed_weight : nullptr,
-                           .bias = matrix_of(experts_.up_bias),
-                           .gate_bias = matrix_of(experts_.gate_bias),
-                           .activation = experts_.activation},
-              .out_is_padded = true},
-             stream_);
+    family_.run_gemm(
+        {.name = "up",
+         .shape = up_,
+         .tokens = tokens,
+         .table = buffers_.plan.table,
+         .epilogue = {.out = config_.up_quantizes ? buffers_.inner_room.rows : buffers_.inner,
+                      .out_scales = config_.up_quantizes ? buffers_.inner_room.scales : Matrix{},
+                      .activated = true,
+                      .route_weights =
+                          experts_.weights_on_input ? buffers_.plan.packed_weight : nullptr,
+                      .bias = matrix_of(experts_.up_bias),
+                      .gate_bias = matrix_of(experts_.gate_bias),
+                      .activation = experts_.activation},
+         .out_is_padded = true},
+        stream_);
   }
 
   void run_down() const {
-    const Input input = up_quantizes_ ? Input{.tokens = buffers_.inner_room}
-                                      : prepare_input(buffers_.inner, rows_, {},
-                                                      matrix_of(experts_.down_static_scales),
-                                                      experts_.down, buffers_.inner_room);
+    const Input input = config_.up_quantizes ? Input{.tokens = buffers_.inner_room}
+                                             : prepare_input(buffers_.inner, rows_, {},
+                                                             matrix_of(experts_.down_static_scales),
+                                                             experts_.down, buffers_.inner_room);
 
-    // Before its own wait, the down product reads only its weights and the plan.
+    // Before its own wait, the down GEMM reads only its weights and the plan.
     convert_packed_rows(input.convert, true);
     const bool weighs = !experts_.weights_on_input;
-    run_gemm({.weight = experts_.down,
-              .shape = down_,
-              .forced = tuning().down,
-              .tokens = input.tokens,
-              .table = buffers_.plan.table,
-              .product = 1,
-              .load_weights_early = true,
-              .epilogue = {.out = buffers_.outputs,
-                           // Without a bias, the weight can join the token's scale.
-                           .weight_last = weighs && experts_.down_bias.present(),
-                           .route_weights = weighs ? buffers_.plan.packed_weight : nullptr,
-                           .bias = matrix_of(experts_.down_bias)},
-              .out_is_padded = true},
-             stream_);
+    family_.run_gemm({.name = "down",
+                      .shape = down_,
+                      .tokens = input.tokens,
+                      .table = buffers_.plan.table,
+                      .index = 1,
+                      .load_weights_early = true,
+                      .epilogue = {.out = buffers_.outputs,
+                                   // Without a bias, the weight can join the token's scale.
+                                   .weight_last = weighs && experts_.down_bias.present(),
+                                   .route_weights = weighs ? buffers_.plan.packed_weight : nullptr,
+                                   .bias = matrix_of(experts_.down_bias)},
+                      .out_is_padded = true},
+                     stream_);
   }
 
+  const KernelFamily& family_;
   const LayerCall& call_;
   const Experts& experts_;
   cudaStream_t stream_;
@@ -187,7 +185,7 @@ class Layer {
   Buffers buffers_;
   GemmShape up_;
   GemmShape down_;
-  bool up_quantizes_ = false;
+  LayerConfig config_ = {};
 };
 
 }  // namespace
@@ -197,8 +195,8 @@ size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top
                   decode_workspace_bytes(experts, tokens, top_k, dtype));
 }
 
-void layer(const LayerCall& call, const Resources& resources, int sm_count) {
-  if (!try_decode(call, resources, sm_count)) Layer(call, resources, sm_count).run();
+void layer(const LayerCall& call, const Resources& resources, const Gpu& gpu) {
+  if (!try_decode(call, resources, gpu)) Layer(call, resources, gpu).run();
 }
 
 }  // namespace turnout::cuda

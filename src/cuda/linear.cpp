@@ -1,8 +1,8 @@
-#include "cuda/linear.h"
-
+// The launches of a dense or grouped GEMM.
 #include "core/tuning.h"
 #include "cuda/activations/input.h"
-#include "cuda/routing/groups.h"
+#include "cuda/operations.h"
+#include "cuda/routing/plan.h"
 
 namespace turnout::cuda {
 namespace {
@@ -19,7 +19,7 @@ Buffers take_buffers(WorkspaceCutter& workspace, const TensorView& x, const Pack
   return {.table = {workspace.take<RowTile>(most_row_tiles(rows, weight.spec.experts, 8)),
                     workspace.take<int32_t>(tile_counters)},
           .row_expert = workspace.take<int32_t>(converted),
-          .room = take_tokens(workspace, weight, product_type(weight, x.dtype), converted)};
+          .room = take_tokens(workspace, weight, operand_type(weight, x.dtype), converted)};
 }
 
 }  // namespace
@@ -30,7 +30,7 @@ size_t linear_workspace_bytes(const TensorView& x, const PackedWeight& weight) {
   return workspace.used_bytes();
 }
 
-void linear(const LinearCall& call, const Resources& resources, int sm_count) {
+void linear(const LinearCall& call, const Resources& resources, const Gpu& gpu) {
   auto* const stream = static_cast<cudaStream_t>(resources.stream);
   const PackedWeight& weight = call.weight;
   const int64_t rows = call.x.shape[0];
@@ -38,11 +38,11 @@ void linear(const LinearCall& call, const Resources& resources, int sm_count) {
   const Buffers buffers = take_buffers(workspace, call.x, weight);
   Input input = prepare_input(matrix_of(call.x), rows, matrix_of(call.options.x_scales),
                               matrix_of(call.options.static_scales), weight, buffers.room);
-  GemmShape shape = gemm_shape(weight, input.tokens.rows.dtype, rows, rows, sm_count);
+  GemmShape shape = {weight, input.tokens.rows.dtype, rows, rows, gpu.sm_count, tuning().up};
   shape.has_plain_epilogue =
       !call.options.bias.present() && can_stage(matrix_of(call.out), weight.spec.out_features);
   TileTable table = call.offsets.present() ? buffers.table : TileTable{};
-  choose_tiles(table, {{shape, tuning().up}});
+  gpu.family.configure_linear(table, shape);
   if (call.offsets.present()) {
     int32_t* row_expert = input.convert.static_scales.present() ? buffers.row_expert : nullptr;
     input.convert.row_expert = row_expert;
@@ -53,19 +53,18 @@ void linear(const LinearCall& call, const Resources& resources, int sm_count) {
                     .row_expert = row_expert,
                     .out = matrix_of(call.out),
                     .channels = static_cast<int32_t>(weight.spec.out_features)},
-                   sm_count, stream);
+                   gpu.sm_count, stream);
   }
   convert_rows(input.convert, false, stream);
-  run_gemm({.weight = weight,
-            .shape = shape,
-            .forced = tuning().up,
-            .tokens = input.tokens,
-            .table = table,
-            .load_weights_early = input.convert.conversion != Conversion::none,
-            .epilogue = {.out = matrix_of(call.out),
-                         .alpha = call.alpha,
-                         .bias = matrix_of(call.options.bias)}},
-           stream);
+  gpu.family.run_gemm({.name = "linear",
+                       .shape = shape,
+                       .tokens = input.tokens,
+                       .table = table,
+                       .load_weights_early = input.convert.conversion != Conversion::none,
+                       .epilogue = {.out = matrix_of(call.out),
+                                    .alpha = call.alpha,
+                                    .bias = matrix_of(call.options.bias)}},
+                      stream);
 }
 
 }  // namespace turnout::cuda

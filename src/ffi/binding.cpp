@@ -13,6 +13,7 @@
 #include "api/layer.h"
 #include "api/overlap.h"
 #include "core/formats.h"
+#include "core/report.h"
 #include "core/tuning.h"
 #include "ffi/reader.h"
 #include "turnout/info.h"
@@ -61,6 +62,10 @@ std::string format_table(Reader&) {
     text << "}},";
   }
   return text.str() + ']';
+}
+
+std::string switch_report(Reader& read) {
+  return turnout::switch_report(read.integer("open") != 0);
 }
 
 void check_spec(Reader& read) { turnout::check_spec("w", read.spec()); }
@@ -251,6 +256,7 @@ int call(Result (*function)(Reader&), Reader read, TVMFFIAny* result) noexcept {
 TURNOUT_BIND(describe)
 TURNOUT_BIND(built_with_cuda)
 TURNOUT_BIND(set_tuning)
+TURNOUT_BIND(switch_report)
 TURNOUT_BIND(format_table)
 TURNOUT_BIND(check_spec)
 TURNOUT_BIND(quantize)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.backend import EMULATED_DIR, Backend, both_products
+from support.backend import EMULATED_DIR, Backend, forced
 from support.checks import TIGHT, assert_equal, assert_rows_close, assert_same_bits
 from support.stock import LAYOUTS, FusedStockExperts, stacked
 from support.weights import (
@@ -26,7 +26,7 @@ from support.weights import (
 import turnout
 from turnout import _native, _reference
 
-SCHEDULES = {"streaming": 1, "wide": 2}
+SCHEDULES = ("streaming", "wide")
 FORMATS = (
     *PAIRS,
     *(replace(INT4, compute=c, group_size=32) for c in (None, "int8", "fp8")),
@@ -36,7 +36,7 @@ FORMATS = (
 ROW_COUNTS = (3, 0, 16, 29, 41, 64, 70, 95, 100, 127, 131, 160, 171, 190)
 
 
-def products(backend, format, dtype):
+def gemms(backend, format, dtype):
     offsets = torch.tensor((0, *ROW_COUNTS)).cumsum(0).int()
     weight = integer_weight(format, (len(ROW_COUNTS), 72, 288), dtype)
     values = torch.randint(-2, 3, (offsets[-1], 288))
@@ -55,7 +55,7 @@ def products(backend, format, dtype):
 
 
 def layer(backend, format, dtype, tokens=37):
-    """Only FP8 rounds a sum here, in the second product. The emulation rounds as the GPU does."""
+    """Only FP8 rounds a sum here, in the down GEMM. The emulation rounds as the GPU does."""
     up, gate = (integer_weight(format, (3, 96, 160), dtype, largest=1) for _ in range(2))
     down = integer_weight(format, (3, 160, 96), dtype, largest=1)
     # Integers often lie on a rounding tie, so x must be quantized with a scale that is exact.
@@ -92,16 +92,20 @@ def in_place(backend, layout, dtype, tokens=37):
 
 def in_schedule(function, schedule, *arguments):
     def case(backend):
-        with _native.tuning(both_products(schedule=schedule, width=192)):
-            return function(backend, *arguments)
+        with forced(schedule=schedule, width=192) as report:
+            result = function(backend, *arguments)
+        assert report[-1]["schedule"] == schedule
+        return result
 
     return case
 
 
 def decoding(function, *arguments):
     def case(backend):
-        with _native.tuning("launches=2"):
-            return function(backend, *arguments, tokens=3)
+        with forced(path="decode") as report:
+            result = function(backend, *arguments, tokens=3)
+        assert [kernel["kernel"] for kernel in report] == ["decode"]
+        return result
 
     return case
 
@@ -131,29 +135,29 @@ CASES = {
         for name in ("int4", "int8", "fp8", "fp8_block", "mxfp4", "nvfp4")
     },
     **{
-        f"{function.__name__}-{format}-{type_name(dtype)}-{name}": in_schedule(
+        f"{function.__name__}-{format}-{type_name(dtype)}-{schedule}": in_schedule(
             function, schedule, format, dtype
         )
-        for function in (products, layer)
+        for function in (gemms, layer)
         for format in FORMATS
         for dtype in HALF_TYPES
-        for name, schedule in SCHEDULES.items()
+        for schedule in SCHEDULES
     },
-    "unswapped": in_schedule(layer, 3, FP8_BLOCK, torch.bfloat16),
+    "unswapped": in_schedule(layer, "unswapped", FP8_BLOCK, torch.bfloat16),
     **{
         f"decode-{format}-{type_name(dtype)}": decoding(layer, format, dtype)
         for format in FORMATS
         for dtype in HALF_TYPES
     },
     **{
-        f"in_place-{layout}-{type_name(dtype)}-{name}": (
+        f"in_place-{layout}-{type_name(dtype)}-{schedule}": (
             in_schedule(in_place, schedule, layout, dtype)
-            if schedule
+            if schedule in SCHEDULES
             else decoding(in_place, layout, dtype)
         )
         for layout in LAYOUTS[:3]
         for dtype in HALF_TYPES
-        for name, schedule in (SCHEDULES | {"decode": 0}).items()
+        for schedule in (*SCHEDULES, "decode")
     },
 }
 
@@ -208,12 +212,15 @@ def test_every_kernel_runs(controls):
 
 
 @pytest.mark.emulated
-def test_a_gpu_that_is_not_hopper_is_refused(controls):
-    with _native.use_library(EMULATED_DIR):
-        controls.turnout_emulation_set_capability(8, 0)
-        try:
-            with pytest.raises(RuntimeError, match=r"compute capability 8\.0.*use a Hopper GPU"):
-                turnout.route(torch.zeros(1, 4), 2)
-        finally:
-            controls.turnout_emulation_set_capability(9, 0)
+@pytest.mark.usefixtures("controls")
+def test_a_gpu_that_no_family_serves_is_refused(tmp_path):
+    # A library chooses once for each device, so this takes a copy that has not chosen yet.
+    copy = shutil.copy(EMULATED_DIR / _native.FILE_NAME, tmp_path)
+    with _native.use_library(copy):
+        _native.built_with_cuda()  # Loads the copy, after the library that it links to.
+        set_capability = ctypes.CDLL(str(copy)).turnout_emulation_set_capability
+        set_capability(8, 0)
+        with pytest.raises(RuntimeError, match=r"compute capability 8\.0.*use a Hopper GPU"):
+            turnout.route(torch.zeros(1, 4), 2)
+        set_capability(9, 0)
         assert turnout.route(torch.zeros(1, 4), 2)[0].tolist() == [[0, 1]]

@@ -37,9 +37,9 @@ OUTCOMES = {
         "  threads 70 to 95: ended\n"
     ),
     "store_past_end": "a store reached byte 8196 of shared memory|AddressSanitizer",
-    "copy_past_end": "bulk_copy reaches bytes 8176 to 8208 of shared memory",
-    "misaligned_target": "bulk_copy needs shared memory aligned to 16 bytes",
-    "misaligned_source": "bulk_copy needs a source aligned to 16 bytes",
+    "copy_past_end": "tma_load_bulk reaches bytes 8176 to 8208 of shared memory",
+    "misaligned_target": "tma_load_bulk needs shared memory aligned to 16 bytes",
+    "misaligned_source": "tma_load_bulk needs a source aligned to 16 bytes",
     "copy_outlives_block": "the block ended before a copy",
     "wgmma_outlives_thread": "a wgmma that no wgmma_wait covers",
     "uninitialized_mbarrier": "is not initialized",
@@ -48,8 +48,7 @@ OUTCOMES = {
     "too_many_threads": "a block has 1056 threads",
     "no_blocks": "the grid has 0 blocks",
     "too_much_memory": "233472 bytes of shared memory",
-    "chained_without_wait": "no thread calls wait_for_previous_kernel",
-    "older_gpu": "compute capability 8.6; the kernels need 9.0",
+    "pdl_without_wait": "no thread calls wait_for_previous_kernel",
 }
 
 

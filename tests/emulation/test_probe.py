@@ -21,7 +21,7 @@ def test_every_wrapper_is_probed():
     wrappers = set(re.findall(r"^TURNOUT_DEVICE \S+ (\w+)\(", contracts, re.MULTILINE))
     assert len(wrappers) > 30
     probes = "".join(path.read_text() for path in (FOLDER / "probe").glob("*.cu"))
-    assert not wrappers - set(re.findall(r"\b(?:ptx|tile)::(\w+)", probes))
+    assert not wrappers - set(re.findall(r"\b(?:ptx|detail)::(\w+)", probes))
 
 
 @pytest.mark.gpu

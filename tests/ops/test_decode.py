@@ -1,7 +1,8 @@
-"""The kernel that runs a few routes in one launch gives the bits of the chain of launches."""
+"""The kernel that runs a few routes in one launch gives the bits of the separate kernels."""
 
 import pytest
 import torch
+from support.backend import forced
 from support.checks import assert_same_bits
 from support.layers import ACTIVATIONS, random_layer
 from support.weights import EIGHT_BIT, INT4, PAIRS, PATHS, VARIANTS, each_format, each_half_type
@@ -11,18 +12,25 @@ from turnout import _native
 
 pytestmark = pytest.mark.backends("emulated", "gpu")
 
-# An emulated GPU holds 6 blocks and an H100 264, so in the last two some must make room.
+# An emulated GPU holds 6 CTAs and an H100 264, so in the last two some must make room.
 GRIDS = {"emulated": (0, 5, 7, 23), "gpu": (0, 1, 265, 1000)}
 
 
-def both_ways(backend, function, *arguments, grids=(0,), **options):
-    with _native.tuning("launches=1"):
-        chained = backend.once(function, *arguments, **options)
-    for blocks in grids:
-        with _native.tuning(f"launches=2 decode_blocks={blocks}"):
+def layer_kernels(report):
+    return {kernel["kernel"] for kernel in report} - {"linear"}
+
+
+def both_ways(backend, function, *arguments, grids=(0,), decodes=True, **options):
+    with forced(path="separate") as report:
+        separate = backend.once(function, *arguments, **options)
+    assert layer_kernels(report) == {"up", "down"}
+    for ctas in grids:
+        with forced(path="decode", decode_ctas=ctas) as report:
             result = backend.once(function, *arguments, **options)
-        assert_same_bits(result, chained, f"in one launch of {blocks} blocks")
-    return chained
+        assert layer_kernels(report) == ({"decode"} if decodes else {"up", "down"})
+        assert report[-1]["ctas"] >= ctas
+        assert_same_bits(result, separate, f"in one launch of {ctas} CTAs")
+    return separate
 
 
 def check(backend, layer, x, ids, weights, grids=(0,), **options):
@@ -45,7 +53,7 @@ def test_each_layout_of_scales(backend, format):
 
 
 @each_format(PATHS)
-def test_any_number_of_blocks_and_more_than_the_gpu_holds(backend, format):
+def test_any_number_of_ctas_and_more_than_the_gpu_holds(backend, format):
     layer = random_layer(format, shape=(5, 520, 200))
     check(backend, layer, *layer.inputs(2), grids=GRIDS[backend.kind])
 
@@ -80,7 +88,9 @@ def test_each_activation(backend, activation):
 @pytest.mark.parametrize(("tokens", "top_k"), [(1, 32), (3, 10), (12, 2), (13, 2), (3, 11)])
 def test_routes_up_to_its_limit_and_past_it(backend, tokens, top_k):
     layer = random_layer(INT4, shape=(4, 72, 40))
-    check(backend, layer, *layer.inputs(tokens, top_k))
+    check(
+        backend, layer, *layer.inputs(tokens, top_k), decodes=tokens <= 12 and tokens * top_k <= 32
+    )
 
 
 @pytest.mark.parametrize("ids", [[[-1, 2], [9, 0]], [[-1, 4], [2, 2]], [[1, 0], [3, 1]]], ids=str)
@@ -103,8 +113,8 @@ def test_no_route_at_all(backend):
 def test_static_scales_and_weights_on_the_input(backend, format):
     scales = {f"{side}_static_scales": 0.01 + torch.rand(4) / 50 for side in ("up", "down")}
     layer = random_layer(format, weights_on_input=True, **({} if format.block else scales))
-    y = both_ways(backend, layer.build(backend), *layer.inputs(2))
-    assert y.any()
+    inputs = layer.inputs(4)
+    layer.check_tightly(both_ways(backend, layer.build(backend), *inputs), *inputs)
 
 
 @each_format(PATHS)
@@ -114,8 +124,9 @@ def test_input_that_looks_unwritten_spoils_only_its_own_token(backend, format, d
     x, ids, weights = layer.inputs(2, 2, dtype)
     x[0].view(torch.int16).fill_(-1)
     weights[0].view(torch.int32).fill_(-1)
-    with _native.tuning("launches=2"):
+    with forced(path="decode") as report:
         y = backend.once(layer.build(backend), x, ids, weights)
+    assert layer_kernels(report) == {"decode"}
     assert y[0].isnan().all()
     layer.check(y[1:], x[1:], ids[1:], weights[1:])
 
@@ -135,12 +146,14 @@ def test_routing_and_a_shared_expert(backend, routing):
 
 @pytest.mark.gpu
 def test_launches_that_share_the_gpu_all_end():
-    """Six streams, of which the GPU holds two grids, beside a product that takes whole SMs."""
+    """Six streams, of which the GPU holds two grids, beside a GEMM that takes whole SMs."""
     torch.manual_seed(0)
     layer = random_layer(INT4, shape=(16, 2048, 768))
     experts = layer.on_gpu()
     inputs = [[t.cuda() for t in layer.inputs(1, 8)] for _ in range(6)]
-    expected = [experts(*own) for own in inputs]
+    with _native.kernel_report() as report:
+        expected = [experts(*own) for own in inputs]
+    assert layer_kernels(report) == {"decode"}
     big = torch.randn(4096, 4096, device="cuda").bfloat16()
     streams = [torch.cuda.Stream(priority=-(index % 2)) for index in range(len(inputs))]
     torch.cuda.synchronize()

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from support.backend import both_products
+from support.backend import forced
 from support.checks import TIGHT, assert_equal, assert_rows_close, assert_same_bits
 from support.weights import (
     EIGHT_BIT,
@@ -24,7 +24,7 @@ from support.weights import (
 )
 
 import turnout
-from turnout import _native, _reference
+from turnout import _reference
 
 
 def pack(backend, format, weight):
@@ -110,8 +110,8 @@ def test_tile_remainders(backend, format, rows, outputs, inputs):
 @pytest.mark.sanitize
 @pytest.mark.backends("emulated", "gpu")
 @pytest.mark.parametrize("rows, stages", [(5, 3), (5, 6), (5, 7), (13, 3), (13, 7), (40, 6)])
-def test_a_long_row_turns_the_ring_many_times(backend, rows, stages):
-    with _native.tuning(both_products(schedule=1, warpgroups=1, stages=stages)):
+def test_a_long_row_wraps_the_pipeline_many_times(backend, rows, stages):
+    with forced(schedule="streaming", warpgroups=1, stages=stages):
         check_exact(backend, backend.once, INT4, rows, 70, 128 * 23)
 
 
@@ -226,6 +226,6 @@ def test_zero_rows(backend, format):
 @pytest.mark.backends("emulated", "gpu")
 @pytest.mark.parametrize("setting", [{"warpgroups": 16}, {"stages": 1000}], ids=str)
 def test_a_tile_that_cannot_fit_is_refused_before_launch(backend, setting):
-    with _native.tuning(both_products(schedule=1, **setting)), pytest.raises(ValueError):
+    with forced(schedule="streaming", **setting), pytest.raises(ValueError):
         check_exact(backend, backend.once, FLOAT, 8, 64, 128)
     check_exact(backend, backend.once, FLOAT, 8, 64, 128)

@@ -98,10 +98,12 @@ def test_static_scales_keep_a_nan_before_either_projection(backend, format, toke
     ids = torch.full((tokens, 1), 2)
     x[0, 7], ids[1] = torch.nan, 1
     experts = layer.build(backend)
-    for launches in (1, 2):
-        with _native.tuning(f"{backend.base_tuning} launches={launches}"):
+    for path in ("separate", "decode"):
+        with _native.tuning(f"{backend.base_tuning} path={path}"), _native.kernel_report() as ran:
             y = backend.once(experts, x, ids, weights)
         assert y[:2].isnan().all() and y[2:].isfinite().all()
+        decodes = path == "decode" and tokens == 3 and backend.kind != "cpu"
+        assert (ran[0]["kernel"] == "decode") == decodes
 
 
 @each_format(PATHS)

@@ -19,20 +19,56 @@ EMULATED_DIR = Path(
 )
 
 
-def both_products(**settings):
-    return " ".join(f"{side}.{k}={v}" for side in ("up", "down") for k, v in settings.items())
+GEMM_SETTINGS = ("schedule", "warpgroups", "width", "stages", "ctas_per_sm", "swizzle_group")
 
-
-# Two stages make even a short K turn the ring, a small width gives an expert several tiles, and
-# small chunks spread a plan over many blocks. A few routes run both in a chain and in one launch.
+# Two stages make even a short K wrap around the pipeline, a small width gives an expert several
+# tiles, and small chunks spread a plan over many CTAs.
 SCHEDULES = (
-    both_products(schedule=1, warpgroups=1, stages=2) + " launches=1",
-    both_products(schedule=1, warpgroups=2, width=16) + " plan_chunk_tokens=7 launches=1",
-    both_products(schedule=1, warpgroups=4) + " launches=2",
-    both_products(schedule=2, stages=2) + " plan_chunk_tokens=32 launches=1",
-    both_products(schedule=2, width=160, band=3) + " input=2 pairs=1",
-    both_products(schedule=3, width=128) + " pairs=2",
+    {"path": "separate", "schedule": "streaming", "warpgroups": 1, "stages": 2},
+    {
+        "path": "separate",
+        "schedule": "streaming",
+        "warpgroups": 2,
+        "width": 16,
+        "plan_chunk_tokens": 7,
+    },
+    {"path": "decode", "schedule": "streaming", "warpgroups": 4},
+    {"path": "separate", "schedule": "wide", "stages": 2, "plan_chunk_tokens": 32},
+    {
+        "path": "separate",
+        "schedule": "wide",
+        "width": 160,
+        "swizzle_group": 3,
+        "input": "pack",
+        "cluster": 1,
+    },
+    {"path": "separate", "schedule": "unswapped", "width": 128, "cluster": 2},
 )
+
+
+@contextmanager
+def forced(**settings):
+    """Tunes both GEMMs alike, yields the report, and asserts that each GEMM ran as it was told.
+
+    Only some calls allow the decode kernel, the unswapped schedule or clusters, so a test that
+    counts on one of those must look for it in the report.
+    """
+    text = " ".join(
+        f"up.{name}={value} down.{name}={value}" if name in GEMM_SETTINGS else f"{name}={value}"
+        for name, value in settings.items()
+    )
+    with _native.tuning(text), _native.kernel_report() as kernels:
+        yield kernels
+    for kernel in kernels:
+        if kernel["kernel"] == "decode":
+            assert settings.get("path") != "separate", kernel
+        elif "schedule" in kernel:
+            told = {n: settings[n] for n in ("schedule", "warpgroups", "stages") if n in settings}
+            if told.get("schedule") == "unswapped" and kernel["schedule"] == "wide":
+                del told["schedule"]
+            assert told.items() <= kernel.items(), kernel
+            for limit, field in (("width", "tile_tokens"), ("cluster", "cluster")):
+                assert kernel[field] <= settings.get(limit, kernel[field]), kernel
 
 
 @functools.cache
@@ -106,7 +142,7 @@ class Backend:
     def configurations(self):
         if self.kind == "cpu":
             return [("one thread", one_thread())]
-        return [(text, _native.tuning(text)) for text in SCHEDULES]
+        return [(settings, forced(**settings)) for settings in SCHEDULES]
 
 
 @contextmanager

@@ -1,7 +1,8 @@
-// Products of tiles on the tensor cores.
+// Matmuls of tiles on the tensor cores.
 #pragma once
 
 #include "turnout/tile/detail/registers.h"
+#include "turnout/tile/detail/wgmma.h"
 #include "turnout/tile/shared_tile.h"
 
 namespace turnout::tile {
@@ -48,7 +49,7 @@ TURNOUT_DEVICE const Quad& bits_of(const Fragment<T>& fragment) {
   return fragment.registers;
 }
 
-/// Says what is wrong with a product, if anything. Each message stands alone.
+/// Says what is wrong with a matmul, if anything. Each message stands alone.
 template <class Sum, int Columns, class A, class B>
 TURNOUT_DEVICE constexpr bool check_product() {
   constexpr bool a_placed = is_shared_tile<A> || is_register_tile<A>;
@@ -85,21 +86,21 @@ TURNOUT_DEVICE auto transposed(const SharedTile<T, Rows, Columns>& tile) {
 namespace warpgroup {
 
 /// Starts sums += a * b. Until a `wait_for_matmul` covers it, leave all three alone, except to
-/// start further products into the same sums.
+/// start further matmuls into the same sums.
 template <class Sum, int Columns, class A, class B>
 TURNOUT_DEVICE void matmul_async(RegisterTile<Sum, Columns>& sums, const A& a, const B& b) {
   if constexpr (detail::check_product<Sum, Columns, A, B>()) {
     using T = typename A::Element;
-    pin<Columns>(sums);
+    detail::pin<Columns>(sums);
     if constexpr (detail::is_register_tile<A>) {
 #pragma unroll
-      for (Fragment<T>& fragment : const_cast<A&>(a).step) pin(fragment);
+      for (auto& fragment : const_cast<A&>(a).step) detail::pin(fragment);
     }
     ptx::wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < A::columns * T::bytes / step_bytes; ++step) {
+    for (int step = 0; step < A::columns * T::bytes / detail::step_bytes; ++step) {
       if constexpr (detail::is_transposed<B>) {
-        multiply<Columns>(sums, detail::step_of(a, step), detail::step_of(b.tile, step));
+        detail::wgmma<Columns>(sums, detail::step_of(a, step), detail::step_of(b.tile, step));
       } else {
         // A step is 16 rows of b, whose slabs of 64 columns lie one after the other.
         const uint32_t start = b.slab(0).address + step * 16 * slab_bytes;
@@ -113,11 +114,11 @@ TURNOUT_DEVICE void matmul_async(RegisterTile<Sum, Columns>& sums, const A& a, c
   }
 }
 
-/// Returns once all but the newest `Pending` products are complete.
+/// Returns once all but the newest `Pending` matmuls are complete.
 template <int Pending = 0, class Sum, int Columns>
 TURNOUT_DEVICE void wait_for_matmul(RegisterTile<Sum, Columns>& sums) {
   ptx::wgmma_wait<Pending>();
-  if constexpr (detail::is_sum<Sum>) pin<Columns>(sums);
+  if constexpr (detail::is_sum<Sum>) detail::pin<Columns>(sums);
 }
 
 /// sums += a * b.

@@ -1,4 +1,5 @@
-// A ring of stages in shared memory, which one warpgroup fills while others use it.
+// A pipeline: a circular buffer of stages in shared memory, which one warpgroup fills while others
+// use it.
 #pragma once
 
 #include "turnout/tile/detail/pipeline_state.h"
@@ -16,14 +17,16 @@ struct Pipeline {
   TURNOUT_DEVICE void initialize(int consumers) {
     constexpr int warps = warpgroup_threads / warp_threads;
     const int thread = static_cast<int>(threadIdx.x);
-    if (thread < Stages) ring().initialize(thread, warps, consumers * warps);
+    if (thread < Stages) state().initialize(thread, warps, consumers * warps);
     block::sync();
   }
 
-  TURNOUT_DEVICE Ring ring() const { return Ring(ptx::shared_address(barriers), Stages); }
+  TURNOUT_DEVICE detail::PipelineState state() const {
+    return detail::PipelineState(ptx::shared_address(barriers), Stages);
+  }
 
   Stage stages[Stages];
-  alignas(16) uint8_t barriers[Stages * ring_bytes_per_stage];
+  alignas(16) uint8_t barriers[Stages * detail::stage_barrier_bytes];
 };
 
 /// The warpgroup that fills a pipeline: `acquire`, any number of `load_async`, `commit`.
@@ -31,7 +34,7 @@ template <class Stage, int Stages>
 class Producer {
  public:
   TURNOUT_DEVICE explicit Producer(Pipeline<Stage, Stages>& pipeline)
-      : pipeline_(pipeline), ring_(pipeline.ring()) {}
+      : pipeline_(pipeline), state_(pipeline.state()) {}
   Producer(const Producer&) = delete;
   Producer& operator=(const Producer&) = delete;
 
@@ -40,26 +43,26 @@ class Producer {
 
   /// Waits until every consumer has released the next stage.
   TURNOUT_DEVICE Stage& acquire() {
-    ring_.wait_until_empty();
-    return pipeline_.stages[ring_.stage()];
+    state_.wait_until_empty();
+    return pipeline_.stages[state_.stage()];
   }
 
   /// Does not wait. Consumers get the stage once its loads have landed.
   TURNOUT_DEVICE void commit() {
-    if (copied_) ptx::cp_async_expect(ring_.full());
+    if (copied_) ptx::cp_async_expect(state_.full());
     copied_ = false;
     ptx::warp_sync();
-    ptx::mbarrier_arrive(ring_.full(), ptx::elect_one());
-    ring_.advance();
+    ptx::mbarrier_arrive(state_.full(), ptx::elect_one());
+    state_.advance();
   }
 
   /// For `load_async`.
-  TURNOUT_DEVICE SharedAddress barrier() const { return ring_.full(); }
+  TURNOUT_DEVICE SharedAddress barrier() const { return state_.full(); }
   TURNOUT_DEVICE void note_copies() { copied_ = true; }
 
  private:
   Pipeline<Stage, Stages>& pipeline_;
-  Ring ring_;
+  detail::PipelineState state_;
   bool copied_ = false;
 };
 
@@ -68,7 +71,7 @@ template <class Stage, int Stages>
 class Consumer {
  public:
   TURNOUT_DEVICE explicit Consumer(Pipeline<Stage, Stages>& pipeline)
-      : pipeline_(pipeline), next_(pipeline.ring()), oldest_(pipeline.ring()) {}
+      : pipeline_(pipeline), next_(pipeline.state()), oldest_(pipeline.state()) {}
   Consumer(const Consumer&) = delete;
   Consumer& operator=(const Consumer&) = delete;
 
@@ -82,7 +85,7 @@ class Consumer {
     return stage;
   }
 
-  /// Gives back the oldest stage that it holds. Products that read it must be complete.
+  /// Gives back the oldest stage that it holds. Matmuls that read it must be complete.
   TURNOUT_DEVICE void release() {
     oldest_.advance();
     oldest_.release_previous();
@@ -90,8 +93,8 @@ class Consumer {
 
  private:
   Pipeline<Stage, Stages>& pipeline_;
-  Ring next_;
-  Ring oldest_;
+  detail::PipelineState next_;
+  detail::PipelineState oldest_;
 };
 
 namespace warpgroup {

@@ -7,38 +7,6 @@
 
 namespace turnout::tile {
 
-inline constexpr int step_bytes = 32;  ///< What one wgmma takes of a row.
-inline constexpr int slab_steps = slab_bytes / step_bytes;
-
-namespace detail {
-
-/// `across` is the distance in bytes between neighbouring 16-byte pieces of a row, and `down` the
-/// distance between groups of eight rows. `units` is the address in units of 16 bytes.
-TURNOUT_DEVICE uint64_t descriptor_bits(uint32_t units, uint32_t across, uint32_t down,
-                                        bool swizzled) {
-  const uint32_t low = units + (across >> 4 << 16);
-  const uint32_t high = (down >> 4) | (swizzled ? 1U << 30 : 0U);
-  return uint64_t{high} << 32 | low;
-}
-
-}  // namespace detail
-
-/// Rows of 128 bytes, with the 16-byte pieces of row r permuted by r % 8, as tensor copies write
-/// them. Starts on a multiple of 1,024 bytes.
-template <class T>
-struct SwizzledTile {
-  SharedAddress address;
-
-  __host__ __device__ static constexpr int offset(int row, int byte) {
-    return row * slab_bytes + (byte ^ (row % 8 * 16));
-  }
-
-  TURNOUT_DEVICE Descriptor<T> step(int index) const {
-    return {detail::descriptor_bits((address >> 4) + index * (step_bytes >> 4), 16, 8 * slab_bytes,
-                                    true)};
-  }
-};
-
 /// The storage of a tile: a SwizzledTile for each 128 bytes of a row.
 template <class T, int Rows, int Columns>
 struct alignas(1024) SharedTile {
@@ -58,7 +26,7 @@ struct alignas(1024) SharedTile {
     return storage[index(row, column)];
   }
 
-  TURNOUT_DEVICE SwizzledTile<T> slab(int which) const {
+  TURNOUT_DEVICE detail::SwizzledTile<T> slab(int which) const {
     return {ptx::shared_address(storage) + which * Rows * slab_bytes};
   }
 
@@ -66,7 +34,7 @@ struct alignas(1024) SharedTile {
 
  private:
   static TURNOUT_DEVICE unsigned index(unsigned row, unsigned column) {
-    const unsigned byte = SwizzledTile<T>::offset(row, column % slab_columns * sizeof(T));
+    const unsigned byte = detail::SwizzledTile<T>::offset(row, column % slab_columns * sizeof(T));
     return column / slab_columns * Rows * slab_columns + byte / sizeof(T);
   }
 };

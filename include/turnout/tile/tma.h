@@ -55,7 +55,7 @@ TURNOUT_DEVICE void load_async(SharedTile<T, Rows, Columns>& to, const Tma<U>& f
   if (!detail::issues_copies()) return;
   ptx::expect_copied_bytes(producer.barrier(), sizeof(to));
   detail::for_each_box<U>(to, at, [&](SharedAddress box, int byte, int row) TURNOUT_INLINED {
-    ptx::tensor_copy_4d(box, &from.map, byte, row, at.depth, at.batch, producer.barrier());
+    ptx::tma_load_4d(box, &from.map, byte, row, at.depth, at.batch, producer.barrier());
   });
 }
 
@@ -67,13 +67,13 @@ TURNOUT_DEVICE void store_async(const Tma<U>& to, const SharedTile<T, Rows, Colu
   static_assert(same_type<U, detail::Plain<U>>, "store_async: the Tma is const");
   if (!detail::issues_copies()) return;
   detail::for_each_box<U>(from, at, [&](SharedAddress box, int byte, int row) TURNOUT_INLINED {
-    ptx::tensor_store_4d(&to.map, byte, row, at.depth, at.batch, box);
+    ptx::tma_store_4d(&to.map, byte, row, at.depth, at.batch, box);
   });
 }
 
 /// Returns once this warpgroup's stores have read their tiles. Later kernels see what they write.
 TURNOUT_DEVICE void wait_for_stores() {
-  if (detail::issues_copies()) ptx::tensor_store_wait();
+  if (detail::issues_copies()) ptx::tma_store_wait();
   sync();
 }
 

@@ -26,7 +26,6 @@ using uint64_t = unsigned long long;
 inline constexpr int warp_threads = 32;
 inline constexpr int warpgroup_threads = 128;
 inline constexpr int slab_bytes = 128;  ///< The length of a row of a tile in shared memory.
-inline constexpr int ring_bytes_per_stage = 16;  ///< A stage's two barriers.
 
 /// Element types of the tensor cores. They hold bits; `convert` gives them a value.
 struct bf16 {
@@ -56,6 +55,8 @@ template <class A>
 inline constexpr bool same_type<A, A> = true;
 
 namespace detail {
+
+inline constexpr int stage_barrier_bytes = 16;  ///< The two mbarriers of a pipeline stage.
 
 template <class T>
 struct WithoutConst {
@@ -92,15 +93,7 @@ struct alignas(8) FloatPair {
   float high;
 };
 
-/// A matrix in global memory. `data` and `stride_bytes` are multiples of 16. Bytes past `row_bytes`
-/// load as zeros.
-struct GlobalRows {
-  const uint8_t* data;
-  int32_t stride_bytes;
-  int32_t row_bytes;
-};
-
-/// The driver's opaque description of a tensor, for tensor copies.
+/// The driver's opaque description of a tensor, for TMA copies.
 struct alignas(64) TensorMap {
   uint64_t opaque[16];
 };

@@ -1,12 +1,10 @@
 // The activation of turnout/activation.h, on the values that one thread holds.
 #pragma once
 
+#include "cuda/common/device.cuh"
 #include "turnout/activation.h"
-#include "turnout/tile/ptx/arithmetic.h"
 
 namespace turnout::cuda {
-
-namespace ptx = tile::ptx;
 
 inline constexpr float log2_e = 1.4426950408889634F;
 
@@ -32,7 +30,7 @@ TURNOUT_DEVICE void map_pairs(float (&values)[Count], Function function) {
   }
 }
 
-/// Choices are made once for all values, and the limits cost nothing where there are none.
+/// Branches on the activation once for all values, not once for each.
 template <int Stride, int Count>
 TURNOUT_DEVICE void apply_function(float (&values)[Count], const Activation& a) {
   const auto map = [&](auto function) TURNOUT_INLINED { map_pairs<0, Stride>(values, function); };

@@ -1,7 +1,6 @@
 #include "cuda/activations/combine.h"
 
 #include "cuda/activations/piece.cuh"
-#include "cuda/common/pdl.cuh"
 #include "cuda/common/runtime.h"
 
 namespace turnout::cuda {
@@ -12,7 +11,7 @@ constexpr int batch_routes = 8;  ///< Rows that a thread has in flight.
 
 struct Params {
   CombineParams job;
-  uint32_t token_blocks;
+  uint32_t token_ctas;
   bool vector_out;
   bool vector_addend;
 };
@@ -61,9 +60,9 @@ TURNOUT_DEVICE void finish(Piece sum, const Params& params, int token, int chann
 template <class T>
 __global__ void __launch_bounds__(threads) sum_routes(const __grid_constant__ Params params) {
   const CombineParams& job = params.job;
-  const int token = static_cast<int>(blockIdx.x / params.token_blocks);
+  const int token = static_cast<int>(blockIdx.x / params.token_ctas);
   const int channel =
-      static_cast<int>(blockIdx.x % params.token_blocks * threads + threadIdx.x) * piece_columns;
+      static_cast<int>(blockIdx.x % params.token_ctas * threads + threadIdx.x) * piece_columns;
   int rows[batch_routes];
   look_up(rows, job, token, 0);
   follow_previous_kernel();
@@ -89,10 +88,10 @@ void combine(const CombineParams& params, cudaStream_t stream) {
     return matrix.present() && matrix.dtype == params.out.dtype && has_aligned_rows(matrix) &&
            params.channels % piece_columns == 0;
   };
-  const int token_blocks = ceil_div(params.channels, threads * piece_columns);
+  const int token_ctas = ceil_div(params.channels, threads * piece_columns);
   launch(params.out.dtype == DType::bfloat16 ? sum_routes<tile::bf16> : sum_routes<tile::f16>,
-         {.blocks = int64_t{params.tokens} * token_blocks, .threads = threads, .chained = true},
-         Params{params, static_cast<uint32_t>(token_blocks), takes_vectors(params.out),
+         {.ctas = int64_t{params.tokens} * token_ctas, .threads = threads, .pdl = true},
+         Params{params, static_cast<uint32_t>(token_ctas), takes_vectors(params.out),
                 takes_vectors(params.addend)},
          stream);
 }

@@ -1,7 +1,5 @@
 #include "cuda/activations/convert_rows.cuh"
-#include "cuda/common/pdl.cuh"
 #include "cuda/common/runtime.h"
-#include "turnout/tile/ptx/flags.h"
 
 namespace turnout::cuda {
 namespace {
@@ -11,15 +9,16 @@ struct Params {
   bool release_early;
 };
 
-constexpr int blocks_ahead = 256;  // About as many as run at once.
+constexpr int ctas_ahead = 256;  // About as many as run at once.
 
-/// A block loads, reduces and stores in turn, which alone leaves memory idle part of the time.
-TURNOUT_DEVICE void prefetch_rows(const ConvertParams& params, int block) {
+/// A CTA loads, reduces and stores in turn, which leaves memory idle part of the time. So it
+/// prefetches the rows of a later CTA.
+TURNOUT_DEVICE void prefetch_rows(const ConvertParams& params, int cta) {
   if (params.gather != nullptr || !params.vector_loads) return;
   const int threads = params.row_warps * tile::warp_threads;
   const int shift = __ffs(threads) - 1;
   const int thread = static_cast<int>(threadIdx.x);
-  const int row = block * (convert_warps * tile::warp_threads >> shift) + (thread >> shift);
+  const int row = cta * (convert_warps * tile::warp_threads >> shift) + (thread >> shift);
   const int bytes = element_bytes(params.source.dtype);
   const int byte = (thread & (threads - 1)) * 128;
   if (byte >= params.columns * bytes) return;
@@ -31,10 +30,11 @@ __global__ void __launch_bounds__(convert_warps * 32, 2)
     convert(const __grid_constant__ Params params) {
   if (params.release_early) ptx::launch_dependents();
   follow_previous_kernel();
-  // Backwards: the rows written last are still in L2, and those read first will be.
-  const int block = static_cast<int>(gridDim.x - 1 - blockIdx.x);
-  if (block >= blocks_ahead) prefetch_rows(params.convert, block - blocks_ahead);
-  convert_block(params.convert, block);
+  // Go backwards: the rows that the previous kernel wrote last are still in L2, and the rows that
+  // the next one reads first will be.
+  const int cta = static_cast<int>(gridDim.x - 1 - blockIdx.x);
+  if (cta >= ctas_ahead) prefetch_rows(params.convert, cta - ctas_ahead);
+  convert_in_cta(params.convert, cta);
 }
 
 }  // namespace
@@ -53,13 +53,13 @@ int64_t shape_conversion(ConvertParams& params) {
 }
 
 void convert_rows(ConvertParams params, bool release_early, cudaStream_t stream) {
-  const int64_t blocks = shape_conversion(params);
-  if (blocks == 0) return;
+  const int64_t ctas = shape_conversion(params);
+  if (ctas == 0) return;
   launch(convert,
-         {.blocks = blocks,
+         {.ctas = ctas,
           .threads = convert_warps * tile::warp_threads,
           .shared_bytes = convert_shared_bytes,
-          .chained = true},
+          .pdl = true},
          Params{params, release_early}, stream);
 }
 

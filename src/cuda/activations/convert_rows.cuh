@@ -1,11 +1,8 @@
-// One block's share of a conversion of rows. The plan's first kernel runs it in spare blocks.
+// One CTA's share of a conversion of rows. The plan's first kernel runs it in spare CTAs.
 #pragma once
 
 #include "cuda/activations/convert_rows.h"
-#include "cuda/activations/quantize_piece.cuh"
-#include "turnout/tile/ptx/barrier.h"
-#include "turnout/tile/ptx/shared.h"
-#include "turnout/tile/ptx/warp.h"
+#include "cuda/activations/piece.cuh"
 
 namespace turnout::cuda {
 
@@ -31,12 +28,12 @@ struct WideBatch {
 /// The warps that share one row.
 class RowTeam {
  public:
-  TURNOUT_DEVICE RowTeam(const ConvertParams& params, int block)
+  TURNOUT_DEVICE RowTeam(const ConvertParams& params, int cta)
       : params_(params), threads_(params.row_warps * tile::warp_threads) {
     const int thread = static_cast<int>(threadIdx.x);
     const int shift = __ffs(threads_) - 1;
     thread_ = thread & (threads_ - 1);
-    row_ = block * (convert_warps * tile::warp_threads >> shift) + (thread >> shift);
+    row_ = cta * (convert_warps * tile::warp_threads >> shift) + (thread >> shift);
     if (row_ >= params.rows || (params.row_limit != nullptr && row_ >= *params.row_limit)) return;
     expert_ = params.row_expert != nullptr ? params.row_expert[row_] : 0;
     if (expert_ < 0) return;
@@ -56,7 +53,7 @@ class RowTeam {
     }
   }
 
-  /// The whole block calls this.
+  /// The whole CTA calls this.
   template <class Batch>
   TURNOUT_DEVICE void quantize() const {
     const bool by_block = params_.conversion == Conversion::block_scale;
@@ -189,8 +186,8 @@ class RowTeam {
   int columns_ = 0;  ///< 0 for a team with no row.
 };
 
-TURNOUT_DEVICE void convert_block(const ConvertParams& params, int block) {
-  const RowTeam team(params, block);
+TURNOUT_DEVICE void convert_in_cta(const ConvertParams& params, int cta) {
+  const RowTeam team(params, cta);
   if (params.conversion == Conversion::copy) {
     team.copy();
   } else if (!params.vector_loads || params.source.dtype == DType::float32) {

@@ -37,7 +37,7 @@ struct ConvertParams {
   int32_t row_warps = 1;
 };
 
-/// Completes `params`, and returns the blocks of `convert_warps` warps that the work takes.
+/// Completes `params`, and returns the CTAs of `convert_warps` warps that the work takes.
 int64_t shape_conversion(ConvertParams& params);
 
 /// With `release_early`, the next kernel may start before the previous one has ended.

@@ -2,20 +2,21 @@
 
 #include <limits>
 
-#include "core/activation_scale.h"
+#include "core/formats.h"
 
 namespace turnout::cuda {
 namespace {
 
 bool has_block_scales(const PackedWeight& weight) {
-  return weight.spec.format == Format::fp8_block && weight.compute == Compute::fp8;
+  return activation_quantization(weight).group != 0;
 }
 
 }  // namespace
 
-DType product_type(const PackedWeight& weight, DType given) {
-  if (weight.compute == Compute::native) return given == DType::float32 ? DType::float16 : given;
-  return weight.compute == Compute::int8 ? DType::int8 : DType::float8_e4m3;
+DType operand_type(const PackedWeight& weight, DType given) {
+  const ActivationQuantization quantization = activation_quantization(weight);
+  if (quantization.present()) return quantization.type;
+  return given == DType::float32 ? DType::float16 : given;
 }
 
 DType inner_type(const PackedWeight& down, DType given) {
@@ -31,7 +32,7 @@ Matrix take_rows(WorkspaceCutter& workspace, DType dtype, int64_t rows, int64_t 
 Tokens take_tokens(WorkspaceCutter& workspace, const PackedWeight& weight, DType type,
                    int64_t rows) {
   const int64_t columns = weight.spec.in_features;
-  const int64_t scales = has_block_scales(weight) ? ceil_div<int64_t>(columns, fp8_block_size) : 1;
+  const int64_t scales = activation_quantization(weight).scales_per_row(columns);
   const int64_t column = round_up<int64_t>(rows, 4);
   return {.rows = take_rows(workspace, type, rows, columns),
           .row_count = rows,
@@ -40,7 +41,7 @@ Tokens take_tokens(WorkspaceCutter& workspace, const PackedWeight& weight, DType
 }
 
 bool readable_in_place(const Matrix& source, const PackedWeight& weight) {
-  return source.dtype == product_type(weight, source.dtype) && has_aligned_rows(source) &&
+  return source.dtype == operand_type(weight, source.dtype) && has_aligned_rows(source) &&
          source.row_stride >= weight.spec.in_features &&
          source.row_stride * element_bytes(source.dtype) <= std::numeric_limits<int32_t>::max();
 }

@@ -1,19 +1,28 @@
-// Decides whether a product reads its activations in place, and how they are converted if not.
+// Decides whether a GEMM reads its activations in place, and how they are converted if not.
 #pragma once
 
 #include <cstdint>
 
 #include "core/workspace.h"
 #include "cuda/activations/convert_rows.h"
-#include "cuda/sm90/launch.h"
 #include "turnout/weight.h"
 
 namespace turnout::cuda {
 
-/// The type in which activations of type `given` enter a product with `weight`.
-DType product_type(const PackedWeight& weight, DType given);
+/// Activations as the GEMM reads them: aligned rows of the compute type.
+struct Tokens {
+  Matrix rows = {};
+  int64_t row_count = 0;
+  Matrix scales = {};
+  const int32_t* gather = nullptr;
+  /// Each block's scales are a run, aligned and padded to 16 bytes.
+  bool has_scale_columns = false;
+};
 
-/// What the up product writes. FP16 could overflow there, so it goes through FP32 and a row scale.
+/// The type in which activations of type `given` enter a GEMM with `weight`.
+DType operand_type(const PackedWeight& weight, DType given);
+
+/// What the up GEMM writes. FP16 could overflow there, so it goes through FP32 and a row scale.
 DType inner_type(const PackedWeight& down, DType given);
 
 /// Rows that start on multiples of 128 bytes, so that no load straddles two cache lines.

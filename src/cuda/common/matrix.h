@@ -1,4 +1,4 @@
-// A strided matrix of any element type, as kernels take it.
+// The arrays that kernels take: a strided matrix of any element type, and one in shared memory.
 #pragma once
 
 #include <cstdint>
@@ -46,5 +46,13 @@ inline bool has_aligned_rows(const Matrix& matrix) {
   return matrix.column_stride == 1 && reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 &&
          matrix.row_stride * element_bytes(matrix.dtype) % 16 == 0;
 }
+
+/// Part of a layout of shared memory that the host computes for a kernel.
+struct SharedArray {
+  int32_t offset = 0;
+  int32_t item_bytes = 0;
+
+  TURNOUT_HOST_DEVICE int at(int index) const { return offset + index * item_bytes; }
+};
 
 }  // namespace turnout::cuda

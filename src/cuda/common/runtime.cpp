@@ -16,33 +16,6 @@ int attribute(cudaDeviceAttr which, int index) {
   return value;
 }
 
-std::string device_name(int index) {
-  cudaDeviceProp properties = {};
-  check(cudaGetDeviceProperties(&properties, index), "query the GPU");
-  return properties.name;
-}
-
-void require_hopper(int index) {
-  int count = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status != cudaSuccess || index >= count) {
-    cudaGetLastError();
-    const std::string found =
-        status == cudaSuccess ? std::to_string(count) + " GPUs found" : cudaGetErrorString(status);
-    throw DeviceError("device cuda:" + std::to_string(index) + " is not available (" + found +
-                      "); use a Hopper GPU with a driver for CUDA " +
-                      std::to_string(CUDART_VERSION / 1000) + ", or the CPU");
-  }
-  const int major = attribute(cudaDevAttrComputeCapabilityMajor, index);
-  const int minor = attribute(cudaDevAttrComputeCapabilityMinor, index);
-  if (major != 9 || minor != 0) {
-    throw DeviceError("device cuda:" + std::to_string(index) + " is " + device_name(index) +
-                      ", of compute capability " + std::to_string(major) + "." +
-                      std::to_string(minor) +
-                      "; the kernels need 9.0, so use a Hopper GPU (H100, H200) or the CPU");
-  }
-}
-
 template <class Function>
 Function* driver_function(const char* name) {
   void* found = nullptr;
@@ -101,13 +74,33 @@ tile::TensorMap map_tensor(const ByteTensor& tensor, int rank, int box_rows, int
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next call would report this failure again.
+  cudaGetLastError();  // Clears the error, so that the next call does not report it again.
   throw DeviceError(std::string("CUDA could not ") + action + ": " + cudaGetErrorString(status));
 }
 
+GpuProperties query_gpu(int index) {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status != cudaSuccess || index >= count) {
+    cudaGetLastError();
+    const std::string found =
+        status == cudaSuccess ? std::to_string(count) + " GPUs found" : cudaGetErrorString(status);
+    throw DeviceError("device cuda:" + std::to_string(index) + " is not available (" + found +
+                      "); use a Hopper GPU with a driver for CUDA " +
+                      std::to_string(CUDART_VERSION / 1000) + ", or the CPU");
+  }
+  return {attribute(cudaDevAttrComputeCapabilityMajor, index),
+          attribute(cudaDevAttrComputeCapabilityMinor, index),
+          attribute(cudaDevAttrMultiProcessorCount, index)};
+}
+
+std::string gpu_name(int index) {
+  cudaDeviceProp properties = {};
+  check(cudaGetDeviceProperties(&properties, index), "query the GPU");
+  return properties.name;
+}
+
 DeviceScope::DeviceScope(Device device) {
-  require_hopper(device.index);
-  sm_count_ = attribute(cudaDevAttrMultiProcessorCount, device.index);
   check_driver(driver().get_context(&previous_), "query the current context");
   int current = -1;
   if (previous_ != nullptr) check(cudaGetDevice(&current), "query the current GPU");
@@ -120,13 +113,6 @@ DeviceScope::~DeviceScope() {
   if (switched_) driver().set_context(previous_);
 }
 
-std::string describe_device(Device device) {
-  require_hopper(device.index);
-  return device_name(device.index) + ", " +
-         std::to_string(attribute(cudaDevAttrMultiProcessorCount, device.index)) +
-         " SMs, using sm_90a";
-}
-
 void allow_shared_memory(const void* kernel) {
   static std::mutex mutex;
   static std::set<std::pair<unsigned long long, const void*>> allowed;
@@ -134,9 +120,11 @@ void allow_shared_memory(const void* kernel) {
   check_driver(driver().get_context_id(nullptr, &context), "query the current context");
   const std::lock_guard lock(mutex);
   if (allowed.contains({context, kernel})) return;
-  check(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, block_shared_bytes),
-      "raise a kernel's shared memory");
+  int device = 0;
+  check(cudaGetDevice(&device), "query the current GPU");
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)),
+        "raise a kernel's shared memory");
   // Kernels share an SM only if they agree on how it divides shared memory from L1.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),

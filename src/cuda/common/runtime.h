@@ -13,14 +13,23 @@
 
 namespace turnout::cuda {
 
-/// Shared memory on Hopper: what one block may have, what an SM has, and what it keeps per block.
-inline constexpr int block_shared_bytes = 227 * 1024;
-inline constexpr int sm_shared_bytes = 228 * 1024;
+/// The shared memory that the driver takes for each CTA.
 inline constexpr int reserved_shared_bytes = 1024;
 
-/// Makes a Hopper GPU current while it lives, and throws DeviceError for any other device. A
-/// current context of that GPU, such as a green one, stays. Any other context, or none, is put back
-/// as a context: selecting the earlier device again would create one there.
+struct GpuProperties {
+  int major;  ///< Of the compute capability.
+  int minor;
+  int sm_count;
+};
+
+/// Throws DeviceError if there is no such GPU.
+GpuProperties query_gpu(int index);
+
+std::string gpu_name(int index);
+
+/// Makes a GPU current while it lives. A current context of that GPU, such as a green one, stays.
+/// Any other context, or none, is put back as a context: selecting the earlier device again would
+/// create one there.
 class DeviceScope {
  public:
   explicit DeviceScope(Device device);
@@ -28,24 +37,20 @@ class DeviceScope {
   DeviceScope& operator=(const DeviceScope&) = delete;
   ~DeviceScope();
 
-  int sm_count() const { return sm_count_; }
-
  private:
   CUcontext previous_ = nullptr;
   bool switched_ = false;
-  int sm_count_ = 0;
 };
 
-std::string describe_device(Device device);
-
 struct LaunchShape {
-  int64_t blocks = 1;
+  int64_t ctas = 1;
   int threads = 0;
   int shared_bytes = 0;
-  /// The kernel may start before the one before it ends. Each of its threads then calls
-  /// `ptx::wait_for_previous_kernel` before it touches anything that kernel may touch.
-  bool chained = false;
-  bool paired = false;  ///< In clusters of two.
+  /// Programmatic dependent launch: the kernel may start before the previous one ends. Each of its
+  /// threads then calls `ptx::wait_for_previous_kernel` before it touches what that kernel may
+  /// touch.
+  bool pdl = false;
+  bool clustered = false;  ///< In clusters of two CTAs.
 };
 
 /// Throws DeviceError unless `status` is success.
@@ -64,16 +69,16 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& para
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {2, 1, 1};
   cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
+  config.gridDim = dim3(static_cast<unsigned>(shape.ctas));
   config.blockDim = dim3(static_cast<unsigned>(shape.threads));
   config.dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes);
   config.stream = stream;
-  config.attrs = attributes + (shape.chained ? 0 : 1);
-  config.numAttrs = (shape.chained ? 1 : 0) + (shape.paired ? 1 : 0);
+  config.attrs = attributes + (shape.pdl ? 0 : 1);
+  config.numAttrs = (shape.pdl ? 1 : 0) + (shape.clustered ? 1 : 0);
   check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
 }
 
-/// Describes `rows` rows of `row_bytes` bytes for tensor copies of `box_rows` by 128 bytes,
+/// Describes `rows` rows of `row_bytes` bytes for TMA copies of `box_rows` by 128 bytes,
 /// swizzled.
 tile::TensorMap map_rows(const void* data, int64_t rows, int64_t row_bytes, int64_t stride_bytes,
                          int box_rows);
@@ -88,7 +93,7 @@ struct ByteTensor {
   int64_t depth_stride = 0;
 };
 
-/// For `ptx::tensor_copy_3d`. A box is 64 or 128 bytes wide, and has the swizzle of that width.
+/// For `ptx::tma_load_3d`. A box is 64 or 128 bytes wide, and has the swizzle of that width.
 tile::TensorMap map_matrices(const ByteTensor& tensor, int box_rows, int box_row_bytes);
 
 }  // namespace turnout::cuda

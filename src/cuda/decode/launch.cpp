@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "core/report.h"
 #include "core/tuning.h"
 #include "cuda/activations/input.h"
 #include "cuda/common/runtime.h"
@@ -14,14 +15,12 @@ namespace {
 
 constexpr int max_tokens = decode_math_threads / tile::warp_threads;  // A warp routes each.
 constexpr int least_stages = 2 * decode_warpgroups;
-/// More would only keep the rows that blocks exchange waiting behind the weights.
+/// With more stages, the rows that CTAs exchange would only queue behind more weight loads.
 constexpr int most_stages = 9;
 constexpr int max_channels = 1 << 20;  // Keeps offsets within the rows in 32 bits.
-constexpr int chained = 1;
-constexpr int persistent = 2;
 
 struct Buffers {
-  uint64_t* roll;
+  uint64_t* grid_barrier;
   tile::Quad* exchanged;
   Matrix inner;
   Matrix outputs;
@@ -31,7 +30,7 @@ struct Buffers {
   Buffers(void* base, const Experts& experts, int64_t routes, DType dtype) {
     const WeightSpec& down = experts.down.spec;
     WorkspaceCutter workspace(base);
-    roll = workspace.take<uint64_t>(1);
+    grid_barrier = workspace.take<uint64_t>(1);
     const size_t before = workspace.used_bytes();
     exchanged = workspace.take<tile::Quad>(1);
     inner = take_rows(workspace, inner_type(experts.down, dtype), routes, down.in_features);
@@ -45,7 +44,8 @@ bool is_small(int64_t tokens, int64_t top_k) {
   return tokens <= max_tokens && top_k > 0 && tokens * top_k <= max_decode_routes;
 }
 
-/// Each route loads its expert's weights, where the chain loads them once for all its routes.
+/// This kernel loads an expert's weights for each route, where a GEMM loads them once for all. So
+/// it wins only while few routes are likely to share an expert.
 bool is_faster(const LayerCall& call) {
   const int64_t other_routes = (call.x.shape[0] - 1) * call.routing.top_k;
   return other_routes * 4 <= call.experts.up.spec.experts;
@@ -58,7 +58,7 @@ bool reads_input(const LayerCall& call) {
          call.experts.down.spec.in_features <= max_channels;
 }
 
-DecodeProduct product_of(const PackedWeight& weight, const WeightLayout& layout) {
+DecodeGemm gemm_of(const PackedWeight& weight, const WeightLayout& layout) {
   return {.data = static_cast<const uint8_t*>(weight.data),
           .layout = layout,
           .groups = group_reading(weight.spec.format, layout),
@@ -67,11 +67,11 @@ DecodeProduct product_of(const PackedWeight& weight, const WeightLayout& layout)
           .gated = weight.gated};
 }
 
-/// With half of an SM, the next layer's block is in place by the time that this one ends.
+/// With a `budget` of half an SM, the next layer's CTA is resident by the time that this one ends.
 DecodeShared lay_out_shared(const DecodeParams& params, int chunk_blocks, int value_bytes,
                             int budget) {
-  const WeightLayout& up = params.products[0].layout;
-  const WeightLayout& down = params.products[1].layout;
+  const WeightLayout& up = params.gemms[0].layout;
+  const WeightLayout& down = params.gemms[1].layout;
   const int blocks = std::max(up.blocks, down.blocks);
   constexpr int overhang = 128;  // What wgmma reads for the unused columns.
   const int row_bytes = blocks * up.block_inputs * value_bytes + overhang;
@@ -81,10 +81,10 @@ DecodeShared lay_out_shared(const DecodeParams& params, int chunk_blocks, int va
   shared.row = round_up(shared.keys + params.tokens * params.route.key_count() * 4, 128);
   shared.factor_offset = chunk_blocks * std::max(up.block.bytes, down.block.bytes);
   const bool has_factors = up.factor_offset != 0 || down.factor_offset != 0;
-  shared.ring = {round_up(shared.row + row_bytes, up.is_strided() ? strided_alignment : 128),
-                 round_up(shared.factor_offset + (has_factors ? panel_rows * 4 : 0), 128)};
+  shared.pipeline = {round_up(shared.row + row_bytes, up.is_strided() ? strided_alignment : 128),
+                     round_up(shared.factor_offset + (has_factors ? panel_rows * 4 : 0), 128)};
   shared.stages =
-      std::min((budget - shared.ring.offset) / shared.ring.item_bytes,
+      std::min((budget - shared.pipeline.offset) / shared.pipeline.item_bytes,
                tuning().decode_stages > 0 ? std::min(tuning().decode_stages, max_decode_stages)
                                           : most_stages);
   shared.bytes = budget;
@@ -94,14 +94,14 @@ DecodeShared lay_out_shared(const DecodeParams& params, int chunk_blocks, int va
 DecodeParams params_of(const LayerCall& call, const Buffers& buffers, const WeightLayout& up_layout,
                        const WeightLayout& down_layout) {
   const Experts& experts = call.experts;
-  DecodeProduct up = product_of(experts.up, up_layout);
+  DecodeGemm up = gemm_of(experts.up, up_layout);
   up.source = matrix_of(call.x);
   up.out = buffers.inner;
   up.weight_first = experts.weights_on_input;
   up.static_scales = matrix_of(experts.up_static_scales);
   up.bias = matrix_of(experts.up_bias);
   up.gate_bias = matrix_of(experts.gate_bias);
-  DecodeProduct down = product_of(experts.down, down_layout);
+  DecodeGemm down = gemm_of(experts.down, down_layout);
   down.source = buffers.inner;
   down.out = buffers.outputs;
   down.weight_first = !experts.weights_on_input && !experts.down_bias.present();
@@ -116,11 +116,11 @@ DecodeParams params_of(const LayerCall& call, const Buffers& buffers, const Weig
           .tokens = static_cast<int32_t>(call.x.shape[0]),
           .top_k = call.routing.top_k,
           .experts = static_cast<int32_t>(experts.up.spec.experts),
-          .roll = buffers.roll,
+          .grid_barrier = buffers.grid_barrier,
           .exchanged = buffers.exchanged,
           .exchanged_quads = static_cast<int32_t>(buffers.exchanged_bytes / sizeof(tile::Quad)),
           .eviction = tile::Eviction::first,
-          .products = {up, down},
+          .gemms = {up, down},
           .activation = experts.activation,
           .addend = matrix_of(call.options.addend),
           .out = matrix_of(call.out)};
@@ -132,41 +132,52 @@ size_t decode_workspace_bytes(const Experts& experts, int64_t tokens, int64_t to
   return is_small(tokens, top_k) ? Buffers(nullptr, experts, tokens * top_k, dtype).bytes : 0;
 }
 
-bool try_decode(const LayerCall& call, const Resources& resources, int sm_count) {
-  const int forced = tuning().launches;
-  if (!is_small(call.x.shape[0], call.routing.top_k) || forced == chained ||
-      (forced != persistent && !is_faster(call)) || !reads_input(call)) {
+bool try_decode(const LayerCall& call, const Resources& resources, const Gpu& gpu) {
+  const LayerPath forced = tuning().path;
+  if (!is_small(call.x.shape[0], call.routing.top_k) || forced == LayerPath::separate ||
+      (forced != LayerPath::decode && !is_faster(call)) || !reads_input(call)) {
     return false;
   }
   const Experts& experts = call.experts;
-  const DType type = product_type(experts.up, call.out.dtype);
-  const GemmShape up = gemm_shape(experts.up, type, 1, 1, sm_count);
-  const GemmShape down =
-      gemm_shape(experts.down, product_type(experts.down, call.out.dtype), 1, 1, sm_count);
-  if (up.kernels.decode != down.kernels.decode) return false;
+  const DType type = operand_type(experts.up, call.out.dtype);
+  const WeightLayout up = weight_layout(experts.up);
+  const WeightLayout down = weight_layout(experts.down);
+  const KernelFamily& family = gpu.family;
+  const DecodeKernel kernel = family.decode_kernel(experts.up.spec.format, up, type);
+  const DType down_type = operand_type(experts.down, call.out.dtype);
+  if (kernel.entry != family.decode_kernel(experts.down.spec.format, down, down_type).entry)
+    return false;
 
   const int routes = static_cast<int>(call.x.shape[0]) * call.routing.top_k;
   const Buffers buffers(resources.workspace, experts, routes, call.out.dtype);
-  DecodeParams params = params_of(call, buffers, up.layout, down.layout);
+  DecodeParams params = params_of(call, buffers, up, down);
   const auto fits = [&](int budget) {
     params.shared =
-        lay_out_shared(params, up.kernels.chunk_blocks, type == DType::float16 ? 4 : 2, budget);
+        lay_out_shared(params, kernel.chunk_blocks, type == DType::float16 ? 4 : 2, budget);
     return params.shared.stages >= least_stages;
   };
-  if (!fits(sm_shared_bytes / 2 - reserved_shared_bytes) && !fits(block_shared_bytes)) {
+  if (!fits(family.sm_shared_bytes / 2 - reserved_shared_bytes) &&
+      !fits(family.sm_shared_bytes - reserved_shared_bytes)) {
     return false;
   }
-  if (up.layout.is_strided()) {
-    map_weight(&params.weight_maps[0], experts.up, up.layout);
-    map_weight(&params.weight_maps[2], experts.down, down.layout);
+  if (up.is_strided()) {
+    map_weight(&params.weight_maps[0], experts.up, up);
+    map_weight(&params.weight_maps[2], experts.down, down);
   }
-  const int blocks = tuning().decode_blocks > 0 ? tuning().decode_blocks : sm_count;
-  launch(up.kernels.decode,
-         {.blocks = std::clamp(blocks, routes, max_decode_blocks),
-          .threads = decode_threads,
-          .shared_bytes = params.shared.bytes,
-          .chained = true},
-         params, static_cast<cudaStream_t>(resources.stream));
+  const int wanted = tuning().decode_ctas > 0 ? tuning().decode_ctas : gpu.sm_count;
+  const int ctas = std::clamp(wanted, routes, max_decode_ctas);
+  launch(
+      kernel.entry,
+      {.ctas = ctas, .threads = decode_threads, .shared_bytes = params.shared.bytes, .pdl = true},
+      params, static_cast<cudaStream_t>(resources.stream));
+  report_kernel({.kernel = "decode",
+                 .family = family.name,
+                 .tile_tokens = 1,
+                 .tile_channels = panel_rows,
+                 .warpgroups = decode_warpgroups,
+                 .stages = params.shared.stages,
+                 .cluster = 1,
+                 .ctas = ctas});
   return true;
 }
 

@@ -1,17 +1,18 @@
-// Runs a layer as one kernel, where that is possible and faster than the chain of launches.
+// Runs a layer as one kernel, where that is possible and faster than separate kernels.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "core/backend.h"
+#include "cuda/family.h"
 
 namespace turnout::cuda {
 
 /// 0 for a batch that is too large.
 size_t decode_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k, DType dtype);
 
-/// False, with nothing launched, if the call is left to the chain.
-bool try_decode(const LayerCall& call, const Resources& resources, int sm_count);
+/// False, with nothing launched, if the call is left to separate kernels.
+bool try_decode(const LayerCall& call, const Resources& resources, const Gpu& gpu);
 
 }  // namespace turnout::cuda

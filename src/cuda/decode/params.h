@@ -4,13 +4,16 @@
 #include <cstdint>
 
 #include "cuda/routing/route.h"
-#include "cuda/sm90/params.h"
+#include "cuda/weights/layout.h"
+#include "turnout/activation.h"
+#include "turnout/tile/types.h"
 
 namespace turnout::cuda {
 
 inline constexpr int max_decode_routes = 32;  ///< A lane for each.
-inline constexpr int max_decode_blocks = 1023;
-inline constexpr int decode_warpgroups = 3;  ///< Of math. Two more warps load and muster.
+inline constexpr int max_decode_ctas = 1023;
+/// Of math. One more warp loads, and one joins the grid barrier.
+inline constexpr int decode_warpgroups = 3;
 inline constexpr int decode_math_threads = decode_warpgroups * tile::warpgroup_threads;
 inline constexpr int decode_threads = decode_math_threads + 2 * tile::warp_threads;
 inline constexpr int max_decode_stages = 32;
@@ -18,7 +21,7 @@ inline constexpr int max_decode_stages = 32;
 /// What a word of a row holds until its value is there. Arithmetic never gives this NaN.
 inline constexpr uint32_t unwritten = 0xFFFFFFFF;
 
-struct DecodeProduct {
+struct DecodeGemm {
   const uint8_t* data = nullptr;
   WeightLayout layout = {};
   GroupReading groups = {};
@@ -34,14 +37,14 @@ struct DecodeProduct {
   Matrix gate_bias = {};
 };
 
-/// The start of a block's shared memory.
+/// The start of a CTA's shared memory.
 struct DecodeStorage {
   uint64_t full[decode_warpgroups][max_decode_stages];
   uint64_t empty[max_decode_stages];
   uint64_t routed;  ///< The warps that have a token arrive with its ids.
-  uint64_t mustered;
-  int32_t crew_rank;
-  int32_t crew_size;
+  uint64_t barrier_passed;
+  int32_t resident_rank;
+  int32_t resident_ctas;
   int32_t ids[max_decode_routes];
   float weights[max_decode_routes];
   uint32_t magnitudes[decode_math_threads / tile::warp_threads];
@@ -53,7 +56,7 @@ struct DecodeShared {
   int32_t keys = 0;  ///< [token], for routing
   int32_t row = 0;
   int32_t stages = 0;
-  SharedArray ring = {};      ///< [stage], each a chunk of a panel's blocks
+  SharedArray pipeline = {};  ///< [stage], each a chunk of a panel's blocks
   int32_t factor_offset = 0;  ///< In a panel's first stage.
   int32_t bytes = 0;
 };
@@ -68,15 +71,15 @@ struct DecodeParams {
   int32_t top_k = 0;
   int32_t experts = 0;
   DecodeShared shared = {};
-  uint64_t* roll = nullptr;
-  tile::Quad* exchanged = nullptr;  ///< A count, then both products' rows.
+  uint64_t* grid_barrier = nullptr;
+  tile::Quad* exchanged = nullptr;  ///< A count, then both GEMMs' rows.
   int32_t exchanged_quads = 0;
   tile::Eviction eviction = tile::Eviction::normal;
-  DecodeProduct products[2] = {};
+  DecodeGemm gemms[2] = {};
   Activation activation = {};
   Matrix addend = {};
   Matrix out = {};
-  /// See strided.h. Those of the up product, and then the down product's one.
+  /// See strided.h. Those of the up GEMM, and then the down GEMM's one.
   tile::TensorMap weight_maps[3] = {};
 };
 

@@ -1,16 +1,14 @@
-#include "cuda/routing/groups.h"
+#include "cuda/routing/plan.h"
 
 #include <algorithm>
 
-#include "cuda/common/pdl.cuh"
 #include "cuda/common/runtime.h"
 #include "cuda/routing/scan.cuh"
-#include "turnout/tile/ptx/shared.h"
 
 namespace turnout::cuda {
 namespace {
 
-/// A whole block. Leaves offsets that never fall and stay within the rows.
+/// A whole CTA. Leaves offsets that never fall and stay within the rows.
 TURNOUT_DEVICE void load_offsets(int32_t* offsets, const GroupParams& params) {
   const int thread = static_cast<int>(threadIdx.x);
   for (int i = thread; i <= params.experts; i += scan_threads) {
@@ -71,10 +69,10 @@ __global__ void __launch_bounds__(scan_threads)
 
 void prepare_groups(const GroupParams& params, int sm_count, cudaStream_t stream) {
   launch(cut_groups,
-         {.blocks = std::min(ceil_div(params.rows, scan_warps), sm_count),
+         {.ctas = std::min(ceil_div(params.rows, scan_warps), sm_count),
           .threads = scan_threads,
           .shared_bytes = (scan_scratch_count + params.experts + 1) * 4,
-          .chained = true},
+          .pdl = true},
          params, stream);
 }
 

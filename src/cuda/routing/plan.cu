@@ -1,4 +1,4 @@
-// A stable counting sort. Tokens are cut into chunks, one to a block, and a chunk's routes into
+// A stable counting sort. Tokens are cut into chunks, one to a CTA, and a chunk's routes into
 // runs, one to a warp. A route's row is the sum of: the rows of lower experts, its expert's rows in
 // earlier chunks, those in earlier runs, and its rank within the run. A single chunk needs one
 // launch; otherwise the first launch counts and the second places.
@@ -8,18 +8,16 @@
 
 #include "core/tuning.h"
 #include "cuda/activations/convert_rows.cuh"
-#include "cuda/common/pdl.cuh"
 #include "cuda/common/runtime.h"
-#include "cuda/routing/plan.cuh"
 #include "cuda/routing/route.cuh"
 #include "cuda/routing/scan.cuh"
 
 namespace turnout::cuda {
 namespace {
 
-static_assert(scan_warps == convert_warps, "both kinds of block are in one launch");
+static_assert(scan_warps == convert_warps, "both kinds of CTA are in one launch");
 
-/// Every block reads every chunk's counts, so more chunks than SMs would only add work.
+/// Every CTA reads every chunk's counts, so more chunks than SMs would only add work.
 constexpr int max_chunks = 128;
 constexpr int counter_budget_bytes = 128 * 1024;
 
@@ -29,14 +27,14 @@ struct Params {
   int32_t chunk_tokens = 0;
   int32_t run_warps = 0;
   int32_t route_warps = 0;
-  int32_t first_convert_block = 0;
+  int32_t first_convert_cta = 0;
   int32_t kept_routes = 0;  ///< A single chunk keeps what it routes in shared memory.
 };
 
-/// A block's shared memory, in 4-byte words.
+/// A CTA's shared memory, in 4-byte words.
 struct SharedPlan {
   int scratch = 0;
-  int totals;
+  int accumulators;
   int earlier;  ///< [expert], rows in earlier chunks.
   int ids;
   int weights;
@@ -44,8 +42,8 @@ struct SharedPlan {
   int end;
 
   TURNOUT_HOST_DEVICE explicit SharedPlan(const Params& params)
-      : totals(scan_scratch_count),
-        earlier(totals + params.job.experts),
+      : accumulators(scan_scratch_count),
+        earlier(accumulators + params.job.experts),
         ids(earlier + params.job.experts),
         weights(ids + params.kept_routes),
         counters(weights + params.kept_routes),
@@ -111,7 +109,7 @@ class Chunk {
   /// Few experts would leave most threads idle, so each expert's chunks are split among several.
   TURNOUT_DEVICE void sum_chunks() const {
     const int experts = job_.experts;
-    for (int i = thread_; i < 2 * experts; i += scan_threads) shared_[at_.totals + i] = 0;
+    for (int i = thread_; i < 2 * experts; i += scan_threads) shared_[at_.accumulators + i] = 0;
     ptx::block_sync();
     const int slices = max(scan_threads / experts, 1);
     for (int item = thread_; item < slices * experts; item += scan_threads) {
@@ -124,7 +122,7 @@ class Chunk {
         total += rows;
         earlier += chunk < chunk_ ? rows : 0;
       }
-      atomicAdd(&shared_[at_.totals + expert], total);
+      atomicAdd(&shared_[at_.accumulators + expert], total);
       atomicAdd(&shared_[at_.earlier + expert], earlier);
     }
   }
@@ -165,7 +163,7 @@ class Chunk {
     const PlanArrays& out = job_.out;
     return lay_out_experts(
         job_.experts, 0, chunk_ == 0 ? out.table : TileTable{}, shared_ + at_.scratch,
-        [&](int expert) { return alone ? chunk_rows(expert) : shared_[at_.totals + expert]; },
+        [&](int expert) { return alone ? chunk_rows(expert) : shared_[at_.accumulators + expert]; },
         [&](int expert, int row, int rows) {
           if (chunk_ == 0 && out.counts != nullptr) out.counts[expert] = rows;
           if (chunk_ == 0 && out.offsets != nullptr) out.offsets[expert] = row;
@@ -219,8 +217,8 @@ class Chunk {
 __global__ void __launch_bounds__(scan_threads, 2)
     begin_plan(const __grid_constant__ Params params) {
   follow_previous_kernel();
-  const int spare_block = static_cast<int>(blockIdx.x) - params.chunks;
-  if (spare_block >= 0) return convert_block(params.job.convert, spare_block);
+  const int spare_cta = static_cast<int>(blockIdx.x) - params.chunks;
+  if (spare_cta >= 0) return convert_in_cta(params.job.convert, spare_cta);
   const Chunk chunk(params);
   if (params.job.route.logits.present()) chunk.route();
   chunk.count();
@@ -234,9 +232,9 @@ __global__ void __launch_bounds__(scan_threads, 2)
 __global__ void __launch_bounds__(scan_threads, 2)
     finish_plan(const __grid_constant__ Params params) {
   follow_previous_kernel();
-  const int spare_block = static_cast<int>(blockIdx.x) - params.chunks;
-  if (spare_block >= 0)
-    return convert_block(params.job.convert, params.first_convert_block + spare_block);
+  const int spare_cta = static_cast<int>(blockIdx.x) - params.chunks;
+  if (spare_cta >= 0)
+    return convert_in_cta(params.job.convert, params.first_convert_cta + spare_cta);
   const Chunk chunk(params);
   chunk.sum_chunks();
   chunk.count();
@@ -244,7 +242,7 @@ __global__ void __launch_bounds__(scan_threads, 2)
 }
 
 int chunk_tokens(const PlanJob& job) {
-  // A second launch costs about as much as a second pass over the block's warps.
+  // A second launch costs about as much as a second pass over the CTA's warps.
   const int pass =
       job.route.logits.present() ? scan_warps : ceil_div(2 * scan_threads, std::max(job.top_k, 1));
   const int wanted = job.tokens <= 2 * pass ? 2 * pass : pass;
@@ -273,17 +271,17 @@ void plan(const PlanJob& job, cudaStream_t stream) {
     params.kept_routes = params.chunks == 1 && tokens <= 2 * scan_warps ? tokens * job.top_k : 0;
   }
   // Both launches are bound by latency, so each has time for part of a large conversion.
-  const int64_t convert_blocks = shape_conversion(params.job.convert);
-  const int64_t later_blocks =
-      params.chunks > 1 && convert_blocks > max_chunks ? convert_blocks * 2 / 5 : 0;
-  params.first_convert_block = static_cast<int32_t>(convert_blocks - later_blocks);
-  LaunchShape shape = {.blocks = params.chunks + convert_blocks - later_blocks,
+  const int64_t convert_ctas = shape_conversion(params.job.convert);
+  const int64_t later_ctas =
+      params.chunks > 1 && convert_ctas > max_chunks ? convert_ctas * 2 / 5 : 0;
+  params.first_convert_cta = static_cast<int32_t>(convert_ctas - later_ctas);
+  LaunchShape shape = {.ctas = params.chunks + convert_ctas - later_ctas,
                        .threads = scan_threads,
                        .shared_bytes = SharedPlan(params).end * 4,
-                       .chained = true};
+                       .pdl = true};
   launch(begin_plan, shape, params, stream);
   if (params.chunks == 1) return;
-  shape.blocks = params.chunks + later_blocks;
+  shape.ctas = params.chunks + later_ctas;
   launch(finish_plan, shape, params, stream);
 }
 

@@ -6,7 +6,6 @@
 #include <cstdint>
 
 #include "cuda/activations/convert_rows.h"
-#include "cuda/common/matrix.h"
 #include "cuda/routing/route.h"
 #include "cuda/routing/row_tiles.h"
 
@@ -46,6 +45,19 @@ void plan(const PlanJob& job, cudaStream_t stream);
 
 /// As `plan`, for a job that wants every array but `counts`, `offsets` and `packed_slot`, and reads
 /// no row past `packed_rows`.
-void plan_layer(PlanJob job, cudaStream_t stream);
+void plan_layer(PlanJob job, int cta_shared_bytes, cudaStream_t stream);
+
+/// What `grouped_linear` needs before its GEMM, made from offsets that only the device can read.
+struct GroupParams {
+  Matrix offsets = {};
+  int32_t experts = 0;
+  int32_t rows = 0;
+  TileTable table = {};
+  int32_t* row_expert = nullptr;  ///< Optional. -1 for a row of no expert.
+  Matrix out = {};                ///< Its rows of no expert are set to zero.
+  int32_t channels = 0;
+};
+
+void prepare_groups(const GroupParams& params, int sm_count, cudaStream_t stream);
 
 }  // namespace turnout::cuda

@@ -1,7 +1,5 @@
-#include "cuda/common/pdl.cuh"
 #include "cuda/common/runtime.h"
 #include "cuda/routing/route.cuh"
-#include "turnout/tile/ptx/shared.h"
 
 namespace turnout::cuda {
 namespace {
@@ -45,10 +43,10 @@ void route(const TensorView& ids, const TensorView& weights, const TensorView& l
   const Params params = {route_params(logits, options), matrix_of(ids), matrix_of(weights),
                          logits.shape[0]};
   launch(route_tokens,
-         {.blocks = ceil_div<int64_t>(params.tokens, warps),
+         {.ctas = ceil_div<int64_t>(params.tokens, warps),
           .threads = warps * tile::warp_threads,
           .shared_bytes = warps * params.route.key_count() * 4,
-          .chained = true},
+          .pdl = true},
          params, stream);
 }
 

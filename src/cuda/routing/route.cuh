@@ -1,13 +1,19 @@
 // One warp routes one token.
 #pragma once
 
+#include "cuda/common/device.cuh"
 #include "cuda/routing/route.h"
-#include "turnout/tile/ptx/flags.h"
-#include "turnout/tile/ptx/warp.h"
 
 namespace turnout::cuda {
 
-namespace ptx = tile::ptx;
+/// The expert of `id` after the expert map, or -1 if the route is skipped.
+template <class Params>
+TURNOUT_DEVICE int local_expert(const Params& job, int64_t id) {
+  if (job.expert_map.present()) {
+    id = id >= 0 && id < job.expert_map_size ? job.expert_map.integer(id, 0) : -1;
+  }
+  return id >= 0 && id < job.experts ? static_cast<int>(id) : -1;
+}
 
 /// A whole warp. Asks L2 for a token's first 1,024 logits.
 TURNOUT_DEVICE void prefetch_logits(const RouteParams& params, int64_t token) {

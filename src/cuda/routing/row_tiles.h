@@ -18,20 +18,20 @@ inline constexpr int tile_counters = 3;
 /// What the plan leaves for the GEMMs.
 struct TileTable {
   RowTile* tiles = nullptr;
-  int32_t* count = nullptr;  ///< `tile_counters` numbers: the tiles, then a zero for each product.
+  int32_t* count = nullptr;  ///< `tile_counters` numbers: the tiles, then a zero for each GEMM.
   int32_t width = 0;         ///< The most rows that a tile has: 8 or a multiple of 16.
   int32_t unit = 0;  ///< A tile costs as much as the next multiple of this, which divides `width`.
 
-  bool paired = false;  ///< Two blocks share each tile's weights, and have half its rows each.
+  bool clustered = false;  ///< Two CTAs share each tile's weights, and have half its rows each.
 
-  int block_width() const { return paired ? width / 2 : width; }
+  int cta_width() const { return clustered ? width / 2 : width; }
 
   TURNOUT_HOST_DEVICE void publish_count(int row_tiles) const {
     for (int i = 0; i < tile_counters; ++i) count[i] = i == 0 ? row_tiles : 0;
   }
 
-  /// The counter from which a product's blocks claim their tiles.
-  int32_t* claims(int product) const { return count != nullptr ? count + 1 + product : nullptr; }
+  /// The counter from which a GEMM's CTAs claim their tiles.
+  int32_t* claims(int gemm) const { return count != nullptr ? count + 1 + gemm : nullptr; }
 };
 
 /// Tile `index` of ceil(rows / width). Tiles are as even as wgmma's widths allow: 170 rows become

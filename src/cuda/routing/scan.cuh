@@ -1,13 +1,10 @@
 // Prefix sums over experts, and the table of row tiles that follows from them.
 #pragma once
 
+#include "cuda/common/device.cuh"
 #include "cuda/routing/row_tiles.h"
-#include "turnout/tile/ptx/barrier.h"
-#include "turnout/tile/ptx/warp.h"
 
 namespace turnout::cuda {
-
-namespace ptx = tile::ptx;
 
 inline constexpr int scan_warps = 16;
 inline constexpr int scan_threads = scan_warps * tile::warp_threads;
@@ -39,9 +36,9 @@ TURNOUT_DEVICE int wider_tiles(int rows, int tiles, int experts) {
   return before;
 }
 
-/// A whole block of `scan_threads`. Lays the experts' rows end to end from `first_row`, and returns
+/// A whole CTA of `scan_threads`. Lays the experts' rows end to end from `first_row`, and returns
 /// the end. One thread calls `rows_of(expert)` and then `place(expert, first row, rows)` for each.
-/// If `table` has tiles, they are written too. Ends with a block-wide barrier.
+/// If `table` has tiles, they are written too. Ends with a CTA-wide barrier.
 template <class RowsOf, class Place>
 TURNOUT_DEVICE int lay_out_experts(int experts, int first_row, const TileTable& table,
                                    int32_t* scratch, RowsOf rows_of, Place place) {

@@ -3,9 +3,8 @@
 // others.
 #include "core/tuning.h"
 #include "cuda/activations/convert_rows.cuh"
-#include "cuda/common/pdl.cuh"
 #include "cuda/common/runtime.h"
-#include "cuda/routing/plan.cuh"
+#include "cuda/routing/plan.h"
 #include "cuda/routing/route.cuh"
 
 namespace turnout::cuda {
@@ -64,7 +63,7 @@ __global__ void __launch_bounds__(convert_warps * 32, 1)
   const int token = route / job.top_k;
   const int slot = route - token * job.top_k;
   follow_previous_kernel();
-  if (blockIdx.x > 0) return convert_block(job.convert, static_cast<int>(blockIdx.x) - 1);
+  if (blockIdx.x > 0) return convert_in_cta(job.convert, static_cast<int>(blockIdx.x) - 1);
   auto& storage = *reinterpret_cast<Storage*>(ptx::shared_memory());
   const bool routing = job.route.logits.present();
   if (routing) route_tokens(job, storage);
@@ -106,20 +105,20 @@ __global__ void __launch_bounds__(convert_warps * 32, 1)
 
 }  // namespace
 
-void plan_layer(PlanJob job, cudaStream_t stream) {
+void plan_layer(PlanJob job, int cta_shared_bytes, cudaStream_t stream) {
   const int shared_bytes =
       static_cast<int>(sizeof(Storage)) + convert_warps * job.route.key_count() * 4;
   const int most_tokens = job.route.logits.present() ? convert_warps : max_routes;
   if (job.tokens > most_tokens || job.tokens * job.top_k > max_routes ||
-      shared_bytes > block_shared_bytes || tuning().plan_chunk_tokens > 0) {
+      shared_bytes > cta_shared_bytes || tuning().plan_chunk_tokens > 0) {
     return plan(job, stream);
   }
-  const int64_t convert_blocks = shape_conversion(job.convert);
+  const int64_t convert_ctas = shape_conversion(job.convert);
   launch(plan_few_routes,
-         {.blocks = 1 + convert_blocks,
+         {.ctas = 1 + convert_ctas,
           .threads = convert_warps * tile::warp_threads,
           .shared_bytes = shared_bytes,
-          .chained = true},
+          .pdl = true},
          job, stream);
 }
 

@@ -1,55 +1,65 @@
-// Chooses how a product is run, by a rule over its shape. No choice changes a result's bits.
+// Hopper's compiled GEMMs as the host sees them, and the rules that choose among them by a GEMM's
+// shape. No choice changes a result's bits.
 #pragma once
 
-#include <cstdint>
-#include <initializer_list>
+#include "core/formats.h"
+#include "cuda/family.h"
+#include "cuda/sm90/params.h"
+#include "turnout/weight.h"
 
-#include "core/tuning.h"
-#include "cuda/sm90/kernels.h"
+namespace turnout::cuda::sm90 {
 
-namespace turnout::cuda {
-
-/// What the host knows of a product. The experts' row counts stay on the device.
-struct GemmShape {
-  GemmKernels kernels;
-  WeightLayout layout;
-  int64_t rows;
-  int64_t experts;
-  int64_t tokens;  ///< What one expert gets at most, unless ids repeat.
-  int sm_count;
-  /// 16-bit rows that take whole 16-byte stores, no bias, and no activation but SwiGLU.
-  bool has_plain_epilogue = false;
+/// One schedule of one format.
+struct GemmKernel {
+  void (*entry)(GemmParams);
+  int panels;  ///< Of each math warpgroup.
+  int min_width;
+  int max_width;
+  int max_warpgroups;
+  int loader_warps;
+  int epilogue_bytes;
+  bool may_cluster;
 };
 
+struct GemmKernels {
+  GemmKernel streaming;
+  GemmKernel wide;
+  GemmKernel unswapped;  ///< With no `entry` for most formats.
+  DecodeKernel decode;
+  int slabs;
+  bool has_block_scales;
+};
+
+/// One for each file of instances/. `code` is the weights' type, and `tokens` the activations'.
+GemmKernels passthrough_kernels(DType code, bool block_scales);
+GemmKernels strided_kernels(DType code, Order order);
+GemmKernels byte_kernels(DType code, DType tokens);
+GemmKernels int4_kernels(DType tokens, const BlockLayout& block);
+GemmKernels int4_to_8_kernels(DType tokens, const BlockLayout& block);
+GemmKernels fp4_kernels(ScaleKind scale, DType tokens);
+
+GemmKernels kernels_for(Format format, const WeightLayout& layout, DType tokens);
+
+inline constexpr int sm_shared_bytes = 228 * 1024;
+
 struct GemmConfig {
+  GemmSchedule schedule;
   GemmKernel kernel;
   int warpgroups;
   int most_row_tiles;
   int channel_tiles;
-  int band;
-  int blocks;
+  int swizzle_group;
+  int ctas;
   int box_rows;
-  bool is_unswapped;
   bool claims_tiles;
   bool weights_read_once;
   SharedLayout shared;
 };
 
-struct Product {
-  const GemmShape& shape;
-  const GemmTuning& forced;
-};
+void configure_linear(TileTable& table, const GemmShape& shape);
+LayerConfig configure_layer(TileTable& table, const GemmShape& up, const GemmShape& down);
 
-/// Fills in how `table` cuts rows into tiles, for products that share it.
-void choose_tiles(TileTable& table, std::initializer_list<Product> products);
+/// A GEMM that `starts_early` takes its places on the SMs while the one before it still runs.
+GemmConfig choose_config(const GemmShape& shape, const TileTable& table, bool starts_early);
 
-/// Whether tokens had better be copied into packed rows first, than gathered by the product.
-bool gains_from_packed_rows(const GemmShape& shape);
-
-bool runs_unswapped(const Product& product, const TileTable& table);
-
-/// A product that `starts_early` takes its places on the SMs while the one before it still runs.
-GemmConfig choose_config(const GemmShape& shape, const TileTable& table, bool starts_early,
-                         const GemmTuning& forced);
-
-}  // namespace turnout::cuda
+}  // namespace turnout::cuda::sm90

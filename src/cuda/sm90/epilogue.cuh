@@ -1,21 +1,159 @@
-// From a tile's sums to rows of output: scales, bias, activation, route weight, narrowing.
+// From a tile's accumulators to rows of output: scales, bias, activation, route weight, narrowing.
 //
 // The tensor cores idle meanwhile, and a warp issues only every second or third cycle, so every
-// instruction shows. The two common cases are unrolled and free of choices. Everything else goes
-// through one small loop that does the same arithmetic.
+// instruction costs time. The two common cases are unrolled and free of branches. Everything else
+// goes through one small loop that does the same arithmetic.
 #pragma once
 
 #include "cuda/activations/activate.cuh"
 #include "cuda/sm90/params.h"
-#include "cuda/sm90/schedule.h"
 #include "cuda/sm90/scheduler.cuh"
-#include "cuda/sm90/store.cuh"
 #include "cuda/weights/strided.cuh"
-#include "turnout/tile/ptx/copy.h"
-#include "turnout/tile/ptx/warp.h"
-#include "turnout/tile/ptx/wgmma.h"
 
-namespace turnout::cuda {
+namespace turnout::cuda::sm90 {
+
+inline constexpr int panel_values = chunk_tokens / 2;  ///< Of one thread and chunk.
+
+/// A thread's place in the current tile. The `values` of a chunk of tokens are [panel][8
+/// tokens][row half][token], and a gated GEMM has results only in the first row half.
+struct TilePlace {
+  tile::SharedAddress storage;  ///< The warpgroup's EpilogueStorage.
+  int warpgroup;
+  uint32_t thread;
+  int first_panel;
+  int first_row;
+  int rows;
+
+  /// The warpgroup's own barrier, which guards its EpilogueStorage.
+  TURNOUT_DEVICE void sync() const { ptx::bar_sync(1 + warpgroup, tile::warpgroup_threads); }
+};
+
+/// Accumulators are channel-major. A transposing stmatrix turns them into 16-bit token rows in
+/// shared memory, which then leave in whole cache lines. Chunks alternate between two buffers, so
+/// one barrier between `stage` and `fetch` is all that a chunk needs.
+template <class Schedule, bool Gated>
+class RowWriter {
+  static constexpr int panels = Schedule::panels;
+  static constexpr int panel_channels = Gated ? panel_rows / 2 : panel_rows;
+  static constexpr int row_pieces = panels * panel_channels / 8;
+  static constexpr int pass_tokens = tile::warpgroup_threads / row_pieces;
+  static constexpr int passes = ceil_div(chunk_tokens, pass_tokens);
+
+ public:
+  struct Pieces {
+    tile::Quad piece[passes];
+  };
+
+  TURNOUT_DEVICE RowWriter(const EpilogueParams& params, const TilePlace& place)
+      : stride_bytes_(static_cast<uint32_t>(params.out.row_stride) * 2) {
+    const uint32_t warp = place.thread / 32;
+    const uint32_t half = place.thread / 8 % 2;
+#pragma unroll
+    for (int panel = 0; panel < panels; ++panel) {
+      const uint32_t piece =
+          Gated ? (half * panels + panel) * 4 + warp : panel * 8 + warp * 2 + half;
+      staged_[panel] = place.storage + offset(place.thread % 32 / 16 * 8 + place.thread % 8, piece);
+    }
+    const uint32_t piece = place.thread % row_pieces;
+    const uint32_t token = place.thread / row_pieces;
+    const int channel = place.first_panel * panel_channels + static_cast<int>(piece) * 8;
+    const bool writes = channel < params.channels && token < chunk_tokens;
+    rows_ = writes ? place.rows - static_cast<int>(token) : 0;
+    fetched_ = place.storage + offset(token % chunk_tokens, piece);
+    out_ = static_cast<uint8_t*>(params.out.data) + int64_t{channel} * 2 +
+           int64_t{place.first_row + static_cast<int>(token)} * stride_bytes_;
+  }
+
+  TURNOUT_DEVICE void stage(int first, const float (&values)[panels * panel_values],
+                            bool is_bf16) const {
+#pragma unroll
+    for (int panel = 0; panel < panels; ++panel) {
+      tile::Quad matrices;
+#pragma unroll
+      for (int m = 0; m < 4; ++m) {
+        // A gated GEMM's results are stored twice, the copy where nobody reads it.
+        const float* pair = values + panel * panel_values + (Gated ? m / 2 * 4 : m * 2);
+        matrices.word[m] = is_bf16 ? ptx::narrow_pair<tile::bf16>(pair[0], pair[1])
+                                   : ptx::narrow_pair<tile::f16>(pair[0], pair[1]);
+      }
+      ptx::stmatrix_transposed(staged_[panel] + offset(first & chunk_tokens, 0), matrices);
+    }
+  }
+
+  TURNOUT_DEVICE Pieces fetch(int first) const {
+    Pieces pieces;
+#pragma unroll
+    for (int pass = 0; pass < passes; ++pass) {
+      pieces.piece[pass] = *ptx::shared_pointer<const tile::Quad>(
+          fetched_ + offset(first & chunk_tokens, 0) + offset(pass * pass_tokens, 0));
+    }
+    return pieces;
+  }
+
+  TURNOUT_DEVICE void write(int first, const Pieces& pieces) const {
+#pragma unroll
+    for (int pass = 0; pass < passes; ++pass) {
+      const int token = first + pass * pass_tokens;
+      auto* to = reinterpret_cast<tile::Quad*>(out_ + uint64_t{static_cast<uint32_t>(token)} *
+                                                          stride_bytes_);
+      if (token < rows_) *to = pieces.piece[pass];
+    }
+  }
+
+ private:
+  /// Where 16-byte `piece` of a token's row lies in the staging buffers.
+  static TURNOUT_DEVICE uint32_t offset(uint32_t token, uint32_t piece) {
+    return token * EpilogueStorage<Schedule>::row_bytes + (piece ^ (token % 8)) * 16;
+  }
+
+  uint32_t stride_bytes_;
+  int rows_;  ///< From this thread's first token on.
+  tile::SharedAddress staged_[panels];
+  tile::SharedAddress fetched_;
+  uint8_t* out_;
+};
+
+template <class T, int Count, class Narrow>
+TURNOUT_DEVICE void store_elements(const EpilogueParams& params, const TilePlace& place,
+                                   const float (&values)[Count], int first, Narrow narrow) {
+  const int token = first + static_cast<int>(place.thread % 4) * 2;
+#pragma unroll
+  for (int line = 0; line < Count / panel_values * 2; ++line) {
+    const int row = (place.first_panel + line / 2) * panel_rows +
+                    pair_row(static_cast<int>(place.thread / 4), line % 2);
+    const int channel = row_origin(row, params.gated).channel;
+    if (channel >= params.channels || (params.gated && line % 2 == 1)) continue;
+#pragma unroll
+    for (int i = 0; i < panel_values / 2; ++i) {
+      const int column = token + i / 2 * 8 + i % 2;
+      if (column < place.rows) {
+        params.out.at<T>(place.first_row + column, channel) =
+            narrow(values[line / 2 * panel_values + i / 2 * 4 + line % 2 * 2 + i % 2]);
+      }
+    }
+  }
+}
+
+/// Any type and strides. Eight lanes hold consecutive channels, so 4-byte results fill a sector.
+template <int Count>
+TURNOUT_DEVICE void store_directly(const EpilogueParams& params, const TilePlace& place,
+                                   const float (&values)[Count], int first) {
+  const DType dtype = params.out.dtype;
+  if (dtype == DType::float32 || dtype == DType::int32) {
+    store_elements<uint32_t>(params, place, values, first,
+                             [](float value) TURNOUT_INLINED { return __float_as_uint(value); });
+  } else if (dtype == DType::int8) {
+    store_elements<int8_t>(params, place, values, first, [](float value) TURNOUT_INLINED {
+      return static_cast<int8_t>(ptx::narrow_s8(value));
+    });
+  } else {
+    store_elements<uint16_t>(params, place, values, first, [dtype](float value) TURNOUT_INLINED {
+      return static_cast<uint16_t>(dtype == DType::bfloat16
+                                       ? ptx::narrow_pair<tile::bf16>(value, 0.0F)
+                                       : ptx::narrow_pair<tile::f16>(value, 0.0F));
+    });
+  }
+}
 
 template <class Policy, class Schedule>
 class Epilogue {
@@ -36,9 +174,10 @@ class Epilogue {
     fetch_tokens();
   }
 
-  template <class Totals>
-  TURNOUT_DEVICE void run(const Totals& totals) {
-    ptx::pin(place_.thread);  // Or addresses are worked out early, and held through the main loop.
+  template <class Accumulators>
+  TURNOUT_DEVICE void run(const Accumulators& accumulators) {
+    // Without this pin, addresses are computed early and take registers through the main loop.
+    ptx::pin(place_.thread);
     if constexpr (!has_spare_registers) fetch_channel();
     finish_token_scales();
 #pragma unroll
@@ -48,13 +187,13 @@ class Epilogue {
       bias_[i] = ptx::shuffle(lane_bias_, lane);
     }
     place_.sync();  // The tokens' scales are in place, and the last tile has left the staging.
-    if (epilogue_.finish == Finish::linear) {
+    if (epilogue_.path == EpiloguePath::linear) {
       const bool is_bf16 = Element::bytes == 2 ? !is_f16 : epilogue_.out.dtype == DType::bfloat16;
-      is_bf16 ? run_unrolled<false>(totals, true) : run_unrolled<false>(totals, false);
-    } else if (!is_f16 && epilogue_.finish == Finish::swiglu) {
-      run_unrolled<true>(totals, true);
+      is_bf16 ? run_unrolled<false>(accumulators, true) : run_unrolled<false>(accumulators, false);
+    } else if (!is_f16 && epilogue_.path == EpiloguePath::swiglu) {
+      run_unrolled<true>(accumulators, true);
     } else {
-      run_general(totals);
+      run_general(accumulators);
     }
   }
 
@@ -151,13 +290,14 @@ class Epilogue {
     }
   }
 
-  /// Exact int32 sums travel as the bits of `values`.
-  template <class Totals>
-  TURNOUT_DEVICE void take_chunk(float (&values)[count], const Totals& totals, int chunk,
-                                 bool exact) const {
+  /// With `exact`, `values` get the bits of the int32 accumulators, unconverted.
+  template <class Accumulators>
+  TURNOUT_DEVICE void take_chunk(float (&values)[count], const Accumulators& accumulators,
+                                 int chunk, bool exact) const {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      const auto sum = totals[i / panel_values].value[chunk * panel_values + i % panel_values];
+      const auto sum =
+          accumulators[i / panel_values].value[chunk * panel_values + i % panel_values];
       values[i] = exact ? __uint_as_float(static_cast<uint32_t>(sum))
                         : static_cast<float>(sum) * factor_[row_of(i)];
     }
@@ -169,22 +309,22 @@ class Epilogue {
                         TURNOUT_INLINED { return fmaf(value, scale, bias_[row]); });
   }
 
-  template <bool Gated, class Totals>
-  TURNOUT_DEVICE void run_unrolled(const Totals& totals, bool is_bf16) const {
+  template <bool Gated, class Accumulators>
+  TURNOUT_DEVICE void run_unrolled(const Accumulators& accumulators, bool is_bf16) const {
     const RowWriter<Schedule, Gated> writer(epilogue_, place_);
-    stage_from<0>(writer, totals, is_bf16);
+    stage_from<0>(writer, accumulators, is_bf16);
     const int last = (place_.rows - 1) & -chunk_tokens;
     writer.write(last, writer.fetch(last));
   }
 
   /// One chunk leaves for global memory while the next is worked out.
-  template <int First, bool Gated, class Totals>
-  TURNOUT_DEVICE void stage_from(const RowWriter<Schedule, Gated>& writer, const Totals& totals,
-                                 bool is_bf16) const {
+  template <int First, bool Gated, class Accumulators>
+  TURNOUT_DEVICE void stage_from(const RowWriter<Schedule, Gated>& writer,
+                                 const Accumulators& accumulators, bool is_bf16) const {
     typename RowWriter<Schedule, Gated>::Pieces previous = {};
     if constexpr (First > 0) previous = writer.fetch(First - chunk_tokens);
     float values[count];
-    take_chunk(values, totals, First / chunk_tokens, false);
+    take_chunk(values, accumulators, First / chunk_tokens, false);
     scale_and_shift(values, First);
     if constexpr (Gated) activate_gated(values, Activation{});
     if constexpr (First > 0) writer.write(First - chunk_tokens, previous);
@@ -192,36 +332,38 @@ class Epilogue {
     place_.sync();
     if constexpr (First + chunk_tokens < Schedule::max_width) {
       if (place_.rows > First + chunk_tokens)
-        stage_from<First + chunk_tokens>(writer, totals, is_bf16);
+        stage_from<First + chunk_tokens>(writer, accumulators, is_bf16);
     }
   }
 
-  /// Registers take only constant indices, so each chunk has its own branch.
-  template <int Low = 0, int High = Schedule::max_width / chunk_tokens, class Totals>
-  TURNOUT_DEVICE void select_chunk(float (&values)[count], const Totals& totals, int first) {
+  /// Registers cannot be indexed at run time, so a binary search picks the chunk's accumulators.
+  template <int Low = 0, int High = Schedule::max_width / chunk_tokens, class Accumulators>
+  TURNOUT_DEVICE void select_chunk(float (&values)[count], const Accumulators& accumulators,
+                                   int first) {
     if constexpr (High - Low > 1) {
       constexpr int middle = (Low + High) / 2;
       if (first < middle * chunk_tokens) {
-        select_chunk<Low, middle>(values, totals, first);
+        select_chunk<Low, middle>(values, accumulators, first);
       } else {
-        select_chunk<middle, High>(values, totals, first);
+        select_chunk<middle, High>(values, accumulators, first);
       }
     } else {
-      // Unpinned, the products are hoisted out of the loop over chunks, and all of them spill.
+      // Without this pin, the compiler scales all accumulators before the loop, and they spill.
 #pragma unroll
       for (float& value : factor_) ptx::pin(value);
-      take_chunk(values, totals, Low, integer_sums && epilogue_.out.dtype == DType::int32);
+      take_chunk(values, accumulators, Low, integer_sums && epilogue_.out.dtype == DType::int32);
     }
   }
 
-  template <class Totals>
-  TURNOUT_DEVICE void run_general(const Totals& totals) {
+  template <class Accumulators>
+  TURNOUT_DEVICE void run_general(const Accumulators& accumulators) {
     const DType dtype = epilogue_.out.dtype;
 #pragma unroll 1
     for (int first = 0; first < place_.rows; first += chunk_tokens) {
-      ptx::pin(place_.thread);  // Or every kind of store holds its addresses throughout.
+      // Without this pin, the addresses of every kind of store stay in registers through the loop.
+      ptx::pin(place_.thread);
       float values[count];
-      select_chunk(values, totals, first);
+      select_chunk(values, accumulators, first);
       if (Policy::is_transposed && params_.weights.layout.gate == GatePlace::alternating) {
 #pragma unroll
         for (int i = 0; i < count / 2; ++i) {
@@ -239,7 +381,8 @@ class Epilogue {
         store_staged<false>(values, first);
       }
     }
-    if (!epilogue_.staged) place_.sync();  // The next tile's scales may land.
+    // All have read the scales before the next tile's overwrite them.
+    if (!epilogue_.staged) place_.sync();
   }
 
   TURNOUT_DEVICE void transform(float (&values)[count], int first) const {
@@ -273,4 +416,4 @@ class Epilogue {
   float bias_[panels * 2];
 };
 
-}  // namespace turnout::cuda
+}  // namespace turnout::cuda::sm90

@@ -1,20 +1,14 @@
-// The warps that fill the ring: one for weights, and one or three for tokens. They are apart so
+// The warps that fill the pipeline: one for weights, and one or three for tokens. They are apart so
 // that weights can stream while the tokens still wait for the previous kernel.
 #pragma once
 
 #include "cuda/sm90/params.h"
-#include "cuda/sm90/schedule.h"
 #include "cuda/sm90/scheduler.cuh"
 #include "cuda/weights/strided.cuh"
-#include "turnout/tile/detail/global_rows.h"
 #include "turnout/tile/detail/pipeline_state.h"
-#include "turnout/tile/ptx/copy.h"
-#include "turnout/tile/ptx/warp.h"
-#include "turnout/tile/ptx/wgmma.h"
+#include "turnout/tile/ptx/cluster.h"
 
-namespace turnout::cuda {
-
-namespace ptx = tile::ptx;
+namespace turnout::cuda::sm90 {
 
 /// Whether every token thread copies, and so arrives, at each stage.
 template <class Policy>
@@ -29,24 +23,26 @@ TURNOUT_DEVICE int loader_arrivals(const GemmParams& params) {
          (threads_copy_tokens<Policy>(params) ? Schedule::token_warps * tile::warp_threads : 0);
 }
 
-/// One thread. An instruction takes it about four cycles, and a lone panel of 4-bit weights needs a
-/// block every 300, so all that can be is worked out once a tile.
+/// The one thread that loads weights, by TMA. It issues an instruction about every four cycles, and
+/// a lone panel of 4-bit weights needs a block every 300, so addresses are computed once for each
+/// tile.
 template <class Policy, class Schedule>
 TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress base,
-                                 tile::Ring ring, bool paired) {
+                                 PipelineState pipeline, bool clustered) {
   const WeightLayout& layout = params.weights.layout;
   const int tile_panels = params.warpgroups * Schedule::panels;
   // Unswapped tiles take panels in twos, without the first one's scales between them.
   constexpr bool twins = tile::same_type<Schedule, Unswapped>;
   const int scale_bytes = layout.block.bytes - code_bytes;
-  const int first_own = paired ? static_cast<int>(blockIdx.x % 2) : 0;
-  const int own_step = paired ? 2 : 1;
-  const int64_t step_bytes = layout.block_at(0, own_step, 0);
-  // Late, so that work goes to whoever is free, but with the ring full to hide the claim's latency.
+  const int first_own = clustered ? static_cast<int>(blockIdx.x % 2) : 0;
+  const int own_step = clustered ? 2 : 1;
+  const int64_t panel_step_bytes = layout.block_at(0, own_step, 0);
+  // The next tile is claimed late, so that it goes to a CTA that is nearly free, but while the
+  // pipeline is still full enough to hide the atomic's latency.
   const int claim_at = min(max(layout.blocks - 2, params.shared.stages), layout.blocks);
   const int ask_at = max(claim_at - 3, 0);
-  TileQueue queue(params, base, paired);
-  for (Tile tile = queue.claim_first(); tile.rows != 0;) {
+  TileScheduler scheduler(params, base, clustered);
+  for (Tile tile = scheduler.claim_first(); tile.rows != 0;) {
     const int first_panel = tile.channel_tile * tile_panels;
     // Math warps multiply whatever lies in the place of a missing panel, and store none of it.
     const int panels = min(tile_panels, layout.panels - first_panel);
@@ -57,13 +53,13 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
     int block = 0;
     const auto load_blocks = [&](int count) TURNOUT_INLINED {
 #pragma unroll 1
-      for (; count > 0; --count, ++block, source += layout.block.bytes, ring.advance()) {
-        const tile::SharedAddress stage = base + params.shared.weights.at(ring.stage());
-        ring.wait_until_empty();
-        ptx::mbarrier_arrive_expect(ring.full(), stage_bytes);
+      for (; count > 0; --count, ++block, source += layout.block.bytes, pipeline.advance()) {
+        const tile::SharedAddress stage = base + params.shared.weights.at(pipeline.stage());
+        pipeline.wait_until_empty();
+        ptx::mbarrier_arrive_expect(pipeline.full(), stage_bytes);
         const uint8_t* from = source;
 #pragma unroll 1
-        for (int panel = first_own; panel < panels; panel += own_step, from += step_bytes) {
+        for (int panel = first_own; panel < panels; panel += own_step, from += panel_step_bytes) {
           const tile::SharedAddress to =
               stage + (twins ? panel / 2 * 2 * params.shared.panel_stride + panel % 2 * code_bytes
                              : panel * params.shared.panel_stride);
@@ -71,38 +67,52 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
               twins && panel % 2 == 0 && panel + 1 < panels ? code_bytes : layout.block.bytes;
           if constexpr (Policy::is_strided) {
             copy_strided_block<Policy>(to, params.weight_maps, layout.gate, expert,
-                                       first_panel + panel, block, ring.full(),
+                                       first_panel + panel, block, pipeline.full(),
                                        params.weights.eviction);
-          } else if (paired) {
-            ptx::bulk_copy_to_pair(to, from, bytes, ring.full(), params.weights.eviction);
+          } else if (clustered) {
+            ptx::tma_multicast(to, from, bytes, pipeline.full(), params.weights.eviction);
           } else {
-            ptx::bulk_copy(to, from, bytes, ring.full(), params.weights.eviction);
+            ptx::tma_load_bulk(to, from, bytes, pipeline.full(), params.weights.eviction);
           }
         }
       }
     };
     load_blocks(ask_at);
-    queue.ask();
+    scheduler.ask();
     load_blocks(claim_at - ask_at);
-    tile = queue.claim_next();
+    tile = scheduler.claim_next();
     load_blocks(layout.blocks - claim_at);
   }
-  // The block must outlive the other one's arrivals.
+  // A CTA must not exit while its peer in the cluster can still arrive on its barriers.
 #pragma unroll 1
-  for (int stage = 0; paired && stage < params.shared.stages; ++stage, ring.advance())
-    ring.wait_until_empty();
+  for (int stage = 0; clustered && stage < params.shared.stages; ++stage, pipeline.advance())
+    pipeline.wait_until_empty();
 }
 
-/// One warp's share of a tile's rows: every `token_warps`-th group of eight. Tensor copies cannot
-/// gather, so each lane copies 16 bytes of two rows of a group. A warp issues slowly, so all that
-/// can be is worked out once a tile, which leaves about one instruction beside each copy.
+/// Starts a copy of the 16 bytes at `byte + further` of any row, which complete as
+/// `ptx::cp_async_arrive` says. `Whole` promises that all lie within the row; copies that differ
+/// only in a constant `further` then share their address arithmetic.
+template <bool Whole>
+TURNOUT_DEVICE void load_piece(tile::SharedAddress to, const GlobalRows& from, int row, int byte,
+                               int further = 0) {
+  const int present = Whole ? 16 : min(max(from.row_bytes - byte - further, 0), 16);
+  const uint8_t* start = from.data + (present > 0 ? byte : -further);
+  const uint64_t distance =
+      uint64_t{static_cast<uint32_t>(row)} * static_cast<uint32_t>(from.stride_bytes);
+  ptx::cp_async_16(to, start + distance + further, present);
+}
+
+/// Gathers one warp's share of a tile's rows: every `token_warps`-th group of eight. TMA cannot
+/// gather, so each lane copies 16 bytes of two rows of a group with cp.async. A warp issues slowly,
+/// so addresses are computed once for each tile, which leaves about one instruction beside each
+/// copy.
 template <class Policy, class Schedule>
 class RowGatherer {
  public:
   TURNOUT_DEVICE RowGatherer(const GemmParams& params, const Tile& tile, int warp, int lane)
       : params_(params), rows_(tile.rows - warp * 8), byte_(lane % 8 * 16) {
     const int row = warp * 8 + lane / 8;
-    offset_ = tile::SwizzledTile<void>::offset(row, byte_);
+    offset_ = SwizzledTile<void>::offset(row, byte_);
 #pragma unroll
     for (int i = 0; i < groups * 2; ++i) {
       if (i % 2 == 0 && i / 2 * group_step >= rows_) break;
@@ -126,11 +136,12 @@ class RowGatherer {
 
   template <bool Whole>
   TURNOUT_DEVICE void copy_rows(tile::SharedAddress first, int byte) const {
-    tile::GlobalRows from = params_.tokens.rows;
+    GlobalRows from = params_.tokens.rows;
     if constexpr (Whole) {
       from.data += byte;
       byte = 0;
-      ptx::pin(from.data);  // Or the compiler adds the three parts of each address anew.
+      // Pinning the sum keeps the compiler from adding base, byte and row anew for each copy.
+      ptx::pin(from.data);
     }
     // Four rows down, the swizzle differs in one bit.
     const tile::SharedAddress halves[2] = {first, (first ^ 64) + 4 * tile::slab_bytes};
@@ -139,9 +150,9 @@ class RowGatherer {
       if (i % 2 == 0 && i / 2 * group_step >= rows_) break;
 #pragma unroll
       for (int slab = 0; slab < Policy::slabs; ++slab) {
-        tile::thread::load_piece<Whole>(halves[i % 2] + slab * params_.shared.slab_stride +
-                                            i / 2 * group_step * tile::slab_bytes,
-                                        from, sources_[i], byte, slab * tile::slab_bytes);
+        load_piece<Whole>(halves[i % 2] + slab * params_.shared.slab_stride +
+                              i / 2 * group_step * tile::slab_bytes,
+                          from, sources_[i], byte, slab * tile::slab_bytes);
       }
     }
   }
@@ -198,41 +209,41 @@ TURNOUT_DEVICE void copy_token_boxes(const GemmParams& params, const Tile& tile,
     const int first = tile.first_row & -4;
     const int bytes = (tile.first_row + tile.rows - first + 3) / 4 * 16;
     ptx::expect_copied_bytes(full, bytes);
-    ptx::bulk_copy(scales, &params.tokens.scales.template at<float>(first, block), bytes, full,
-                   tile::Eviction::normal);
+    ptx::tma_load_bulk(scales, &params.tokens.scales.template at<float>(first, block), bytes, full,
+                       tile::Eviction::normal);
   }
   ptx::mbarrier_arrive_expect(full, rows * Policy::slabs * tile::slab_bytes);
 #pragma unroll 1
   for (int row = 0; row < tile.rows; row += box_rows) {
 #pragma unroll
     for (int slab = 0; slab < Policy::slabs; ++slab) {
-      const tile::SwizzledTile<typename Policy::Element> to{stage +
-                                                            slab * params.shared.slab_stride};
-      tile::thread::load_box(to, row, params.token_map, tile.first_row + row,
-                             (block * Policy::slabs + slab) * tile::slab_bytes, full);
+      ptx::tma_load_2d(stage + slab * params.shared.slab_stride + row * tile::slab_bytes,
+                       &params.token_map, (block * Policy::slabs + slab) * tile::slab_bytes,
+                       tile.first_row + row, full);
     }
   }
 }
 
 template <class Policy, class Schedule>
-TURNOUT_DEVICE void load_tokens(const GemmParams& params, tile::SharedAddress base, tile::Ring ring,
-                                int warp, int lane) {
+TURNOUT_DEVICE void load_tokens(const GemmParams& params, tile::SharedAddress base,
+                                PipelineState pipeline, int warp, int lane) {
   const bool threads_copy = threads_copy_tokens<Policy>(params);
   if (!threads_copy && warp != 0) return;
-  TileQueue queue(params, base);
-  for (Tile tile; queue.take(tile);) {
-    ptx::pin(lane);  // Or a register is set aside for each row's place in the tile.
+  TileScheduler scheduler(params, base);
+  for (Tile tile; scheduler.take(tile);) {
+    // Without this pin, the compiler holds each row's offset in a register across all tiles.
+    ptx::pin(lane);
     const BlockScaleCopier<Policy, Schedule> scales(params, tile, warp * tile::warp_threads + lane);
     const auto fill_stages = [&](auto copy_rows) TURNOUT_INLINED {
 #pragma unroll 1
       for (int block = 0; block < params.weights.layout.blocks; ++block) {
-        ring.wait_until_empty();
-        copy_rows(base + params.shared.tokens.at(ring.stage()), block);
+        pipeline.wait_until_empty();
+        copy_rows(base + params.shared.tokens.at(pipeline.stage()), block);
         if (threads_copy) {
-          scales.copy(base + params.shared.block_scales.at(ring.stage()), block);
-          ptx::cp_async_arrive(ring.full());
+          scales.copy(base + params.shared.block_scales.at(pipeline.stage()), block);
+          ptx::cp_async_arrive(pipeline.full());
         }
-        ring.advance();
+        pipeline.advance();
       }
     };
     if (params.tokens.gather != nullptr) {
@@ -243,11 +254,12 @@ TURNOUT_DEVICE void load_tokens(const GemmParams& params, tile::SharedAddress ba
       fill_stages([&](tile::SharedAddress stage, int block) TURNOUT_INLINED {
         if (warp == 0 && ptx::elect_one())
           copy_token_boxes<Policy>(params, tile, block, stage,
-                                   base + params.shared.block_scales.at(ring.stage()), ring.full());
+                                   base + params.shared.block_scales.at(pipeline.stage()),
+                                   pipeline.full());
       });
     }
   }
   ptx::cp_async_wait_all();  // A thread must outlive its copies.
 }
 
-}  // namespace turnout::cuda
+}  // namespace turnout::cuda::sm90

@@ -1,28 +1,69 @@
-// What the host tells the GEMM kernel.
+// The schedules in which the GEMM is compiled, and what the host tells it.
 #pragma once
 
 #include <cstdint>
 
 #include "cuda/common/matrix.h"
-#include "cuda/routing/row_tiles.h"
-#include "cuda/weights/layout.h"
-#include "turnout/activation.h"
+#include "cuda/gemm.h"
 #include "turnout/tile/types.h"
 
-namespace turnout::cuda {
+namespace turnout::cuda::sm90 {
 
-/// How to read a block's scales and zero points, whatever their type, group size or absence,
-/// without a branch in the main loop.
-struct GroupReading {
-  int32_t scale_offsets[block_spans] = {};
-  int32_t zero_offsets[block_spans] = {};
-  int32_t pair_bytes = 0;
-  int32_t second_word = 0;     ///< The offset of the word with the second row's scale.
-  uint32_t selectors[2] = {};  ///< For `ptx::permute`: a float from such a word, or from 1.0.
-  bool is_float16 = false;
-  uint32_t zero_mask = 0;
-  uint32_t fixed_zeros = 0;
-  bool has_halves = false;  ///< GatePlace::first_half
+/// Few rows for each expert: bound by memory, so CTAs are small, and several fit an SM.
+struct Streaming {
+  static constexpr int panels = 1;  ///< Of each math warpgroup.
+  static constexpr int min_width = 8;
+  static constexpr int max_width = 64;
+  static constexpr int max_warpgroups = 4;
+  static constexpr int token_warps = 1;  ///< Beside the warp that loads weights.
+
+  static constexpr bool moves_registers = false;
+};
+
+/// Many rows for each expert: one CTA for each SM, with nearly all its registers as accumulators.
+template <int MaxWidth>
+struct Wide {
+  static constexpr int panels = 2;
+  static constexpr int min_width = 32;
+  static constexpr int max_width = MaxWidth;
+  static constexpr int max_warpgroups = 2;
+  static constexpr int token_warps = 3;
+
+  static constexpr bool moves_registers = true;
+};
+
+/// As Wide, but without swap-AB, for FP8 with block scales: each warpgroup has half the tokens, and
+/// every panel.
+struct Unswapped : Wide<128> {
+  static constexpr int min_width = max_width;
+  static constexpr int tile_panels = panels * max_warpgroups;
+};
+
+template <class Schedule>
+inline constexpr int max_threads = Schedule::max_warpgroups * 128 +
+                                   (1 + Schedule::token_warps) * 32;
+
+/// Whether a cluster of two CTAs can share weights by TMA multicast. Dequantized weights have too
+/// few bytes to gain from it.
+template <class Policy, class Schedule>
+inline constexpr bool may_cluster = Schedule::panels > 1 && !Policy::in_registers;
+
+inline constexpr int chunk_tokens = 16;  ///< What the epilogue handles at once.
+
+/// A math warpgroup's shared memory.
+template <class Schedule>
+struct EpilogueStorage {
+  static constexpr int row_bytes = Schedule::panels * 64 * 2;
+
+  uint8_t staging[2 * chunk_tokens * row_bytes];  ///< [token][channel] of two chunks, swizzled
+  float token_scale[Schedule::max_width];
+  float route_weight[Schedule::max_width];
+};
+
+/// A math warp's shared memory in the Unswapped schedule.
+struct UnswappedStorage {
+  uint8_t staging[16 * 128];  ///< A SwizzledTile of its tokens.
+  float route_weight[16];
 };
 
 struct WeightParams {
@@ -34,64 +75,40 @@ struct WeightParams {
   bool load_early = false;
 };
 
+/// A matrix in global memory. `data` and `stride_bytes` are multiples of 16. Bytes past `row_bytes`
+/// load as zeros.
+struct GlobalRows {
+  const uint8_t* data;
+  int32_t stride_bytes;
+  int32_t row_bytes;
+};
+
 struct TokenParams {
-  tile::GlobalRows rows = {};
-  const int32_t* gather = nullptr;  ///< row -> row of `rows`. If null, rows load by tensor copy.
+  GlobalRows rows = {};
+  const int32_t* gather = nullptr;  ///< row -> row of `rows`. If null, rows load by TMA copy.
   int32_t box_rows = 0;             ///< A power of two.
   Matrix scales = {};               ///< float32 [row of `rows`, 1 or block]
-  /// A stage's scales come by one bulk copy, from the 16 bytes that hold its first row's.
+  /// A stage's scales come by one TMA copy, from the 16 bytes that hold its first row's.
   bool bulk_scales = false;
 };
 
-/// Tiles are numbered band by band. Within a band the row tile moves fastest, so that the blocks
-/// running at one time share both weights and tokens in L2.
+/// Tiles are numbered in swizzle groups of row tiles. Within a group the row tile moves fastest, so
+/// that the CTAs running at one time share both weights and tokens in L2.
 struct TileParams {
   TileTable table = {};  ///< Without `tiles`, one expert has all the rows.
   int32_t rows = 0;
-  int32_t* claims = nullptr;  ///< Starts at zero. If null, blocks take tiles in turn.
+  int32_t* claims = nullptr;  ///< Starts at zero. If null, CTAs take tiles in turn.
   int32_t most_row_tiles = 0;
   int32_t channel_tiles = 0;
-  int32_t band = 1;  ///< Row tiles.
+  int32_t swizzle_group = 1;  ///< In row tiles.
 };
 
-/// Which of the epilogue's paths serves a product.
-enum class Finish : int32_t {
-  general,
-  linear,  ///< Staged, with no activation, and the route weight first.
-  swiglu,  ///< Staged as bfloat16, with the default Activation.
-};
-
-/// out = activation(sum * factor * token scale + bias), with the route weight before or after.
-struct EpilogueParams {
-  Matrix out = {};
-  Matrix out_scales = {};  ///< If given, `out` is E4M3, with one of these for each 128 channels.
-  int32_t channels = 0;
-  Finish finish = Finish::general;
-  bool reads_channels = false;  ///< There are factors or biases to apply.
-  bool gated = false;
-  bool staged = false;  ///< 16-bit rows that take whole 16-byte stores.
-  bool activated = false;
-  bool weight_last = false;
-  float alpha = 1.0F;                    ///< Takes the factor's place for an int8 `out`.
-  const float* route_weights = nullptr;  ///< [row]
-  Matrix bias = {};                      ///< [expert, channel]
-  Matrix gate_bias = {};
-  Activation activation = {};
-};
-
-/// One array in shared memory.
-struct SharedArray {
-  int32_t offset = 0;
-  int32_t item_bytes = 0;
-
-  TURNOUT_HOST_DEVICE int at(int index) const { return offset + index * item_bytes; }
-};
-
-/// In a cluster, an address also names its block. A descriptor has no room for that.
-TURNOUT_HOST_DEVICE constexpr tile::SharedAddress within_block(tile::SharedAddress address) {
+/// In a cluster, a shared address also names its CTA. A wgmma descriptor has no bits for that.
+TURNOUT_HOST_DEVICE constexpr tile::SharedAddress within_cta(tile::SharedAddress address) {
   return address & 0xFFFFFF;
 }
 
+using tile::detail::stage_barrier_bytes;
 inline constexpr int queued_tiles = 8;
 inline constexpr int queued_tile_bytes = 16;
 inline constexpr int inbox_slot_bytes = 16;
@@ -104,7 +121,7 @@ struct SharedLayout {
   SharedArray weights = {};       ///< [stage][panel], each a block
   SharedArray block_scales = {};  ///< [stage][token]
   SharedArray epilogue = {};      ///< [math warpgroup]
-  int32_t inbox = 0;  ///< The numbers that a pair's first block has claimed, each with a barrier.
+  int32_t inbox = 0;  ///< The tile numbers that a cluster's first CTA sends, each with a barrier.
   int32_t queue = 0;  ///< Tiles, then their barriers.
   int32_t barriers = 0;
   int32_t bytes = 0;
@@ -121,4 +138,4 @@ struct GemmParams {
   tile::TensorMap weight_maps[2] = {};  ///< See strided.h.
 };
 
-}  // namespace turnout::cuda
+}  // namespace turnout::cuda::sm90

@@ -1,17 +1,14 @@
-// Hands out tiles. The thread that loads weights claims the block's next tile and queues it for the
-// other warps. Claiming in order keeps the blocks that share an expert's weights close in time;
-// with a fixed share each, they drift apart until L2 no longer serves them.
+// Hands out tiles to the CTAs of a persistent GEMM, and to the warps within each.
 #pragma once
 
+#include "cuda/common/device.cuh"
 #include "cuda/sm90/params.h"
 #include "turnout/tile/detail/pipeline_state.h"
 #include "turnout/tile/ptx/cluster.h"
-#include "turnout/tile/ptx/shared.h"
-#include "turnout/tile/ptx/warp.h"
 
-namespace turnout::cuda {
+namespace turnout::cuda::sm90 {
 
-namespace ptx = tile::ptx;
+using tile::detail::PipelineState;
 
 struct alignas(queued_tile_bytes) Tile {
   int expert;
@@ -20,19 +17,19 @@ struct alignas(queued_tile_bytes) Tile {
   int channel_tile;
 };
 
-/// Tile `number` of the whole product, with no rows if there is none.
+/// Tile `number` of the whole GEMM, with no rows if there is none.
 TURNOUT_DEVICE Tile look_up_tile(const TileParams& params, unsigned number) {
   const TileTable table = params.table;
   int row_tiles = params.most_row_tiles;
   if (table.tiles != nullptr) row_tiles = min(*table.count, row_tiles);
-  const unsigned band_tiles = params.band * params.channel_tiles;
-  int index = static_cast<int>(number / band_tiles) * params.band;
-  unsigned channel_tile = number % band_tiles;
-  // With bands of one, the table's entry loads without waiting for its count.
-  if (params.band > 1) {
-    const unsigned band = max(min(params.band, row_tiles - index), 1);
-    index += static_cast<int>(channel_tile % band);
-    channel_tile /= band;
+  const unsigned group_tiles = params.swizzle_group * params.channel_tiles;
+  int index = static_cast<int>(number / group_tiles) * params.swizzle_group;
+  unsigned channel_tile = number % group_tiles;
+  // With swizzle groups of one, the table's entry loads without waiting for its count.
+  if (params.swizzle_group > 1) {
+    const unsigned swizzle_group = max(min(params.swizzle_group, row_tiles - index), 1);
+    index += static_cast<int>(channel_tile % swizzle_group);
+    channel_tile /= swizzle_group;
   }
   const int clamped = min(index, params.most_row_tiles - 1);
   Tile tile = {0, clamped * table.width, min(table.width, params.rows - clamped * table.width),
@@ -45,34 +42,40 @@ TURNOUT_DEVICE Tile look_up_tile(const TileParams& params, unsigned number) {
   return tile;
 }
 
-/// The part of a pair's tile for one of its blocks. Both have a lone row, and write the same bits.
+/// One CTA's half of a cluster's tile. Given a single row, both take it, and write the same bits.
 TURNOUT_DEVICE Tile half_of(Tile tile, bool second) {
   const int rows = second ? max(tile.rows / 2, min(tile.rows, 1)) : (tile.rows + 1) / 2;
   return {tile.expert, tile.first_row + (second ? tile.rows - rows : 0), rows, tile.channel_tile};
 }
 
-/// One role's end of the queue. Its ring is full once the weight loader has written a tile, and
-/// empty once every other working warp has read it.
+/// The tile scheduler. The thread that loads weights claims the CTA's next tile from a global
+/// counter, and queues it for the other warps. Claiming in order keeps the CTAs that share an
+/// expert's weights close in time; with a fixed share each, they drift apart until L2 no longer
+/// serves them.
 ///
-/// A pair's first block claims for both, and sends each number to the second one's inbox. No slot
+/// A slot of the queue is full once the weight loader has written a tile, and empty once every
+/// other working warp has read it.
+///
+/// A cluster's first CTA claims for both, and sends each number to the second one's inbox. No slot
 /// is overwritten early, because the stages that they share keep them fewer than `queued_tiles`
 /// apart.
-class TileQueue {
+class TileScheduler {
  public:
-  TURNOUT_DEVICE TileQueue(const GemmParams& params, tile::SharedAddress base, bool paired = false)
+  TURNOUT_DEVICE TileScheduler(const GemmParams& params, tile::SharedAddress base,
+                               bool clustered = false)
       : params_(params.tiles),
         slots_(base + params.shared.queue),
         inbox_(base + params.shared.inbox),
-        ring_(slots_ + queued_tiles * queued_tile_bytes, queued_tiles),
-        paired_(paired) {}
+        pipeline_(slots_ + queued_tiles * queued_tile_bytes, queued_tiles),
+        clustered_(clustered) {}
 
   TURNOUT_DEVICE void initialize(int slot, int readers) const {
     ptx::mbarrier_init(inbox_ + slot * inbox_slot_bytes, 1);
-    ring_.initialize(slot, 1, readers);
+    pipeline_.initialize(slot, 1, readers);
   }
 
-  /// The weight loader. A block's first tile is its own number, and needs no claim.
-  TURNOUT_DEVICE Tile claim_first() { return publish(blockIdx.x >> pair_bits()); }
+  /// The weight loader. A CTA's first tile is its own index, and needs no claim.
+  TURNOUT_DEVICE Tile claim_first() { return publish(blockIdx.x >> cluster_shift()); }
 
   /// Starts the claim that `claim_next` completes.
   TURNOUT_DEVICE void ask() {
@@ -83,31 +86,31 @@ class TileQueue {
 
   TURNOUT_DEVICE Tile claim_next() {
     const unsigned before = params_.claims != nullptr ? shared_claim() : number_;
-    return publish((gridDim.x >> pair_bits()) + before);
+    return publish((gridDim.x >> cluster_shift()) + before);
   }
 
-  /// Any other warp. False past the block's last tile.
+  /// Any other warp. False after the CTA's last tile.
   TURNOUT_DEVICE bool take(Tile& tile) {
-    ring_.wait_until_full();
+    pipeline_.wait_until_full();
     // Shuffles tell the compiler that the warp agrees, so the tile may live in uniform registers.
     const Tile own = slot();
     tile = {ptx::shuffle(own.expert, 0), ptx::shuffle(own.first_row, 0), ptx::shuffle(own.rows, 0),
             ptx::shuffle(own.channel_tile, 0)};
-    ring_.advance();
-    ring_.release_previous();
+    pipeline_.advance();
+    pipeline_.release_previous();
     return tile.rows != 0;
   }
 
  private:
   TURNOUT_DEVICE Tile& slot() const {
-    return *ptx::shared_pointer<Tile>(slots_ + ring_.stage() * queued_tile_bytes);
+    return *ptx::shared_pointer<Tile>(slots_ + pipeline_.stage() * queued_tile_bytes);
   }
 
-  TURNOUT_DEVICE int pair_bits() const { return paired_ ? 1 : 0; }
-  TURNOUT_DEVICE bool is_second() const { return paired_ && blockIdx.x % 2 == 1; }
+  TURNOUT_DEVICE int cluster_shift() const { return clustered_ ? 1 : 0; }
+  TURNOUT_DEVICE bool is_second() const { return clustered_ && blockIdx.x % 2 == 1; }
 
   TURNOUT_DEVICE unsigned shared_claim() {
-    if (!paired_) return claimed_;
+    if (!clustered_) return claimed_;
     const tile::SharedAddress barrier = inbox_ + messages_ % queued_tiles * inbox_slot_bytes;
     if (is_second()) {
       ptx::mbarrier_arrive_expect(barrier, 4);
@@ -123,22 +126,22 @@ class TileQueue {
   TURNOUT_DEVICE Tile publish(unsigned number) {
     number_ = number;
     Tile tile = look_up_tile(params_, number);
-    if (paired_) tile = half_of(tile, is_second());
-    ring_.wait_until_empty();
+    if (clustered_) tile = half_of(tile, is_second());
+    pipeline_.wait_until_empty();
     slot() = tile;
-    ptx::mbarrier_arrive(ring_.full());
-    ring_.advance();
+    ptx::mbarrier_arrive(pipeline_.full());
+    pipeline_.advance();
     return tile;
   }
 
   const TileParams& params_;
   tile::SharedAddress slots_;
   tile::SharedAddress inbox_;
-  tile::Ring ring_;
-  bool paired_;
+  PipelineState pipeline_;
+  bool clustered_;
   unsigned messages_ = 0;
   unsigned number_ = 0;
   unsigned claimed_ = 0;
 };
 
-}  // namespace turnout::cuda
+}  // namespace turnout::cuda::sm90

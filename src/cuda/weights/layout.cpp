@@ -1,31 +1,33 @@
 #include "cuda/weights/layout.h"
 
+#include "core/formats.h"
+
 namespace turnout::cuda {
 namespace {
 
-bool has_nibbles(Format format) {
-  return format == Format::int4 || format == Format::mxfp4 || format == Format::nvfp4;
-}
-
-bool is_16_bit(Format format) { return format == Format::bfloat16 || format == Format::float16; }
-
-Order code_order(Format format, Compute compute) {
+Order code_order(CodeKind code, Compute compute) {
   const bool native = compute == Compute::native;
-  if (has_nibbles(format)) return native ? Order::nibbles_to_16 : Order::nibbles_to_8;
-  return native && !is_16_bit(format) ? Order::bytes_to_16 : Order::tile;
+  switch (code) {
+    case CodeKind::uint4:
+    case CodeKind::e2m1: return native ? Order::nibbles_to_16 : Order::nibbles_to_8;
+    case CodeKind::int8:
+    case CodeKind::e4m3: return native ? Order::bytes_to_16 : Order::tile;
+    case CodeKind::float32:
+    case CodeKind::bfloat16:
+    case CodeKind::float16: break;
+  }
+  return Order::tile;
 }
 
-BlockLayout block_layout(const WeightSpec& spec) {
+BlockLayout block_layout(const WeightSpec& spec, const FormatInfo& format) {
   BlockLayout block;
-  block.bytes = has_nibbles(spec.format) ? nibble_code_bytes : code_bytes;
-  const bool byte_scales = spec.format == Format::mxfp4 || spec.format == Format::nvfp4;
-  if (spec.format == Format::fp8_block) {
+  block.bytes = format.code_bits == 4 ? nibble_code_bytes : code_bytes;
+  if (format.block_outputs > 1) {
     block.scale_offset = block.bytes;
     block.bytes += 32;  // Two floats, padded to a sector.
-  } else if (byte_scales || spec.group_size != 0) {
-    const int group = byte_scales ? (spec.format == Format::mxfp4 ? 32 : 16) : spec.group_size;
+  } else if (const int group = scale_group(spec); group != 0) {
     block.groups = block_spans * span_inputs / group;
-    block.scale_type = byte_scales ? DType::uint8 : spec.scale_type;
+    block.scale_type = scale_type_of(spec);
     block.scale_pair_bytes = 2 * element_bytes(block.scale_type);
     block.scale_offset = block.bytes;
     block.bytes = block.scale_at(block.groups, 0);
@@ -41,31 +43,52 @@ BlockLayout block_layout(const WeightSpec& spec) {
 
 WeightLayout weight_layout(const PackedWeight& weight) {
   const WeightSpec& spec = weight.spec;
+  const FormatInfo format = format_info(spec.format);
   WeightLayout layout;
-  layout.order = code_order(spec.format, weight.compute);
-  layout.block = block_layout(spec);
+  layout.order = code_order(format.code, weight.compute);
+  layout.block = block_layout(spec, format);
   if (const InPlace& place = weight.in_place; place.present) {
     layout.order = place.input_stride == 1 ? Order::strided_rows : Order::strided_columns;
     const bool alternates = place.input_stride != 1 && place.output_stride == 2;
     if (weight.gated) layout.gate = alternates ? GatePlace::alternating : GatePlace::first_half;
   }
-  if (spec.format == Format::mxfp4 || spec.format == Format::nvfp4) {
+  if (format.code == CodeKind::e2m1) {
     layout.recoding = Recoding::scramble_fp4;
-  } else if (spec.format == Format::int4 && weight.compute == Compute::fp8 &&
+  } else if (format.code == CodeKind::uint4 && weight.compute == Compute::fp8 &&
              layout.block.is_symmetric_group()) {
     layout.recoding = Recoding::sign_code;
   }
-  layout.block_inputs = is_16_bit(spec.format) ? 64 : block_spans * span_inputs;
+  layout.block_inputs = format.code_bits == 16 ? 64 : block_spans * span_inputs;
   layout.blocks = static_cast<int32_t>(ceil_div<int64_t>(spec.in_features, layout.block_inputs));
   layout.panels = static_cast<int32_t>(
       ceil_div<int64_t>(spec.out_features * (weight.gated ? 2 : 1), panel_rows));
   int64_t bytes = layout.block_at(0, layout.panels, 0);
-  if (!is_16_bit(spec.format) && spec.format != Format::fp8_block && spec.group_size == 0) {
+  if (format.is_quantized() && format.block_outputs == 1 && spec.group_size == 0) {
     layout.factor_offset = bytes;
     bytes = layout.kept_at(0, layout.panels * panel_rows);
   }
   layout.expert_bytes = round_up<int64_t>(bytes, 128);
   return layout;
+}
+
+GroupReading group_reading(Format format, const WeightLayout& layout) {
+  const BlockLayout& block = layout.block;
+  GroupReading reading = {.has_halves = layout.gate == GatePlace::first_half};
+  for (int span = 0; span < block_spans; ++span) {
+    reading.scale_offsets[span] = block.scale_at(span * block.groups / block_spans, 0);
+    reading.zero_offsets[span] = block.zero_at(span * block.groups / block_spans, 0);
+  }
+  const bool is_float32 = block.scale_type == DType::float32;
+  reading.pair_bytes = block.scale_pair_bytes;
+  reading.second_word = is_float32 ? 4 : 0;
+  reading.selectors[0] = block.scale_offset == 0 ? 0x7654 : (is_float32 ? 0x3210 : 0x1044);
+  reading.selectors[1] = is_float32 ? reading.selectors[0] : 0x3244;
+  reading.is_float16 = block.scale_type == DType::float16;
+  reading.zero_mask = block.zero_offset != 0 ? 0xFFFF : 0;
+  const FormatInfo info = format_info(format);
+  const int fixed_zero = info.default_zero + (info.code_bits == 8 ? 128 : 0);  // As packed.
+  reading.fixed_zeros = block.zero_offset != 0 ? 0 : fixed_zero * 0x0101;
+  return reading;
 }
 
 }  // namespace turnout::cuda

@@ -1,8 +1,9 @@
-// The prepacked layout, shared by the packer and the GEMM.
+// The prepacked layout, shared by the packer and the kernels.
 //
-// An expert is [panel][block], then one factor and one kept word per packed row if the format has
-// a factor per channel. A panel is 64 packed rows. A block is what one stage holds of a panel:
-// 128 inputs (64 of a 16-bit weight) as codes, then their scales and zero points.
+// An expert is [panel][block]. A panel is 64 packed rows, which are output channels. A block is
+// what one pipeline stage holds of a panel: 128 inputs (64 of a 16-bit weight) as codes, then their
+// scales and zero points. A span is 32 inputs of a block. If the format has a factor for each
+// channel, which the epilogue applies, the factors follow, and then one kept word for each row.
 #pragma once
 
 #include <cstdint>
@@ -21,10 +22,10 @@ inline constexpr int nibble_code_bytes = code_bytes / 2;
 /// How a block's codes are ordered.
 enum class Order : int32_t {
   tile,         ///< A PanelTile, which wgmma reads itself.
-  bytes_to_16,  ///< The rest are [load][thread][8 bytes], in the order that unpacks into fragments.
+  bytes_to_16,  ///< The rest are [load][thread][8 bytes], in the order of mma fragments.
   nibbles_to_16,
   nibbles_to_8,
-  /// Weights that were never packed, as tensor copies leave them. See strided.h.
+  /// Weights that were never packed, as TMA copies leave them. See strided.h.
   strided_rows,
   strided_columns,
 };
@@ -36,7 +37,7 @@ enum class GatePlace : int32_t {
   alternating,  ///< Each gate row is followed by its up row.
 };
 
-/// What is done to each word of nibbles, to make it cheaper to unpack.
+/// What is done to each word of nibbles, to make it cheaper to dequantize.
 enum class Recoding : int32_t { none, scramble_fp4, sign_code };
 
 /// Scales and zero points are [group][row pair][2]. Pair 8w + g is rows 16w + g and 16w + g + 8:
@@ -85,6 +86,22 @@ struct WeightLayout {
 };
 
 WeightLayout weight_layout(const PackedWeight& weight);
+
+/// How to read a block's scales and zero points, whatever their type, group size or absence,
+/// without a branch in the main loop.
+struct GroupReading {
+  int32_t scale_offsets[block_spans] = {};
+  int32_t zero_offsets[block_spans] = {};
+  int32_t pair_bytes = 0;
+  int32_t second_word = 0;     ///< The offset of the word with the second row's scale.
+  uint32_t selectors[2] = {};  ///< For `ptx::permute`: a float from such a word, or from 1.0.
+  bool is_float16 = false;
+  uint32_t zero_mask = 0;
+  uint32_t fixed_zeros = 0;
+  bool has_halves = false;  ///< GatePlace::first_half
+};
+
+GroupReading group_reading(Format format, const WeightLayout& layout);
 
 struct RowOrigin {
   int channel;
@@ -180,11 +197,12 @@ TURNOUT_HOST_DEVICE constexpr uint32_t undo_sign_code(uint32_t word) {
   return ((word >> 1 & 0x77777777) ^ (word & 0x11111111) * 7) | (~word & 0x11111111) << 3;
 }
 
-/// An MXFP4 row's largest scale byte is stored as this, and the others as far below it as they
-/// were: 2^127 makes up for the 2^-126 of the codes. The row's factor holds the rest.
-inline constexpr int mxfp4_top_exponent = 254;
+/// A row's largest E8M0 scale is stored as this, and the others as far below it as they were: 2^127
+/// makes up for the 2^-126 of the FP4 codes. The row's factor holds the rest.
+inline constexpr int top_e8m0_scale = 254;
 
-/// NVFP4 weights enter the product divided by this, so that 448 * 2^126 need not fit in a scale.
-inline constexpr float nvfp4_headroom = 256.0F;
+/// FP4 weights with E4M3 scales enter the GEMM divided by this, so that 448 * 2^126 need not fit in
+/// a scale.
+inline constexpr float e4m3_scale_headroom = 256.0F;
 
 }  // namespace turnout::cuda

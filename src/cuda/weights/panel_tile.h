@@ -1,7 +1,7 @@
 // The codes of a block that wgmma reads itself.
 #pragma once
 
-#include "turnout/tile/shared_tile.h"
+#include "cuda/common/device.cuh"
 
 namespace turnout::cuda {
 
@@ -18,7 +18,7 @@ struct PanelTile {
     return row / 8 * group_bytes + byte / 16 * piece_bytes + row % 8 * 16 + byte % 16;
   }
 
-  TURNOUT_DEVICE tile::Descriptor<T> step(int index) const {
+  TURNOUT_DEVICE Descriptor<T> step(int index) const {
     return {tile::detail::descriptor_bits((address >> 4) + index * (2 * piece_bytes >> 4),
                                           piece_bytes, group_bytes, false)};
   }

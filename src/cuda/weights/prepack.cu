@@ -1,5 +1,5 @@
-// One kernel serves both directions, so each position is worked out in one place. A thread block
-// moves one block of one panel.
+// One kernel both packs and unpacks, so each position is computed in one place. A CTA moves one
+// block of one panel.
 #include "cuda/weights/prepack.h"
 
 #include "core/activation_scale.h"
@@ -107,7 +107,7 @@ class BlockMover {
     }
   }
 
-  /// The unpacking of INT8 wants unsigned codes and zero points.
+  /// The dequantizer of INT8 wants unsigned codes and zero points.
   TURNOUT_DEVICE int code_offset() const { return format_ == Format::int8 ? 128 : 0; }
 
   TURNOUT_DEVICE uint32_t recode(uint32_t word) const {
@@ -181,7 +181,7 @@ class BlockMover {
     if (format_ == Format::mxfp4) {
       const int64_t kept = layout_.kept_at(expert_, panel_ * panel_rows + pair_row(pair, half));
       const int largest = *reinterpret_cast<const int32_t*>(params_.packed + kept);
-      move<uint8_t>(packed, portable, mxfp4_top_exponent - largest);
+      move<uint8_t>(packed, portable, top_e8m0_scale - largest);
     } else {
       move_element(packed, portable, bytes);
     }
@@ -213,7 +213,7 @@ TURNOUT_DEVICE void pack_factor(float& factor, uint32_t& kept, const PortableRow
   } else if (weight.spec.format == Format::nvfp4) {
     const TensorView& global = weight.global_scales;
     kept = static_cast<const uint32_t*>(global.data)[source.expert * global.strides[0]];
-    factor = __uint_as_float(kept) * nvfp4_headroom;
+    factor = __uint_as_float(kept) * e4m3_scale_headroom;
   } else {
     factor = load_float(source.at(weight.scales, 0), weight.scales.dtype, 0);
   }
@@ -229,7 +229,7 @@ TURNOUT_DEVICE void unpack_factor(float factor, uint32_t kept, const PortableRow
   }
 }
 
-/// A thread block has one panel, and a thread one row.
+/// A CTA has one panel, and a thread one row.
 template <bool Packing>
 __global__ void __launch_bounds__(panel_rows) move_factors(const __grid_constant__ Params params) {
   const WeightLayout& layout = params.layout;
@@ -257,10 +257,10 @@ void move_weight(const PackedWeight& packed, const WeightView& weight, const Wei
                          static_cast<uint8_t*>(packed.data), packed.gated};
   const int64_t panels = packed.spec.experts * params.layout.panels;
   if (params.layout.factor_offset != 0) {
-    launch(move_factors<Packing>, {.blocks = panels, .threads = panel_rows}, params, stream);
+    launch(move_factors<Packing>, {.ctas = panels, .threads = panel_rows}, params, stream);
   }
   launch(move_blocks<Packing>,
-         {.blocks = panels * params.layout.blocks, .threads = tile::warpgroup_threads}, params,
+         {.ctas = panels * params.layout.blocks, .threads = tile::warpgroup_threads}, params,
          stream);
 }
 

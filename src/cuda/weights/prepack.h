@@ -1,8 +1,10 @@
-// Between the portable form of a weight and the layout of cuda/weights/layout.h.
+// Between a weight's source, its portable form and the layout of layout.h. The tensors' device is
+// current.
 #pragma once
 
 #include <cuda_runtime.h>
 
+#include "turnout/tensor.h"
 #include "turnout/weight.h"
 
 namespace turnout::cuda {
@@ -12,5 +14,8 @@ void prepack(const PackedWeight& packed, const WeightView& weight, const WeightV
 
 void unpack(const WeightView& weight, const WeightView* gate, const PackedWeight& packed,
             cudaStream_t stream);
+
+/// Rounds to nearest, with the same codes as on the CPU. See `turnout::quantize`.
+void quantize_weight(const WeightView& quantized, const TensorView& source, cudaStream_t stream);
 
 }  // namespace turnout::cuda

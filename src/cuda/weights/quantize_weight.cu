@@ -1,20 +1,17 @@
 // A team of threads takes each region of core/quantize.h: it finds the range, then writes the
 // codes.
-#include "cuda/weights/quantize_weight.h"
+#include "cuda/weights/prepack.h"
 
 #include <algorithm>
 #include <cstdint>
 
 #include "core/quantize.h"
+#include "cuda/common/device.cuh"
 #include "cuda/common/runtime.h"
-#include "turnout/tile/ptx/barrier.h"
-#include "turnout/tile/ptx/shared.h"
-#include "turnout/tile/ptx/warp.h"
 
 namespace turnout::cuda {
 namespace {
 
-namespace ptx = tile::ptx;
 using quantization::Grid;
 using quantization::index_of;
 using quantization::Range;
@@ -25,7 +22,7 @@ constexpr int warp_threads = 32;
 constexpr int large_team = 1024;
 
 template <int Team>
-constexpr int block_threads = Team == large_team ? large_team : 128;
+constexpr int cta_threads = Team == large_team ? large_team : 128;
 
 struct QuantizeParams {
   WeightView weight;
@@ -108,15 +105,15 @@ TURNOUT_DEVICE void quantize_region(const QuantizeParams& params, const Region& 
 }
 
 template <int Team>
-__global__ void __launch_bounds__(block_threads<Team>, 1)
+__global__ void __launch_bounds__(cta_threads<Team>, 1)
     quantize_regions(const __grid_constant__ QuantizeParams params) {
-  constexpr int block_teams = block_threads<Team> / Team;
+  constexpr int cta_teams = cta_threads<Team> / Team;
   const Grid& grid = params.grid;
   const WeightSpec& spec = params.weight.spec;
   const int64_t regions = spec.experts * grid.rows * grid.columns;
   const int member = static_cast<int>(threadIdx.x) % Team;
-  int64_t index = int64_t{blockIdx.x} * block_teams + threadIdx.x / Team;
-  for (; index < regions; index += int64_t{gridDim.x} * block_teams) {
+  int64_t index = int64_t{blockIdx.x} * cta_teams + threadIdx.x / Team;
+  for (; index < regions; index += int64_t{gridDim.x} * cta_teams) {
     const int64_t row = index / grid.columns;
     const Region region =
         quantization::region_at(spec, grid, row / grid.rows, row % grid.rows, index % grid.columns);
@@ -126,12 +123,12 @@ __global__ void __launch_bounds__(block_threads<Team>, 1)
 
 template <int Team>
 void launch_teams(const QuantizeParams& params, cudaStream_t stream) {
-  constexpr int64_t most_blocks = 1 << 20;
+  constexpr int64_t most_ctas = 1 << 20;
   const int64_t regions = params.weight.spec.experts * params.grid.rows * params.grid.columns;
-  const int64_t blocks = ceil_div<int64_t>(regions, block_threads<Team> / Team);
+  const int64_t ctas = ceil_div<int64_t>(regions, cta_threads<Team> / Team);
   const LaunchShape shape{
-      .blocks = std::min(blocks, most_blocks),
-      .threads = block_threads<Team>,
+      .ctas = std::min(ctas, most_ctas),
+      .threads = cta_threads<Team>,
       .shared_bytes = Team == large_team ? int{sizeof(Range)} * warp_threads : 0};
   launch(quantize_regions<Team>, shape, params, stream);
 }

@@ -1,13 +1,10 @@
 // What both kernels do for the weights of strided.h.
 #pragma once
 
+#include "cuda/common/device.cuh"
 #include "cuda/weights/strided.h"
-#include "turnout/tile/ptx/copy.h"
-#include "turnout/tile/ptx/warp.h"
 
 namespace turnout::cuda {
-
-namespace ptx = tile::ptx;
 
 /// One thread. Starts to copy a block, all of which counts on `barrier`. What lies outside the
 /// weight arrives as zeros.
@@ -20,14 +17,14 @@ TURNOUT_DEVICE void copy_strided_block(tile::SharedAddress to, const tile::Tenso
   const int input = block * strided_block_inputs;
   const int byte = (Policy::is_transposed ? output : input) * Policy::Element::bytes;
   const int row = Policy::is_transposed ? input : output;
-  ptx::tensor_copy_3d(to, maps, byte, row, expert, barrier, eviction);
+  ptx::tma_load_3d(to, maps, byte, row, expert, barrier, eviction);
   if (has_halves) {
-    ptx::tensor_copy_3d(to + half_block_bytes, maps + 1, byte, row, expert, barrier, eviction);
+    ptx::tma_load_3d(to + half_block_bytes, maps + 1, byte, row, expert, barrier, eviction);
   }
 }
 
-/// A whole warp, for GatePlace::alternating. Lane 4g + t comes with the sums of the warp's rows g
-/// and g + 8, and leaves with those of rows 2g and 2g + 1: the gate and up of channel g.
+/// A whole warp, for GatePlace::alternating. Lane 4g + t comes with the accumulators of the warp's
+/// rows g and g + 8, and leaves with those of rows 2g and 2g + 1: the gate and up of channel g.
 TURNOUT_DEVICE void pair_alternating_rows(float& low, float& high, int lane) {
   const bool is_odd = (lane & 4) != 0;
   const bool is_late = lane >= 16;

@@ -1,4 +1,4 @@
-// 16-bit weights that are read where they lie, by tensor copies.
+// 16-bit weights that are read where they lie, by TMA copies.
 //
 // A block of a panel is 64 rows by 64 inputs, as in the packed layout. With contiguous inputs, it
 // arrives as a SwizzledTile of [row][input], and with contiguous outputs as one of [input][row]. A
@@ -16,7 +16,7 @@ inline constexpr int half_block_bytes = code_bytes / 2;
 /// Of a block in shared memory, for the swizzle.
 inline constexpr int strided_alignment = 1024;
 
-/// Whether tensor copies can describe a weight that is read in place.
+/// Whether TMA copies can describe a weight that is read in place.
 bool has_tensor_maps(const PackedWeight& weight);
 
 /// Fills `maps[0]`, and with GatePlace::first_half also `maps[1]`, for the up projection.

@@ -1,5 +1,5 @@
 // Stands in for the CUDA driver's header: the current context, and the description of tensors for
-// tensor copies.
+// TMA copies.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Named barriers, the proxy fence and chained launches.
+// Named barriers, the proxy fence and PDL.
 #include "turnout/tile/ptx/barrier.h"
 
 #include "machine/fault.h"

@@ -1,4 +1,4 @@
-// Pairs of blocks.
+// Clusters of two CTAs.
 #include "turnout/tile/ptx/cluster.h"
 
 #include <utility>
@@ -24,12 +24,12 @@ Block& peer(const char* user) {
 
 }  // namespace
 
-void pair_sync() {
+void cluster_sync() {
   Block& block = *current->block;
-  Block& other = peer("pair_sync");
+  Block& other = peer("cluster_sync");
   block.at_pair_sync.push_back(current);
   if (std::ssize(block.at_pair_sync) + std::ssize(other.at_pair_sync) < 2 * block.thread_count) {
-    return suspend({Wait::pair});
+    return suspend({Wait::cluster});
   }
   block.at_pair_sync.pop_back();
   for (Block* each : {&block, &other}) {
@@ -52,12 +52,12 @@ void send_to_peer(SharedAddress to, uint32_t value, SharedAddress barrier) {
   });
 }
 
-void bulk_copy_to_pair(SharedAddress to, const void* from, uint32_t bytes, SharedAddress barrier,
-                       Eviction eviction) {
-  Block& other = peer("bulk_copy_to_pair");
-  bulk_copy(to, from, bytes, barrier, eviction);
+void tma_multicast(SharedAddress to, const void* from, uint32_t bytes, SharedAddress barrier,
+                   Eviction eviction) {
+  Block& other = peer("tma_multicast");
+  tma_load_bulk(to, from, bytes, barrier, eviction);
   find_mbarrier(other, barrier);
-  other.shared.start_write(to, bytes, 16, "bulk_copy_to_pair");
+  other.shared.start_write(to, bytes, 16, "tma_multicast");
   after_copy([=, &other] {
     other.shared.finish_write(to, from, bytes, Proxy::async);
     expect_bytes(barrier_of_landed_copy(other, barrier), -int64_t{bytes});

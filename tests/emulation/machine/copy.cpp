@@ -1,4 +1,4 @@
-// Bulk copies and cp_async. Each reads its source only when it lands.
+// TMA copies and cp_async. Each reads its source only when it lands.
 #include "machine/copy.h"
 
 #include <cstring>
@@ -57,13 +57,13 @@ namespace turnout::tile::ptx {
 
 using namespace emulation;
 
-void bulk_copy(SharedAddress to, const void* from, uint32_t bytes, SharedAddress barrier,
-               Eviction) {
-  if (bytes % piece_bytes != 0) fault("bulk_copy got ", bytes, " bytes, not a multiple of 16");
-  check_source(from, piece_bytes, "bulk_copy");
+void tma_load_bulk(SharedAddress to, const void* from, uint32_t bytes, SharedAddress barrier,
+                   Eviction) {
+  if (bytes % piece_bytes != 0) fault("tma_load_bulk got ", bytes, " bytes, not a multiple of 16");
+  check_source(from, piece_bytes, "tma_load_bulk");
   Block& block = *current->block;
   find_mbarrier(block, barrier);
-  block.shared.start_write(to, bytes, piece_bytes, "bulk_copy");
+  block.shared.start_write(to, bytes, piece_bytes, "tma_load_bulk");
   after_copy([=, &block] {
     block.shared.finish_write(to, from, bytes, Proxy::async);
     expect_bytes(barrier_of_landed_copy(block, barrier), -int64_t{bytes});

@@ -21,8 +21,8 @@ std::string describe_wait(const Thread& thread) {
     text << "at the mbarrier at byte " << barrier.address - SharedMemory::first_address
          << ", whose phase " << barrier.phase << " lacks " << barrier.missing_arrivals << " of "
          << barrier.arrivals << " arrivals and " << barrier.missing_bytes << " bytes";
-  } else if (wait.kind == Wait::pair) {
-    text << "in pair_sync";
+  } else if (wait.kind == Wait::cluster) {
+    text << "in cluster_sync";
   } else {
     text << "ended";
   }

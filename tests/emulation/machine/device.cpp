@@ -97,6 +97,7 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
   if (device != 0) return fail(cudaErrorInvalidDevice);
   switch (attribute) {
     case cudaDevAttrMultiProcessorCount: *value = sm_count; break;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin: *value = 227 * 1024; break;
     case cudaDevAttrComputeCapabilityMajor: *value = capability_major; break;
     case cudaDevAttrComputeCapabilityMinor: *value = capability_minor; break;
   }

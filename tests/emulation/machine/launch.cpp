@@ -53,7 +53,7 @@ void check_limits(const cudaLaunchConfig_t& config, const void* kernel) {
   }
 }
 
-bool is_paired(const cudaLaunchConfig_t& config) {
+bool is_clustered(const cudaLaunchConfig_t& config) {
   for (unsigned i = 0; i < config.numAttrs; ++i) {
     if (config.attrs[i].id != cudaLaunchAttributeClusterDimension) continue;
     if (config.attrs[i].val.clusterDim.x != 2 || config.gridDim.x % 2 != 0) {
@@ -83,9 +83,9 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const KernelCall& call) {
               .threads = static_cast<int>(config.blockDim.x),
               .shared_bytes = static_cast<uint32_t>(config.dynamicSmemBytes),
               .seed = base_seed * 0x9E3779B97F4A7C15 + launches,
-              .paired = is_paired(config)});
+              .clustered = is_clustered(config)});
     if (is_chained(config) && !launch_state.waited_for_previous_kernel) {
-      fault("the launch is chained, and no thread calls wait_for_previous_kernel");
+      fault("the launch uses PDL, and no thread calls wait_for_previous_kernel");
     }
   } catch (const Fault& error) {
     std::ostringstream report;

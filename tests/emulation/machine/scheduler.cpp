@@ -100,7 +100,7 @@ void run_thread() {
   Thread& thread = *current;
   try {
     schedule.grid.call.invoke(schedule.grid.call);
-    if (thread.wgmma_started > thread.warp->products_done) {
+    if (thread.wgmma_started > thread.warp->wgmmas_done) {
       fault("the thread ended with a wgmma that no wgmma_wait covers");
     }
   } catch (const Fault& error) {
@@ -189,7 +189,7 @@ unsigned resident_blocks(const Grid& grid) {
   const unsigned by_memory =
       (max_shared_bytes + reserved_shared_bytes) / (grid.shared_bytes + reserved_shared_bytes);
   const unsigned per_sm = std::min({by_memory, sm_threads / grid.threads, most_per_sm});
-  return std::min(grid.blocks, sm_count * per_sm) & (grid.paired ? ~1U : ~0U);
+  return std::min(grid.blocks, sm_count * per_sm) & (grid.clustered ? ~1U : ~0U);
 }
 
 }  // namespace
@@ -198,10 +198,10 @@ void run_grid(const Grid& grid) {
   schedule = {};
   schedule.grid = grid;
   schedule.random.seed(grid.seed);
-  // Either the loads or the products are the slower, so that rings run both empty and full.
+  // Either the loads or the wgmma are the slower, so that pipelines run both empty and full.
   schedule.copy_ticks = uint64_t{1024} << schedule.random() % 2 * 4;
   schedule.wgmma_ticks = uint64_t{1024} << schedule.random() % 2 * 4;
-  schedule.first_block = schedule.random() % grid.blocks & (grid.paired ? ~1U : ~0U);
+  schedule.first_block = schedule.random() % grid.blocks & (grid.clustered ? ~1U : ~0U);
   launch_state = {.elected_lane = static_cast<int>(schedule.random() % warp_threads)};
   gridDim.x = grid.blocks;
   blockDim.x = grid.threads;
@@ -209,7 +209,7 @@ void run_grid(const Grid& grid) {
   const unsigned resident = resident_blocks(grid);
   while (blocks.size() < resident) blocks.push_back(std::make_unique<Block>());
   for (unsigned i = 0; i < resident; ++i) {
-    blocks[i]->peer = grid.paired ? blocks[i ^ 1].get() : nullptr;
+    blocks[i]->peer = grid.clustered ? blocks[i ^ 1].get() : nullptr;
     start_next_block(*blocks[i]);
   }
 

@@ -19,7 +19,7 @@ struct Grid {
   int threads;
   uint32_t shared_bytes;
   uint64_t seed;
-  bool paired;
+  bool clustered;
 };
 
 /// What holds for the whole of the running launch.

@@ -23,7 +23,7 @@ constexpr SharedAddress swizzle_128(SharedAddress address) {
   return address ^ (address >> 3 & 0x70);
 }
 
-/// Bulk copies, tensor copies and wgmma use the async proxy. All else is generic.
+/// TMA copies and wgmma use the async proxy. All else is generic.
 enum class Proxy { generic, async };
 
 class SharedMemory {

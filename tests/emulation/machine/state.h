@@ -24,7 +24,7 @@ struct Warp;
 
 /// Why a thread is not running, for the report of a deadlock.
 struct Wait {
-  enum Kind { nothing, lanes, named_barrier, mbarrier, pair, ended };
+  enum Kind { nothing, lanes, named_barrier, mbarrier, cluster, ended };
   Kind kind = nothing;
   uint32_t index = 0;  ///< Of the barrier, in its block.
 };
@@ -54,7 +54,7 @@ struct Thread {
 };
 
 /// One warp's 16 rows of a wgmma.
-struct Product {
+struct PendingWgmma {
   /// What all lanes must agree on.
   struct Instruction {
     Element element;
@@ -94,8 +94,8 @@ struct Warp {
   PerLane<void*> targets = {};
   PerLane<tile::Quad> matrices = {};
 
-  std::deque<Product> products;
-  uint64_t products_done = 0;
+  std::deque<PendingWgmma> wgmmas;
+  uint64_t wgmmas_done = 0;
   int registers = 0;  ///< Per thread, once the kernel has set them.
 };
 

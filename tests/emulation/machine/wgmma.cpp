@@ -13,7 +13,7 @@ namespace {
 
 constexpr int warpgroup_warps = tile::warpgroup_threads / warp_threads;
 
-// Not on the stack, where every fiber that ever ran a product would keep the pages.
+// Not on the stack, where every fiber that ever ran a wgmma would keep the pages.
 OperandRow a_rows[warp_rows];
 OperandRow b_rows[max_width];
 SumColumn sum_columns[max_width];
@@ -65,10 +65,10 @@ void read_columns(OperandRow* to, uint64_t descriptor, int columns, SharedMemory
   }
 }
 
-void read_fragment(OperandRow* to, const Product& product) {
+void read_fragment(OperandRow* to, const PendingWgmma& wgmma) {
   for (int lane = 0; lane < warp_threads; ++lane) {
-    const tile::Quad& quad = *product.a[lane];
-    if (std::memcmp(&quad, &product.a_at_start[lane], sizeof(quad)) != 0) {
+    const tile::Quad& quad = *wgmma.a[lane];
+    if (std::memcmp(&quad, &wgmma.a_at_start[lane], sizeof(quad)) != 0) {
       fault("lane ", lane, " changed a wgmma's register operand before the wait that covers it");
     }
     place_fragment(to, lane, quad);
@@ -77,10 +77,10 @@ void read_fragment(OperandRow* to, const Product& product) {
 
 /// Calls `visit` with each sum's register and its place in `sum_columns`.
 template <class Visit>
-void for_each_sum(const Product& product, Visit visit) {
-  const int width = product.instruction.width;
+void for_each_sum(const PendingWgmma& wgmma, Visit visit) {
+  const int width = wgmma.instruction.width;
   for (int lane = 0; lane < warp_threads; ++lane) {
-    auto* d = static_cast<uint32_t*>(product.sums[lane]);
+    auto* d = static_cast<uint32_t*>(wgmma.sums[lane]);
     const int row = lane / 4;
     for (int column = lane % 4 * 2; column < width; column += 8, d += 4) {
       visit(d[0], sum_columns[column].row[row]);
@@ -91,77 +91,77 @@ void for_each_sum(const Product& product, Visit visit) {
   }
 }
 
-void multiply(const Warp& warp, const Product& product) {
-  const Product::Instruction& instruction = product.instruction;
+void multiply(const Warp& warp, const PendingWgmma& wgmma) {
+  const PendingWgmma::Instruction& instruction = wgmma.instruction;
   if (instruction.a_in_registers) {
-    read_fragment(a_rows, product);
+    read_fragment(a_rows, wgmma);
   } else {
     read_rows(a_rows, instruction.a, warp.index % warpgroup_warps * warp_rows, warp_rows,
-              product.start);
+              wgmma.start);
   }
   if ((instruction.b & rows_are_k) != 0) {
-    read_columns(b_rows, instruction.b & ~rows_are_k, instruction.width, product.start);
+    read_columns(b_rows, instruction.b & ~rows_are_k, instruction.width, wgmma.start);
   } else {
-    read_rows(b_rows, instruction.b, 0, instruction.width, product.start);
+    read_rows(b_rows, instruction.b, 0, instruction.width, wgmma.start);
   }
   if (!instruction.accumulate) std::memset(sum_columns, 0, instruction.width * sizeof(SumColumn));
   multiply_add(sum_columns, a_rows, b_rows, instruction.width, instruction.element);
 }
 
-/// Completes the warp's oldest products until `count` are done.
+/// Completes the warp's oldest wgmma until `count` are done.
 void complete_products(Warp& warp, uint64_t count) {
   bool sums_loaded = false;
-  for (; warp.products_done < count; ++warp.products_done, warp.products.pop_front()) {
-    const Product& product = warp.products.front();
-    if (!sums_loaded && product.instruction.accumulate) {
-      for_each_sum(product, [](uint32_t& in_register, uint32_t& sum) { sum = in_register; });
+  for (; warp.wgmmas_done < count; ++warp.wgmmas_done, warp.wgmmas.pop_front()) {
+    const PendingWgmma& wgmma = warp.wgmmas.front();
+    if (!sums_loaded && wgmma.instruction.accumulate) {
+      for_each_sum(wgmma, [](uint32_t& in_register, uint32_t& sum) { sum = in_register; });
     }
-    multiply(warp, product);
-    sums_loaded = warp.products_done + 1 < count && warp.products[1].sums == product.sums &&
-                  warp.products[1].instruction.width == product.instruction.width;
+    multiply(warp, wgmma);
+    sums_loaded = warp.wgmmas_done + 1 < count && warp.wgmmas[1].sums == wgmma.sums &&
+                  warp.wgmmas[1].instruction.width == wgmma.instruction.width;
     if (!sums_loaded) {
-      for_each_sum(product, [](uint32_t& in_register, uint32_t& sum) { in_register = sum; });
+      for_each_sum(wgmma, [](uint32_t& in_register, uint32_t& sum) { in_register = sum; });
     }
   }
 }
 
 /// The first lane to reach a wgmma records it for the warp, and the others join it.
-Product& join_product(const Product::Instruction& instruction, void* d) {
+PendingWgmma& join_wgmma(const PendingWgmma::Instruction& instruction, void* d) {
   Thread& thread = *current;
   Warp& warp = *thread.warp;
   if (!thread.wgmma_fenced) fault("the thread's first wgmma has no wgmma_fence before it");
-  const uint64_t position = thread.wgmma_started++ - warp.products_done;
-  if (position == warp.products.size()) {
+  const uint64_t position = thread.wgmma_started++ - warp.wgmmas_done;
+  if (position == warp.wgmmas.size()) {
     if (warp.index / warpgroup_warps >= thread.block->thread_count / tile::warpgroup_threads) {
       fault("wgmma needs a warpgroup of 128 threads");
     }
-    warp.products.emplace_back().instruction = instruction;
+    warp.wgmmas.emplace_back().instruction = instruction;
   }
-  Product& product = warp.products[position];
-  if (product.instruction != instruction) fault("the lanes of a warp start different wgmma");
+  PendingWgmma& wgmma = warp.wgmmas[position];
+  if (wgmma.instruction != instruction) fault("the lanes of a warp start different wgmma");
   // It cannot start before its last lane has reached it.
-  product.start = thread.block->shared.moment();
-  product.sums[thread.lane] = d;
-  return product;
+  wgmma.start = thread.block->shared.moment();
+  wgmma.sums[thread.lane] = d;
+  return wgmma;
 }
 
 }  // namespace
 
 void start_wgmma(Element element, int width, void* d, uint64_t a, uint64_t b, bool accumulate) {
-  join_product({element, width, false, accumulate, a, b}, d);
+  join_wgmma({element, width, false, accumulate, a, b}, d);
 }
 
 void start_wgmma(Element element, int width, void* d, const tile::Quad& a, uint64_t b,
                  bool accumulate) {
-  Product& product = join_product({element, width, true, accumulate, 0, b}, d);
-  product.a[current->lane] = &a;
-  product.a_at_start[current->lane] = a;
+  PendingWgmma& wgmma = join_wgmma({element, width, true, accumulate, 0, b}, d);
+  wgmma.a[current->lane] = &a;
+  wgmma.a_at_start[current->lane] = a;
 }
 
 void wait_for_wgmma(int pending_groups) {
   Warp& warp = *current->warp;
   std::vector<uint64_t>& groups = current->wgmma_groups;
-  uint64_t count = warp.products_done;
+  uint64_t count = warp.wgmmas_done;
   if (std::ssize(groups) > pending_groups) {
     count = groups[groups.size() - pending_groups - 1];
     groups.erase(groups.begin(), groups.end() - pending_groups);
@@ -173,7 +173,7 @@ void wait_for_wgmma(int pending_groups) {
     if (other != static_cast<uint32_t>(count))
       fault("the lanes of a warp wait for different wgmma");
   }
-  if (count > warp.products_done) {
+  if (count > warp.wgmmas_done) {
     pause_for_wgmma();
     complete_products(warp, count);
   }

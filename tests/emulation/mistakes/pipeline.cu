@@ -1,8 +1,9 @@
-// A small pipelined product, with a switch for each way to get its synchronization wrong.
+// A small pipelined GEMM, with a switch for each way to get its synchronization wrong.
 #include <vector>
 
 #include "cuda/common/runtime.h"
 #include "mistakes.h"
+#include "turnout/tile/detail/wgmma.h"
 #include "turnout/tile/ptx/barrier.h"
 #include "turnout/tile/ptx/copy.h"
 #include "turnout/tile/ptx/shared.h"
@@ -61,7 +62,7 @@ void load(const Params& params, Storage& storage, int lane) {
     } else if (ptx::elect_one()) {
       const int extra = params.mistake == Mistake::too_many_bytes ? 16 : 0;
       ptx::mbarrier_arrive_expect(full, tile_bytes + extra);
-      ptx::bulk_copy(to, from, tile_bytes, full, tile::Eviction::normal);
+      ptx::tma_load_bulk(to, from, tile_bytes, full, tile::Eviction::normal);
     }
   }
 }
@@ -69,8 +70,8 @@ void load(const Params& params, Storage& storage, int lane) {
 /// Multiplies by ones, so each sum is that of a row of every tile, whatever the swizzle.
 void multiply(const Params& params, Storage& storage, int thread) {
   const auto unless = [&](Mistake mistake) { return params.mistake != mistake; };
-  tile::Fragment<s8> ones = {{{0x01010101, 0x01010101, 0x01010101, 0x01010101}}};
-  tile::SumTile<int32_t, width> sums = {};
+  tile::detail::Fragment<s8> ones = {{{0x01010101, 0x01010101, 0x01010101, 0x01010101}}};
+  tile::detail::Accumulator<int32_t, width> sums = {};
   int32_t* out = params.sums + (blockIdx.x * 128 + thread) * 4;
   for (int round = 0; round < rounds; ++round) {
     const int stage = round % stages;
@@ -83,8 +84,8 @@ void multiply(const Params& params, Storage& storage, int thread) {
     }
     if (!params.bulk && unless(Mistake::no_proxy_fence)) ptx::fence_proxy_async();
     ptx::wgmma_fence();
-    const tile::SwizzledTile<s8> b{ptx::shared_address(storage.tiles[stage])};
-    for (int step = 0; step < 4; ++step) tile::warpgroup::multiply<width>(sums, ones, b.step(step));
+    const tile::detail::SwizzledTile<s8> b{ptx::shared_address(storage.tiles[stage])};
+    for (int step = 0; step < 4; ++step) tile::detail::wgmma<width>(sums, ones, b.step(step));
     ptx::wgmma_commit();
     if (!unless(Mistake::early_release)) release();
     if (!unless(Mistake::operand_changed)) ++ones.registers.word[2];
@@ -119,7 +120,7 @@ bool run(Mistake mistake, bool bulk) {
     expected[i / tile::slab_bytes % width] += tiles[i];
   }
   std::vector<int32_t> sums(blocks * 128 * 4);
-  cuda::launch(pipeline, {.blocks = blocks, .threads = 160, .shared_bytes = sizeof(Storage)},
+  cuda::launch(pipeline, {.ctas = blocks, .threads = 160, .shared_bytes = sizeof(Storage)},
                {mistake, bulk, tiles, sums.data()}, nullptr);
   for (size_t i = 0; i < sums.size(); ++i) {
     if (sums[i] != expected[i / 4 % 4 * 2 + i % 2]) return false;

@@ -1,7 +1,7 @@
 // Kernels of a few lines, each of which breaks one of the hardware's rules.
 #include "cuda/common/runtime.h"
-#include "machine/controls.h"
 #include "mistakes.h"
+#include "turnout/tile/detail/wgmma.h"
 #include "turnout/tile/ptx/barrier.h"
 #include "turnout/tile/ptx/copy.h"
 #include "turnout/tile/ptx/shared.h"
@@ -59,7 +59,7 @@ bool store_past_end(tile::SharedAddress shared) {
 template <int To, int From, int Bytes>
 bool copy_and_leave(tile::SharedAddress shared) {
   ptx::mbarrier_init(shared, 1);
-  ptx::bulk_copy(shared + To, source + From, Bytes, shared, tile::Eviction::normal);
+  ptx::tma_load_bulk(shared + To, source + From, Bytes, shared, tile::Eviction::normal);
   return true;
 }
 
@@ -87,21 +87,12 @@ template <bool Waits>
 bool multiply_stored(tile::SharedAddress shared) {
   *ptx::shared_pointer<tile::Quad>(shared + threadIdx.x * 16) = {};
   ptx::block_sync();
-  const tile::SwizzledTile<tile::s8> operand{shared};
-  tile::SumTile<int32_t, 8> sums = {};
+  const tile::detail::SwizzledTile<tile::s8> operand{shared};
+  tile::detail::Accumulator<int32_t, 8> sums = {};
   ptx::wgmma_fence();
-  tile::warpgroup::multiply<8>(sums, operand.step(0), operand.step(0));
+  tile::detail::wgmma<8>(sums, operand.step(0), operand.step(0));
   ptx::wgmma_commit();
   if (Waits) ptx::wgmma_wait<0>();
-  return true;
-}
-
-bool select_older_gpu() {
-  struct Restore {
-    ~Restore() { turnout_emulation_set_capability(9, 0); }
-  } restore;
-  turnout_emulation_set_capability(8, 6);
-  const cuda::DeviceScope scope({});
   return true;
 }
 
@@ -124,10 +115,9 @@ Scenarios rule_scenarios() {
       {"store_without_fence", in_threads(128, multiply_stored<true>)},
       {"wgmma_outlives_thread", in_threads(128, multiply_stored<false>)},
       {"too_many_threads", in_threads(1056, nothing)},
-      {"no_blocks", launched(nothing, {.blocks = 0, .threads = 32})},
+      {"no_blocks", launched(nothing, {.ctas = 0, .threads = 32})},
       {"too_much_memory", launched(nothing, {.threads = 32, .shared_bytes = 228 * 1024})},
-      {"chained_without_wait", launched(nothing, {.threads = 32, .chained = true})},
-      {"older_gpu", select_older_gpu},
+      {"pdl_without_wait", launched(nothing, {.threads = 32, .pdl = true})},
   };
 }
 

@@ -116,7 +116,7 @@ void probe_chain() {
   const std::vector<uint32_t> in = random_bits<uint32_t>(size, 6);
   const DeviceArray<uint32_t> arrays[] = {DeviceArray<uint32_t>(in), DeviceArray<uint32_t>(size)};
   for (int round = 0; round < rounds; ++round) {
-    cuda::launch(reverse, {.blocks = blocks, .threads = 64, .chained = true},
+    cuda::launch(reverse, {.ctas = blocks, .threads = 64, .pdl = true},
                  {arrays[round % 2].data(), arrays[1 - round % 2].data()}, nullptr);
   }
   static_assert(rounds % 2 == 1);

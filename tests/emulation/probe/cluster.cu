@@ -36,11 +36,11 @@ __global__ void share(const Params params) {
     ptx::mbarrier_init(done, 1);
     ptx::fence_proxy_async();
   }
-  ptx::pair_sync();
+  ptx::cluster_sync();
   if (threadIdx.x == 0) {
     ptx::mbarrier_arrive_expect(full, words * 4);
-    ptx::bulk_copy_to_pair(received + block % 2 * half_words * 4, params.in + block * half_words,
-                           half_words * 4, full, tile::Eviction::normal);
+    ptx::tma_multicast(received + block % 2 * half_words * 4, params.in + block * half_words,
+                       half_words * 4, full, tile::Eviction::normal);
     ptx::send_to_peer(received + 2 * half_words * 4, block, full);
   }
   ptx::mbarrier_wait(full, 0);
@@ -56,10 +56,10 @@ void probe_clusters() {
   const DeviceArray<uint32_t> on_device(in);
   const DeviceArray<uint32_t> out(blocks * words);
   cuda::launch(share,
-               {.blocks = blocks, .threads = 64, .shared_bytes = sizeof(Storage), .paired = true},
+               {.ctas = blocks, .threads = 64, .shared_bytes = sizeof(Storage), .clustered = true},
                {on_device.data(), out.data()}, nullptr);
   const std::vector<uint32_t> got = out.download();
-  Check check("pairs of blocks");
+  Check check("clusters of two CTAs");
   for (int block = 0; block < blocks; ++block) {
     for (int i = 0; i < 2 * half_words; ++i) {
       check.equal(got[block * words + i], in[block / 2 * 2 * half_words + i]);

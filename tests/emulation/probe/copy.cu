@@ -34,15 +34,15 @@ TURNOUT_DEVICE void start_copy(const Params& params, tile::SharedAddress to,
   if (params.kind == Kind::tensor) {
     ptx::prefetch_tensor_map(&params.map);
     ptx::mbarrier_arrive_expect(barrier, params.bytes);
-    ptx::tensor_copy_2d(to, &params.map, params.column, params.row, barrier);
+    ptx::tma_load_2d(to, &params.map, params.column, params.row, barrier);
   } else if (params.kind == Kind::tensor_3d) {
     ptx::mbarrier_arrive_expect(barrier, params.bytes);
-    ptx::tensor_copy_3d(to, &params.map, params.column, params.row, 1, barrier,
-                        tile::Eviction::first);
+    ptx::tma_load_3d(to, &params.map, params.column, params.row, 1, barrier, tile::Eviction::first);
   } else {
     ptx::mbarrier_arrive_expect(barrier, params.bytes);
-    ptx::bulk_copy(to, params.source, 16, barrier, tile::Eviction::normal);
-    ptx::bulk_copy(to + 16, params.source + 16, params.bytes - 16, barrier, tile::Eviction::first);
+    ptx::tma_load_bulk(to, params.source, 16, barrier, tile::Eviction::normal);
+    ptx::tma_load_bulk(to + 16, params.source + 16, params.bytes - 16, barrier,
+                       tile::Eviction::first);
   }
 }
 
@@ -89,7 +89,7 @@ void expect_image(Check& check, Params params, const Bytes& expected) {
 }
 
 void probe_bulk(const Bytes& source, const uint8_t* on_device) {
-  Check check("bulk_copy, mbarrier_arrive_expect");
+  Check check("tma_load_bulk, mbarrier_arrive_expect");
   for (const int bytes : {32, 208, 8000}) {
     Bytes expected(image_bytes, filler);
     for (int i = 0; i < bytes; ++i) expected[48 + i] = source[16 + i];
@@ -120,7 +120,7 @@ void probe_tensor(const Bytes& source, const uint8_t* on_device) {
   };
   const Box boxes[] = {{8, 0, 0, 0},      {32, 128, 3, 1024}, {16, 256, 30, 2048}, {8, 384, 0, 0},
                        {8, 16, 40, 1024}, {64, 48, 0, 0},     {8, -32, -3, 3072}};
-  Check check("tensor_copy_2d, prefetch_tensor_map");
+  Check check("tma_load_2d, prefetch_tensor_map");
   for (const Box& box : boxes) {
     Bytes expected(image_bytes, filler);
     for (int i = 0; i < box.rows * 128; ++i) {
@@ -141,7 +141,7 @@ void probe_three_dimensions(const Bytes& source, const uint8_t* on_device) {
   const cuda::ByteTensor tensor = {on_device, 154, 37, 176, 2, 7040};
   constexpr int box_rows = 32;
   constexpr int first_row = 9;
-  Check check("tensor_copy_3d");
+  Check check("tma_load_3d");
   for (const int width : {64, 128}) {
     const int first_column = 176 - width;
     Bytes expected(image_bytes, filler);
@@ -179,11 +179,11 @@ __global__ void move_box(const __grid_constant__ BoxParams params) {
   ptx::mbarrier_init(barrier, 1);
   ptx::fence_proxy_async();
   ptx::expect_copied_bytes(barrier, image_bytes);
-  ptx::tensor_copy_4d(box, &params.from, from.column, from.row, from.depth, from.batch, barrier);
+  ptx::tma_load_4d(box, &params.from, from.column, from.row, from.depth, from.batch, barrier);
   ptx::mbarrier_arrive(barrier);
   ptx::mbarrier_wait(barrier, 0);
-  ptx::tensor_store_4d(&params.to, to.column, to.row, to.depth, to.batch, box);
-  ptx::tensor_store_wait();
+  ptx::tma_store_4d(&params.to, to.column, to.row, to.depth, to.batch, box);
+  ptx::tma_store_wait();
 }
 
 /// Boxes of 64 rows by 128 bytes, between tensors of [2, 2, 20, 144] whose rows lie 160 bytes
@@ -203,7 +203,7 @@ void probe_four_dimensions(const Bytes& source, uint8_t* on_device) {
                                   {{0, 1, -3, 32}, {1, 1, 2, 16}},
                                   {{1, 1, 5, 0}, {0, 0, 7, 96}},
                                   {{0, 2, 0, 0}, {1, 0, 0, 0}}};
-  Check check("tensor_copy_4d, expect_copied_bytes, tensor_store_4d, static_shared_memory");
+  Check check("tma_load_4d, expect_copied_bytes, tma_store_4d, static_shared_memory");
   for (const auto& [from, to] : moves) {
     Bytes expected(source.size(), filler);
     const DeviceArray<uint8_t> target(expected);

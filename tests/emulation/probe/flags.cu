@@ -47,7 +47,7 @@ void probe_flags() {
   const DeviceArray<uint64_t> counters(std::vector<uint64_t>(2));
   const DeviceArray<uint32_t> words(std::vector<uint32_t>(8));
   const DeviceArray<uint32_t> out(blocks * 3);
-  cuda::launch(exchange, {.blocks = blocks, .threads = 32},
+  cuda::launch(exchange, {.ctas = blocks, .threads = 32},
                {counters.data(), words.data(), out.data()}, nullptr);
   const std::vector<uint32_t> got = out.download();
   Check check("flags between blocks");

@@ -46,6 +46,7 @@ void Check::near(double got, double expected, double relative_error, uint64_t in
 int main() {
   using namespace turnout::probe;
   try {
+    turnout::cuda::query_gpu(0);  // Throws if there is none.
     const turnout::cuda::DeviceScope scope({turnout::DeviceType::cuda, 0});
     probe_arithmetic();
     probe_warp();

@@ -4,6 +4,7 @@
 
 #include "number_format.h"
 #include "probe.h"
+#include "turnout/tile/detail/wgmma.h"
 #include "turnout/tile/ptx/barrier.h"
 #include "turnout/tile/shared_tile.h"
 
@@ -27,7 +28,7 @@ struct Params {
 
 template <class T>
 __global__ void __launch_bounds__(128) multiply_both_ways(const Params params) {
-  using Swizzled = tile::SwizzledTile<T>;
+  using Swizzled = tile::detail::SwizzledTile<T>;
   const int thread = static_cast<int>(threadIdx.x);
   const int lane = thread % 32;
   const auto* operands =
@@ -39,18 +40,18 @@ __global__ void __launch_bounds__(128) multiply_both_ways(const Params params) {
   ptx::block_sync();
   const Swizzled a{ptx::shared_address(ptx::shared_memory())};
   const Swizzled b{a.address + rows * slab_bytes};
-  tile::SumTile<float, width> by_warp = {};
-  tile::SumTile<float, width> by_warpgroup = {};
+  tile::detail::Accumulator<float, width> by_warp = {};
+  tile::detail::Accumulator<float, width> by_warpgroup = {};
   ptx::wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < tile::slab_steps; ++step) {
-    tile::warpgroup::multiply<width>(by_warpgroup, a.step(step), b.step(step), step > 0);
+  for (int step = 0; step < tile::detail::slab_steps; ++step) {
+    tile::detail::wgmma<width>(by_warpgroup, a.step(step), b.step(step), step > 0);
   }
   ptx::wgmma_commit();
   ptx::wgmma_wait<0>();
-  tile::pin<width>(by_warpgroup);
+  tile::detail::pin<width>(by_warpgroup);
 #pragma unroll
-  for (int step = 0; step < tile::slab_steps; ++step) {
+  for (int step = 0; step < tile::detail::slab_steps; ++step) {
     const tile::Quad left = ptx::ldmatrix(
         a.address + Swizzled::offset(thread / 32 * 16 + lane % 16, step * 32 + lane / 16 * 16));
     const tile::Quad right =
@@ -85,7 +86,7 @@ void probe_type(const std::string& type, NumberFormat format) {
   const DeviceArray<uint32_t> by_warp(cases * rows * width);
   const DeviceArray<uint32_t> by_warpgroup(cases * rows * width);
   cuda::launch(multiply_both_ways<T>,
-               {.blocks = cases, .threads = 128, .shared_bytes = (rows + width) * slab_bytes},
+               {.ctas = cases, .threads = 128, .shared_bytes = (rows + width) * slab_bytes},
                {operands.data(), by_warp.data(), by_warpgroup.data()}, nullptr);
   const std::vector<uint32_t> got = by_warp.download();
   const std::vector<uint32_t> other = by_warpgroup.download();

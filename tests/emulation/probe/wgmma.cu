@@ -4,6 +4,7 @@
 #include "cuda/weights/panel_tile.h"
 #include "number_format.h"
 #include "probe.h"
+#include "turnout/tile/detail/wgmma.h"
 #include "turnout/tile/ptx/barrier.h"
 #include "turnout/tile/ptx/shared.h"
 #include "turnout/tile/shared_tile.h"
@@ -34,7 +35,7 @@ constexpr int panel_tile_offset = a_offset + 48;
 constexpr int shared_bytes = panel_tile_offset + rows * slab_bytes;
 
 TURNOUT_DEVICE void store_operands(const Params& params) {
-  using Swizzled = tile::SwizzledTile<tile::s8>;
+  using Swizzled = tile::detail::SwizzledTile<tile::s8>;
   uint8_t* shared = ptx::shared_memory();
   const int byte = static_cast<int>(threadIdx.x);
   for (int row = 0; row < max_width; ++row) {
@@ -53,46 +54,46 @@ TURNOUT_DEVICE void store_operands(const Params& params) {
 template <class T, bool InRegisters>
 TURNOUT_DEVICE auto first_operand(const Params& params, int row, int step) {
   if constexpr (InRegisters) {
-    tile::Fragment<T> fragment;
+    tile::detail::Fragment<T> fragment;
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
       const int byte = step * 32 + word / 2 * 16 + threadIdx.x % 4 * 4;
       fragment.registers.word[word] =
           *reinterpret_cast<const uint32_t*>(params.a + (row + word % 2 * 8) * slab_bytes + byte);
     }
-    tile::pin(fragment);
+    tile::detail::pin(fragment);
     return fragment;
   } else {
     const tile::SharedAddress base = ptx::shared_address(ptx::shared_memory());
     return params.source == Source::columns
                ? cuda::PanelTile<T>{base + panel_tile_offset}.step(step)
-               : tile::SwizzledTile<T>{base + a_offset}.step(step);
+               : tile::detail::SwizzledTile<T>{base + a_offset}.step(step);
   }
 }
 
 template <class T, bool InRegisters, int Width>
 __global__ void __launch_bounds__(128) multiply(const Params params) {
   store_operands(params);
-  const tile::SwizzledTile<T> b{ptx::shared_address(ptx::shared_memory())};
+  const tile::detail::SwizzledTile<T> b{ptx::shared_address(ptx::shared_memory())};
   const int row = static_cast<int>(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4);
-  decltype(first_operand<T, InRegisters>(params, 0, 0)) a[tile::slab_steps];
+  decltype(first_operand<T, InRegisters>(params, 0, 0)) a[tile::detail::slab_steps];
 #pragma unroll
-  for (int step = 0; step < tile::slab_steps; ++step) {
+  for (int step = 0; step < tile::detail::slab_steps; ++step) {
     a[step] = first_operand<T, InRegisters>(params, row, step);
   }
-  tile::SumTile<typename T::Sum, Width> sums;
+  tile::detail::Accumulator<typename T::Sum, Width> sums;
 #pragma unroll
   for (auto& sum : sums.value) sum = first_sum;
-  tile::pin<Width>(sums);
+  tile::detail::pin<Width>(sums);
   ptx::wgmma_fence();
 #pragma unroll
-  for (int step = 0; step < tile::slab_steps; ++step) {
-    tile::warpgroup::multiply<Width>(sums, a[step], b.step(step), step > 0 || params.accumulate);
+  for (int step = 0; step < tile::detail::slab_steps; ++step) {
+    tile::detail::wgmma<Width>(sums, a[step], b.step(step), step > 0 || params.accumulate);
     if (step % 2 == 1) ptx::wgmma_commit();
   }
   ptx::wgmma_wait<1>();
   ptx::wgmma_wait<0>();
-  tile::pin<Width>(sums);
+  tile::detail::pin<Width>(sums);
 #pragma unroll
   for (int i = 0; i < Width / 2; ++i) {
     const int column = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;

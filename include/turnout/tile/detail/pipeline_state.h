@@ -1,20 +1,21 @@
-// The barriers of a ring of stages in shared memory, which loaders fill and math warps drain.
+// The barriers of a pipeline in shared memory, whose stages loaders fill and math warps drain.
 #pragma once
 
 #include "turnout/tile/ptx/barrier.h"
 #include "turnout/tile/ptx/warp.h"
 #include "turnout/tile/types.h"
 
-namespace turnout::tile {
+namespace turnout::tile::detail {
 
-/// One role's position in the ring. Each stage has two barriers:
+/// A loader's or a math warp's position in the pipeline. Each stage has two barriers:
 ///
 /// - full: loaders arrive and copies count their bytes; math warps wait before they read.
 /// - empty: math threads arrive once they have read the stage; loaders wait before they refill it.
 ///   One arrival for each warp is no faster, and racecheck reports the other lanes' reads.
-class Ring {
+class PipelineState {
  public:
-  TURNOUT_DEVICE Ring(SharedAddress barriers, int stages) : barriers_(barriers), stages_(stages) {}
+  TURNOUT_DEVICE PipelineState(SharedAddress barriers, int stages)
+      : barriers_(barriers), stages_(stages) {}
 
   /// One thread for each stage, before a block-wide barrier.
   TURNOUT_DEVICE void initialize(int stage, int loader_arrivals, int math_warps) const {
@@ -45,7 +46,7 @@ class Ring {
 
  private:
   TURNOUT_DEVICE SharedAddress full(int stage) const {
-    return barriers_ + stage * ring_bytes_per_stage;
+    return barriers_ + stage * stage_barrier_bytes;
   }
   TURNOUT_DEVICE SharedAddress empty(int stage) const { return full(stage) + 8; }
 
@@ -55,4 +56,4 @@ class Ring {
   uint32_t parity_ = 0;
 };
 
-}  // namespace turnout::tile
+}  // namespace turnout::tile::detail

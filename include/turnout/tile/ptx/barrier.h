@@ -31,7 +31,7 @@ TURNOUT_DEVICE void mbarrier_arrive(SharedAddress barrier, bool arrives = true) 
       : "memory");
 }
 
-/// One thread. Arrives, and makes the phase wait for `bytes` more of bulk or tensor copies.
+/// One thread. Arrives, and makes the phase wait for `bytes` more of TMA copies.
 TURNOUT_DEVICE void mbarrier_arrive_expect(SharedAddress barrier, uint32_t bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
@@ -67,7 +67,7 @@ TURNOUT_DEVICE bool mbarrier_test(SharedAddress barrier, uint32_t parity) {
 }
 
 /// One thread. Orders the shared-memory writes that it has made or acquired, those of `cp_async`
-/// and `mbarrier_init` included, before later bulk copies, tensor copies and wgmma.
+/// and `mbarrier_init` included, before later TMA copies and wgmma.
 TURNOUT_DEVICE void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -82,5 +82,12 @@ TURNOUT_DEVICE void wait_for_previous_kernel() {
 TURNOUT_DEVICE void launch_dependents() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
+
+/// Emits nothing. The compiler must assume that `value` changes here, so it cannot move a use
+/// across a fence or a wait, nor compute anything from the value ahead of time.
+TURNOUT_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+TURNOUT_DEVICE void pin(int32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+TURNOUT_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+TURNOUT_DEVICE void pin(const uint8_t*& value) { asm volatile("" : "+l"(value)::"memory"); }
 
 }  // namespace turnout::tile::ptx

@@ -1,16 +1,16 @@
-// Clusters of two blocks, a pair. An address names the same place in either block's shared memory.
+// Clusters of two CTAs. An address names the same place in either CTA's shared memory.
 #pragma once
 
 #include "turnout/tile/types.h"
 
 namespace turnout::tile::ptx {
 
-/// Every thread of both blocks. Orders their accesses, `mbarrier_init` included.
-TURNOUT_DEVICE void pair_sync() {
+/// Every thread of both CTAs. Orders their accesses, `mbarrier_init` included.
+TURNOUT_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-/// One thread. As `mbarrier_arrive`, in the other block, which must not have ended.
+/// One thread. As `mbarrier_arrive`, in the other CTA, which must not have ended.
 TURNOUT_DEVICE void arrive_at_peer(SharedAddress barrier, bool arrives) {
   asm volatile(
       "{\n"
@@ -24,7 +24,7 @@ TURNOUT_DEVICE void arrive_at_peer(SharedAddress barrier, bool arrives) {
       : "memory");
 }
 
-/// One thread. Stores a word in the other block, and counts its four bytes on `barrier` there.
+/// One thread. Stores a word in the other CTA, and counts its four bytes on `barrier` there.
 TURNOUT_DEVICE void send_to_peer(SharedAddress to, uint32_t value, SharedAddress barrier) {
   asm volatile(
       "{\n"
@@ -37,9 +37,9 @@ TURNOUT_DEVICE void send_to_peer(SharedAddress to, uint32_t value, SharedAddress
       : "memory");
 }
 
-/// One thread. As `bulk_copy`, into both blocks and on both their barriers, with one read.
-TURNOUT_DEVICE void bulk_copy_to_pair(SharedAddress to, const void* from, uint32_t bytes,
-                                      SharedAddress barrier, Eviction eviction) {
+/// One thread. As `tma_load_bulk`, into both CTAs and on both their barriers, with one read.
+TURNOUT_DEVICE void tma_multicast(SharedAddress to, const void* from, uint32_t bytes,
+                                  SharedAddress barrier, Eviction eviction) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(to),

@@ -7,8 +7,8 @@ namespace turnout::tile::ptx {
 
 /// One thread. Copies `bytes` and counts them on `barrier`. Sizes and addresses are multiples
 /// of 16.
-TURNOUT_DEVICE void bulk_copy(SharedAddress to, const void* from, uint32_t bytes,
-                              SharedAddress barrier, Eviction eviction) {
+TURNOUT_DEVICE void tma_load_bulk(SharedAddress to, const void* from, uint32_t bytes,
+                                  SharedAddress barrier, Eviction eviction) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1], %2, [%3], %4;" ::"r"(to),
@@ -18,8 +18,8 @@ TURNOUT_DEVICE void bulk_copy(SharedAddress to, const void* from, uint32_t bytes
 
 /// One thread. Copies the box of `map` that starts at (`column`, `row`) and counts the whole box on
 /// `barrier`. Elements outside the tensor arrive as zeros. `map` is a __grid_constant__ parameter.
-TURNOUT_DEVICE void tensor_copy_2d(SharedAddress to, const TensorMap* map, int column, int row,
-                                   SharedAddress barrier) {
+TURNOUT_DEVICE void tma_load_2d(SharedAddress to, const TensorMap* map, int column, int row,
+                                SharedAddress barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
@@ -27,9 +27,9 @@ TURNOUT_DEVICE void tensor_copy_2d(SharedAddress to, const TensorMap* map, int c
       : "memory");
 }
 
-/// As `tensor_copy_2d`, for a map of three dimensions.
-TURNOUT_DEVICE void tensor_copy_3d(SharedAddress to, const TensorMap* map, int column, int row,
-                                   int depth, SharedAddress barrier, Eviction eviction) {
+/// As `tma_load_2d`, for a map of three dimensions.
+TURNOUT_DEVICE void tma_load_3d(SharedAddress to, const TensorMap* map, int column, int row,
+                                int depth, SharedAddress barrier, Eviction eviction) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
@@ -38,9 +38,9 @@ TURNOUT_DEVICE void tensor_copy_3d(SharedAddress to, const TensorMap* map, int c
       : "memory");
 }
 
-/// As `tensor_copy_2d`, for a map of four dimensions.
-TURNOUT_DEVICE void tensor_copy_4d(SharedAddress to, const TensorMap* map, int column, int row,
-                                   int depth, int batch, SharedAddress barrier) {
+/// As `tma_load_2d`, for a map of four dimensions.
+TURNOUT_DEVICE void tma_load_4d(SharedAddress to, const TensorMap* map, int column, int row,
+                                int depth, int batch, SharedAddress barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
@@ -48,7 +48,7 @@ TURNOUT_DEVICE void tensor_copy_4d(SharedAddress to, const TensorMap* map, int c
       : "memory");
 }
 
-/// One thread. Makes the current phase of `barrier` wait for `bytes` more of bulk or tensor copies.
+/// One thread. Makes the current phase of `barrier` wait for `bytes` more of TMA copies.
 TURNOUT_DEVICE void expect_copied_bytes(SharedAddress barrier, uint32_t bytes) {
   asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");
@@ -56,8 +56,8 @@ TURNOUT_DEVICE void expect_copied_bytes(SharedAddress barrier, uint32_t bytes) {
 
 /// One thread. Starts to copy a box the other way, dropping what lies outside the tensor. No
 /// coordinate is negative. It writes whole pieces of 16 bytes, even past the end of a row.
-TURNOUT_DEVICE void tensor_store_4d(const TensorMap* map, int column, int row, int depth, int batch,
-                                    SharedAddress from) {
+TURNOUT_DEVICE void tma_store_4d(const TensorMap* map, int column, int row, int depth, int batch,
+                                 SharedAddress from) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
           map),
@@ -65,8 +65,8 @@ TURNOUT_DEVICE void tensor_store_4d(const TensorMap* map, int column, int row, i
       : "memory");
 }
 
-/// One thread. Returns once all its earlier `tensor_store_4d` have read their shared memory.
-TURNOUT_DEVICE void tensor_store_wait() {
+/// One thread. Returns once all its earlier `tma_store_4d` have read their shared memory.
+TURNOUT_DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 

@@ -1,4 +1,4 @@
-// Global memory through which the blocks of one launch talk. Each call is one thread's.
+// Global memory through which the CTAs of one launch talk. Each call is one thread's.
 #pragma once
 
 #include "turnout/tile/types.h"

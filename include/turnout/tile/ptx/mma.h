@@ -1,4 +1,4 @@
-// A single warp's matrix product, with both operands in registers.
+// A single warp's matrix multiply (mma.sync), with both operands in registers.
 #pragma once
 
 #include "turnout/tile/types.h"

@@ -1,4 +1,4 @@
-// Warpgroup matrix products. All 128 threads of a warpgroup make each call together.
+// Warpgroup matrix multiplies (wgmma). All 128 threads of a warpgroup make each call together.
 //
 // One wgmma computes d[64, Width] = a[64, K] * b[Width, K]^T (+ d), where K is 32 bytes of T and
 // both operands are K-major. Lane 4g + t of warp w holds, with r = 16w + g:
@@ -28,12 +28,6 @@ template <int Pending>
 TURNOUT_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
-
-/// Emits nothing. Keeps the compiler from moving a use of `value` across a fence or a wait.
-TURNOUT_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-TURNOUT_DEVICE void pin(int32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
-TURNOUT_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
-TURNOUT_DEVICE void pin(const uint8_t*& value) { asm volatile("" : "+l"(value)::"memory"); }
 
 /// `run<T>(d, a, b, accumulate)` uses the first Width / 2 elements of `d`. `b` is a matrix
 /// descriptor, and `a` is one or a Quad. Widths are 8 and the multiples of 16 up to 256. With

@@ -1,11 +1,24 @@
-// Compiles every kernel for one format's policy.
+// Compiles Hopper's kernels for one format.
 #pragma once
 
-#include "cuda/decode/kernel.cuh"
+#include "cuda/sm90/config.h"
+#include "cuda/sm90/decode_math.cuh"
 #include "cuda/sm90/kernel.cuh"
-#include "cuda/sm90/kernels.h"
 
-namespace turnout::cuda {
+namespace turnout::cuda::sm90 {
+
+/// What the format's use of registers allows on Hopper. No value changes a result's bits.
+struct KernelTuning {
+  int wide_width = 128;  ///< The most tokens of a tile in the wide schedule.
+  int chunk_blocks = 1;  ///< The blocks in a stage of the decode kernel: 1 or 2, up to 8 KB.
+  bool dequantizes_lightly = true;  ///< Whether four fragments can be in flight, and not two.
+};
+
+template <class F, int ChunkBlocks, bool DequantizesLightly>
+struct Tuned : F {
+  static constexpr int chunk_blocks = ChunkBlocks;
+  static constexpr bool dequantizes_lightly = DequantizesLightly;
+};
 
 template <class Policy, class Schedule>
 GemmKernel kernel_of() {
@@ -18,20 +31,22 @@ GemmKernel kernel_of() {
           .epilogue_bytes = tile::same_type<Schedule, Unswapped>
                                 ? 4 * sizeof(UnswappedStorage)
                                 : sizeof(EpilogueStorage<Schedule>),
-          .may_pair = may_pair<Policy, Schedule>};
+          .may_cluster = may_cluster<Policy, Schedule>};
 }
 
-template <class Policy>
+template <class F, KernelTuning Tuning>
 GemmKernels kernels_of() {
+  static_assert(Dequantizer<F> || !F::in_registers);
+  using Policy = Tuned<F, Tuning.chunk_blocks, Tuning.dequantizes_lightly>;
+  using Math = std::conditional_t<has_mma_sync<Policy>, MmaSyncMath<Policy>, WgmmaMath<Policy>>;
   GemmKernel unswapped = {};
-  if constexpr (Policy::unswaps) unswapped = kernel_of<Policy, Unswapped>();
+  if constexpr (F::has_block_scales) unswapped = kernel_of<Policy, Unswapped>();
   return {.streaming = kernel_of<Policy, Streaming>(),
-          .wide = kernel_of<Policy, Wide<Policy::wide_width>>(),
+          .wide = kernel_of<Policy, Wide<Tuning.wide_width>>(),
           .unswapped = unswapped,
-          .decode = decode<Policy>,
-          .chunk_blocks = Policy::chunk_blocks,
+          .decode = {decode<Policy, Math>, Policy::chunk_blocks},
           .slabs = Policy::slabs,
           .has_block_scales = Policy::has_block_scales};
 }
 
-}  // namespace turnout::cuda
+}  // namespace turnout::cuda::sm90

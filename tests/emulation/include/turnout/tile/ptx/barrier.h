@@ -16,4 +16,10 @@ void fence_proxy_async();
 void wait_for_previous_kernel();
 inline void launch_dependents() {}
 
+// The operands' addresses have escaped, so the compiler moves no access across a wait anyway.
+inline void pin(float&) {}
+inline void pin(int32_t&) {}
+inline void pin(uint32_t&) {}
+inline void pin(const uint8_t*&) {}
+
 }  // namespace turnout::tile::ptx

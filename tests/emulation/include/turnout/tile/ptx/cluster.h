@@ -5,10 +5,10 @@
 
 namespace turnout::tile::ptx {
 
-void pair_sync();
+void cluster_sync();
 void arrive_at_peer(SharedAddress barrier, bool arrives);
 void send_to_peer(SharedAddress to, uint32_t value, SharedAddress barrier);
-void bulk_copy_to_pair(SharedAddress to, const void* from, uint32_t bytes, SharedAddress barrier,
-                       Eviction eviction);
+void tma_multicast(SharedAddress to, const void* from, uint32_t bytes, SharedAddress barrier,
+                   Eviction eviction);
 
 }  // namespace turnout::tile::ptx

@@ -5,18 +5,18 @@
 
 namespace turnout::tile::ptx {
 
-void bulk_copy(SharedAddress to, const void* from, uint32_t bytes, SharedAddress barrier,
-               Eviction eviction);
-void tensor_copy_2d(SharedAddress to, const TensorMap* map, int column, int row,
-                    SharedAddress barrier);
-void tensor_copy_3d(SharedAddress to, const TensorMap* map, int column, int row, int depth,
-                    SharedAddress barrier, Eviction eviction);
-void tensor_copy_4d(SharedAddress to, const TensorMap* map, int column, int row, int depth,
-                    int batch, SharedAddress barrier);
+void tma_load_bulk(SharedAddress to, const void* from, uint32_t bytes, SharedAddress barrier,
+                   Eviction eviction);
+void tma_load_2d(SharedAddress to, const TensorMap* map, int column, int row,
+                 SharedAddress barrier);
+void tma_load_3d(SharedAddress to, const TensorMap* map, int column, int row, int depth,
+                 SharedAddress barrier, Eviction eviction);
+void tma_load_4d(SharedAddress to, const TensorMap* map, int column, int row, int depth, int batch,
+                 SharedAddress barrier);
 void expect_copied_bytes(SharedAddress barrier, uint32_t bytes);
-void tensor_store_4d(const TensorMap* map, int column, int row, int depth, int batch,
-                     SharedAddress from);
-void tensor_store_wait();
+void tma_store_4d(const TensorMap* map, int column, int row, int depth, int batch,
+                  SharedAddress from);
+void tma_store_wait();
 inline void prefetch_tensor_map(const TensorMap*) {}
 void cp_async_16(SharedAddress to, const void* from, uint32_t source_bytes);
 void cp_async_4(SharedAddress to, const void* from);

@@ -33,12 +33,6 @@ void wgmma_wait() {
   emulation::wait_for_wgmma(Pending);
 }
 
-// The operands' addresses have escaped, so the compiler moves no access across a wait anyway.
-inline void pin(float&) {}
-inline void pin(int32_t&) {}
-inline void pin(uint32_t&) {}
-inline void pin(const uint8_t*&) {}
-
 template <int Width>
 struct Wgmma {
   static_assert(Width == 8 || (Width % 16 == 0 && Width >= 16 && Width <= 256));

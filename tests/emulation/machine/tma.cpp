@@ -54,10 +54,10 @@ bool within_driver_limits(const Tensor& tensor) {
 Tensor decode(const tile::TensorMap* map, uint32_t rank, const Coordinates& first) {
   Tensor tensor;
   std::memcpy(&tensor, map, sizeof(tensor));
-  if (tensor.tag != Tensor::valid) fault("a tensor copy got a map that was never encoded");
-  if (tensor.rank != rank) fault("a tensor copy of rank ", rank, " got a map of ", tensor.rank);
+  if (tensor.tag != Tensor::valid) fault("a TMA copy got a map that was never encoded");
+  if (tensor.rank != rank) fault("a TMA copy of rank ", rank, " got a map of ", tensor.rank);
   if (first[0] % 16 != 0) {
-    fault("a tensor copy starts at column ", first[0], ", not a multiple of 16");
+    fault("a TMA copy starts at column ", first[0], ", not a multiple of 16");
   }
   return tensor;
 }
@@ -87,7 +87,7 @@ void start_load(SharedAddress to, const tile::TensorMap* map, uint32_t rank,
   Block& block = *current->block;
   find_mbarrier(block, barrier);
   const uint32_t bytes = tensor.box_rows * tensor.box_row_bytes;
-  block.shared.start_write(to, bytes, 128, "a tensor copy");
+  block.shared.start_write(to, bytes, 128, "a TMA copy");
   after_copy([=, &block] {
     for_each_piece(tensor, first, to, [&](SharedAddress place, uint8_t* global, int64_t present) {
       uint8_t piece[piece_bytes] = {};
@@ -129,23 +129,23 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_
 
 namespace turnout::tile::ptx {
 
-void tensor_copy_2d(SharedAddress to, const TensorMap* map, int column, int row,
-                    SharedAddress barrier) {
+void tma_load_2d(SharedAddress to, const TensorMap* map, int column, int row,
+                 SharedAddress barrier) {
   start_load(to, map, 2, {column, row, 0, 0}, barrier);
 }
 
-void tensor_copy_3d(SharedAddress to, const TensorMap* map, int column, int row, int depth,
-                    SharedAddress barrier, Eviction /*eviction*/) {
+void tma_load_3d(SharedAddress to, const TensorMap* map, int column, int row, int depth,
+                 SharedAddress barrier, Eviction /*eviction*/) {
   start_load(to, map, 3, {column, row, depth, 0}, barrier);
 }
 
-void tensor_copy_4d(SharedAddress to, const TensorMap* map, int column, int row, int depth,
-                    int batch, SharedAddress barrier) {
+void tma_load_4d(SharedAddress to, const TensorMap* map, int column, int row, int depth, int batch,
+                 SharedAddress barrier) {
   start_load(to, map, 4, {column, row, depth, batch}, barrier);
 }
 
-void tensor_store_4d(const TensorMap* map, int column, int row, int depth, int batch,
-                     SharedAddress from) {
+void tma_store_4d(const TensorMap* map, int column, int row, int depth, int batch,
+                  SharedAddress from) {
   const Coordinates first = {column, row, depth, batch};
   const Tensor tensor = decode(map, 4, first);
   if (std::ranges::min(first) < 0) fault("a tensor store got a negative coordinate");
@@ -164,7 +164,7 @@ void tensor_store_4d(const TensorMap* map, int column, int row, int depth, int b
   });
 }
 
-void tensor_store_wait() {
+void tma_store_wait() {
   while (!stores_in_flight[current].expired()) step_aside();
 }
 

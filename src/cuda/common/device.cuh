@@ -1,0 +1,35 @@
+// What every kernel may use: PDL, and all of the tile layer but wgmma and clusters, which belong to
+// sm90/.
+#pragma once
+
+#include "turnout/tile/ptx/arithmetic.h"
+#include "turnout/tile/ptx/barrier.h"
+#include "turnout/tile/ptx/copy.h"
+#include "turnout/tile/ptx/flags.h"
+#include "turnout/tile/ptx/mma.h"
+#include "turnout/tile/ptx/shared.h"
+#include "turnout/tile/ptx/warp.h"
+#include "turnout/tile/register_tile.h"
+#include "turnout/tile/shared_tile.h"
+
+namespace turnout::cuda {
+
+namespace ptx = tile::ptx;
+using tile::detail::Accumulator;
+using tile::detail::Descriptor;
+using tile::detail::Fragment;
+using tile::detail::pin;
+using tile::detail::slab_steps;
+using tile::detail::step_bytes;
+using tile::detail::SwizzledTile;
+using tile::detail::zero;
+
+/// How a layer's kernels overlap, by programmatic dependent launch (PDL): each waits for the
+/// previous kernel, and only then lets the next one start. So a kernel that is running knows that
+/// everything before its predecessor is complete, and may read that at once.
+TURNOUT_DEVICE void follow_previous_kernel() {
+  ptx::wait_for_previous_kernel();
+  ptx::launch_dependents();
+}
+
+}  // namespace turnout::cuda

@@ -1,0 +1,45 @@
+// A kernel family is the GEMMs for one kind of GPU, with the rules that configure them. Everything
+// outside its folder reaches it only through this table.
+#pragma once
+
+#include "cuda/gemm.h"
+
+namespace turnout::cuda {
+
+struct DecodeParams;
+
+/// One format's instance of decode/kernel.cuh.
+struct DecodeKernel {
+  void (*entry)(DecodeParams);
+  int chunk_blocks;  ///< The blocks of a panel in one pipeline stage.
+};
+
+/// How activations reach a layer's GEMMs.
+struct LayerConfig {
+  bool packs_input;   ///< Tokens are copied into packed rows, not gathered by the up GEMM.
+  bool up_quantizes;  ///< The up GEMM's epilogue quantizes its rows for the down GEMM.
+};
+
+struct KernelFamily {
+  const char* name;
+  const char* gpus;  ///< For messages.
+  int major;         ///< The compute capability that it runs on.
+  int minor;
+  int sm_shared_bytes;
+  /// These two fill in how `table` cuts rows into tiles.
+  void (*configure_linear)(TileTable& table, const GemmShape& shape);
+  LayerConfig (*configure_layer)(TileTable& table, const GemmShape& up, const GemmShape& down);
+  void (*run_gemm)(const GemmJob& job, cudaStream_t stream);
+  DecodeKernel (*decode_kernel)(Format format, const WeightLayout& layout, DType operand);
+};
+
+namespace sm90 {
+extern const KernelFamily family;
+}
+
+struct Gpu {
+  const KernelFamily& family;
+  int sm_count;
+};
+
+}  // namespace turnout::cuda
