@@ -49,7 +49,7 @@ double read_streams(const Line* lines, size_t count, int threads) {
          (clock_seconds(threads) - start);
 }
 
-/// `dot(sum, operand)` does `operations` operations. Enough sums are in flight to hide its latency.
+/// `dot(sum, operand)` does `operations` operations. Several accumulators hide its latency.
 template <class Vector, class Dot>
 double rate_of(const Dot& dot, int operations, int threads) {
   constexpr int rounds = 1 << 20;

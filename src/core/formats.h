@@ -108,6 +108,15 @@ inline constexpr int format_count = [] {
   return count;
 }();
 
+/// For a `static_assert` on what some code assumes, which then fails when a new row breaks it.
+template <class Condition>
+constexpr bool every_format(Condition holds) {
+  for (int number = 0; number < format_count; ++number) {
+    if (!holds(format_info(Format{number}))) return false;
+  }
+  return true;
+}
+
 /// By the values of Compute.
 inline constexpr const char* compute_names[] = {"native", "int8", "fp8", "int8_group"};
 inline constexpr int compute_count = sizeof(compute_names) / sizeof(compute_names[0]);

@@ -121,7 +121,7 @@ TURNOUT_HOST_DEVICE void store_float(void* data, DType type, int64_t index, floa
   }
 }
 
-/// `value` after a trip through float32, bfloat16 or float16.
+/// `value`, rounded to float32, bfloat16 or float16.
 TURNOUT_HOST_DEVICE float round_to(DType type, float value) {
   if (type == DType::float32) return value;
   return type == DType::bfloat16 ? bf16_to_float(float_to_bf16(value))

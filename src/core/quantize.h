@@ -93,7 +93,7 @@ TURNOUT_HOST_DEVICE float round_and_clamp(float value, float low, float high) {
   return ((raised < high ? raised : high) + aligner) - aligner;
 }
 
-/// The smallest finite number of `type` that is at least `step`, if there is one. Rounding down
+/// Rounds `step` up to a number of `type`, or to the largest finite one. Rounding down
 /// could push the largest weight more than half a step past the last code.
 TURNOUT_HOST_DEVICE float storable_step(float step, DType type) {
   if (step == 0.0F) return 1.0F;
@@ -150,6 +150,13 @@ TURNOUT_HOST_DEVICE float global_scale(Format format, Range range) {
   const float largest = largest_value(format_info(format).code) * largest_value(CodeKind::e4m3);
   return storable_step(range.magnitude() / largest, DType::float32);
 }
+
+/// What `write_scale` assumes of a format.
+constexpr bool has_scale_rule(FormatInfo row) {
+  return row.has_global_scale == (row.scale == ScaleKind::e4m3) &&
+         (row.scale != ScaleKind::e8m0 || row.code == CodeKind::e2m1);
+}
+static_assert(every_format(has_scale_rule));
 
 /// Chooses a region's scale and zero point, and writes them if `store` is set. A format's global
 /// scales must already be in place.

@@ -58,11 +58,12 @@ std::string available_names() {
   return names;
 }
 
-/// AMX needs its weights in memory. Where they must be decoded first, a few rows are up to three
-/// times slower than on AVX-512, and choosing by the rows would tie a token's bits to its batch.
+/// AMX loads its operands from memory, so weights that need decoding take a pass through L1 first.
+/// For a few rows, that is up to three times slower than AVX-512. The choice cannot depend on the
+/// number of rows, because the two round differently and results must be batch-invariant.
 bool suits_amx(const PackedWeight& weight) {
-  return weight.spec.format == Format::bfloat16 ||
-         (weight.spec.format == Format::int8 && weight.compute == Compute::int8);
+  const CodeKind code = format_info(weight.spec.format).code;
+  return code == CodeKind::bfloat16 || (code == CodeKind::int8 && weight.compute == Compute::int8);
 }
 
 const InstructionSet& widest_or_forced() {

@@ -13,32 +13,33 @@
 namespace turnout::cpu {
 
 inline constexpr int largest_block_rows = 192;
-/// The rows of sums that the panels of a StridedTile have between them.
+/// The most rows of accumulators, counted over all the panels of a StridedTile.
 inline constexpr int largest_strided_rows = 2 * largest_block_rows;
 
-/// What a thread touches right after a tile. Another core may hold it, so it is prefetched.
+/// The memory that a thread touches right after a tile. It may be in another core's cache, so it is
+/// prefetched.
 struct Upcoming {
   std::byte* const* targets = nullptr;  ///< [row]. The results go `target_offset` bytes further.
   int64_t target_offset = 0;
   int target_bytes = 0;
-  const std::byte* rows = nullptr;  ///< Of the next tile, if they are others and lie together.
+  const std::byte* rows = nullptr;  ///< The next tile's, if they differ and are contiguous.
   int64_t row_lines = 0;
 };
 
 /// One panel of weights, and the staged rows that multiply it.
 struct Tile {
-  const Product* product = nullptr;
+  const Gemm* gemm = nullptr;
   const std::byte* panel = nullptr;
   const std::byte* next_panel = nullptr;  ///< Only prefetched.
   const std::byte* const* rows = nullptr;
   int row_count = 0;
-  /// [row, 64], aligned to a line. For int8 weights and operands they are int32.
-  float* sums = nullptr;
+  /// [row, 64], aligned to a cache line. For int8 weights and operands they are int32.
+  float* accumulators = nullptr;
   bool prefetches_into_l1 = false;
   Upcoming upcoming = {};
 };
 
-/// How a tile's sums become outputs.
+/// How a tile's accumulators become outputs.
 struct Epilogue {
   const float* row_factors = nullptr;  ///< [row], optional. Applied before the bias.
   Span bias = {};                      ///< Optional, as is `gate_bias`.
@@ -52,8 +53,8 @@ struct Epilogue {
   int64_t panel_gap = 0;  ///< The elements that a target skips after each panel.
 };
 
-/// A run of one token's outputs, from the outputs of its routes.
-struct Combination {
+/// A weighted sum over one token's routes, for a range of its outputs.
+struct CombineJob {
   Span target = {};
   Span addend = {};  ///< Optional.
   int64_t outputs = 0;
@@ -64,14 +65,14 @@ struct Combination {
 };
 
 struct Kernels {
-  void (*stage)(std::byte* row, const Product& product, const RowSource& source);
-  /// A row's sums do not depend on the other rows, nor on how many there are.
+  void (*stage)(std::byte* row, const Gemm& gemm, const RowSource& source);
+  /// Batch-invariant: a row's results depend neither on the other rows nor on their number.
   void (*multiply)(const Tile& tile);
   /// Likewise for each panel of a weight that was never packed. `next` is only prefetched.
   void (*multiply_strided)(const Tile& tile, const StridedTile& strided, const StridedTile& next);
   /// Writes `outputs` values to each target, from output `first` on.
-  void (*finish)(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs);
-  void (*combine)(const Combination& combination);
+  void (*run_epilogue)(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs);
+  void (*combine)(const CombineJob& job);
 };
 
 extern const Kernels portable_kernels;

@@ -2,9 +2,9 @@
 //
 //     route and stage the tokens | sort | up, activation, stage, down | combine, down | combine
 //
-// A bar is a barrier. A block of rows goes down as soon as it is staged. The down projection goes
-// band by band of its outputs, so that the routes' FP32 outputs are still in cache when they are
-// combined, and the workspace stays small.
+// Each | is a barrier. A block of rows can start its down GEMM as soon as it is staged. That GEMM
+// computes one band of outputs at a time, so that the routes' FP32 outputs are still in cache when
+// they are combined, and the workspace stays small.
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
@@ -20,7 +20,8 @@
 namespace turnout::cpu {
 namespace {
 
-/// A float32 `out` only leaves out the last rounding. Its workspace is large enough for any `x`.
+/// The type of `x` decides, if `x` is not quantized: a float32 `out` only skips the last rounding.
+/// The workspace is sized by the type of `out`, and that for float32 is large enough for any `x`.
 DType arithmetic_type_of(const LayerCall& call) {
   return call.options.x_scales.present() ? call.out.dtype : call.x.dtype;
 }
@@ -58,9 +59,9 @@ struct Buffers {
     row_routes = cutter.take<int32_t>(routes);
     ends = cutter.take<int32_t>(count);
     blocks = cutter.take<Block>(most_blocks(routes, count));
-    up_rows = cutter.take<std::byte>(input_rows * product_of(experts.up, dtype, false).row_bytes);
+    up_rows = cutter.take<std::byte>(input_rows * gemm_of(experts.up, dtype, false).row_bytes);
     hidden = cutter.take<std::byte>(routes * hidden_row_bytes);
-    down_rows = cutter.take<std::byte>(routes * product_of(experts.down, dtype, false).row_bytes);
+    down_rows = cutter.take<std::byte>(routes * gemm_of(experts.down, dtype, false).row_bytes);
     bands[0] = cutter.take<float>(band_panels * panel_stride);
     bands[1] = cutter.take<float>(has_one_band ? 0 : band_panels * panel_stride);
     bytes = cutter.used_bytes();
@@ -93,12 +94,12 @@ class Layer {
         up_(set, experts_.up, arithmetic_type_of(call)),
         down_(set, experts_.down, arithmetic_type_of(call)),
         buffers_(workspace, experts_, tokens_, top_k_, call.out.dtype),
-        schedule_(buffers_.blocks,
-                  std::min(block_rows_of(up_.product), block_rows_of(down_.product)),
-                  {up_panels(), buffers_.band_panels, up_panels() + down_.product.weight.panels}) {}
+        scheduler_(buffers_.blocks, std::min(block_rows_of(up_.gemm), block_rows_of(down_.gemm)),
+                   {up_panels(), buffers_.band_panels, up_panels() + down_.gemm.weight.panels}) {}
 
   void run(const Resources& resources) {
-    // A few tokens take less time than the two barriers around sharing them.
+    // One thread prepares a few tokens faster than all could, since they would need two more
+    // barriers.
     const bool starts_alone = tokens_ <= 4;
     if (starts_alone) {
       const DefaultRounding rounding;
@@ -118,30 +119,30 @@ class Layer {
   }
 
  private:
-  /// The schedule counts the panels of the down projection after these.
-  int64_t up_panels() const { return up_.product.weight.panels; }
-  Place in_down(Place place) const {
-    return {place.block, place.panel - up_panels(), place.panels};
+  /// The scheduler counts the panels of the down projection after these.
+  int64_t up_panels() const { return up_.gemm.weight.panels; }
+  TileRange in_down(TileRange range) const {
+    return {range.block, range.panel - up_panels(), range.panels};
   }
 
   void project() {
-    Place claimed = schedule_.claim();
-    schedule_.work_until(up_panels(), up_.has_wide_tiles(), claimed,
-                         [this](Place place, Place next) { project_up(place, next); });
-    const int64_t panels = down_.product.weight.panels;
+    TileRange claimed = scheduler_.claim();
+    scheduler_.work_until(up_panels(), up_.has_wide_tiles(), claimed,
+                          [this](TileRange range, TileRange next) { project_up(range, next); });
+    const int64_t panels = down_.gemm.weight.panels;
     for (int64_t first = 0, turn = 0; first < panels; first += buffers_.band_panels, turn ^= 1) {
       const int64_t count = std::min(buffers_.band_panels, panels - first);
       run_band(buffers_.bands[turn], first, count, claimed);
     }
   }
 
-  void run_band(float* band, int64_t first, int64_t panels, Place& claimed) {
-    schedule_.work_until(up_panels() + first + panels, down_.has_wide_tiles(), claimed,
-                         [&](Place place, Place next) {
-                           place = in_down(place);
-                           project_down(place, next,
-                                        band + (place.panel - first) * buffers_.panel_stride);
-                         });
+  void run_band(float* band, int64_t first, int64_t panels, TileRange& claimed) {
+    scheduler_.work_until(up_panels() + first + panels, down_.has_wide_tiles(), claimed,
+                          [&](TileRange range, TileRange next) {
+                            range = in_down(range);
+                            project_down(range, next,
+                                         band + (range.panel - first) * buffers_.panel_stride);
+                          });
 #pragma omp barrier
     constexpr int64_t piece_panels = 4;  // Even one token is shared among threads.
 #pragma omp for collapse(2) schedule(static) nowait
@@ -161,14 +162,12 @@ class Layer {
   }
 
   std::byte* up_row(int64_t route) const {
-    return buffers_.up_rows + (stages_routes_ ? route : route / top_k_) * up_.product.row_bytes;
+    return buffers_.up_rows + (stages_routes_ ? route : route / top_k_) * up_.gemm.row_bytes;
   }
   std::byte* hidden_row(int64_t row) const {
     return buffers_.hidden + row * buffers_.hidden_row_bytes;
   }
-  std::byte* down_row(int64_t row) const {
-    return buffers_.down_rows + row * down_.product.row_bytes;
-  }
+  std::byte* down_row(int64_t row) const { return buffers_.down_rows + row * down_.gemm.row_bytes; }
 
   /// Finds a token's experts and weights, and stages it.
   void prepare(int64_t token) const {
@@ -192,7 +191,7 @@ class Layer {
         source.static_scale = static_scale_of(experts_.up_static_scales, ids[slot]);
         source.multiplier = experts_.weights_on_input ? weights[slot] : 1.0F;
       }
-      up_.kernels.stage(up_row(token * top_k_ + slot), up_.product, source);
+      up_.kernels.stage(up_row(token * top_k_ + slot), up_.gemm, source);
       if (!stages_routes_) return;
     }
   }
@@ -210,7 +209,7 @@ class Layer {
       const int32_t first_row = row;
       row += ends[expert];
       ends[expert] = first_row;
-      if (row > first_row) schedule_.add(expert, first_row, row);
+      if (row > first_row) scheduler_.add(expert, first_row, row);
     }
     for (int32_t route = 0; route < routes; ++route) {
       if (ids[route] >= 0) buffers_.row_routes[ends[ids[route]]++] = route;
@@ -224,19 +223,19 @@ class Layer {
     return std::atomic_ref(block.finished_panels).load(std::memory_order_acquire) == staged;
   }
 
-  /// The thread already has the down rows of block `held`.
-  NextTile next_tile(Place next, const Block* held) const {
+  /// `held` is the block whose staged down rows are already in this thread's cache.
+  NextTile next_tile(TileRange next, const Block* held) const {
     if (next.block == nullptr || next.panel < up_panels()) return up_.start_of(next);
     NextTile tile = down_.start_of(in_down(next));
     if (next.block != held && is_staged(*next.block)) {
       tile.rows = down_row(next.block->first_row);
-      tile.row_bytes = next.block->rows * down_.product.row_bytes;
+      tile.row_bytes = next.block->rows * down_.gemm.row_bytes;
     }
     return tile;
   }
 
-  void project_up(Place place, Place next) const {
-    Block& block = *place.block;
+  void project_up(TileRange range, TileRange next) const {
+    Block& block = *range.block;
     const std::byte* rows[largest_block_rows];
     std::byte* targets[largest_block_rows];
     float weights[largest_block_rows];
@@ -246,8 +245,8 @@ class Layer {
       targets[i] = hidden_row(block.first_row + i);
       weights[i] = buffers_.weights[route];
     }
-    // The product is linear, so a weight on its input can wait for the epilogue.
-    up_.run(place, rows,
+    // The GEMM is linear, so a routing weight on its input can be applied in the epilogue.
+    up_.run(range, rows,
             {.row_factors = experts_.weights_on_input && !stages_routes_ ? weights : nullptr,
              .bias = row_of(experts_.up_bias, block.expert),
              .gate_bias = row_of(experts_.gate_bias, block.expert),
@@ -257,20 +256,20 @@ class Layer {
             next_tile(next, nullptr));
 
     // A row's scale needs the whole row, so the thread that finishes a block stages it.
-    const auto panels = static_cast<int32_t>(place.panels);
+    const auto panels = static_cast<int32_t>(range.panels);
     if ((std::atomic_ref(block.finished_panels) += panels) < up_panels()) return;
     const float* scale = static_scale_of(experts_.down_static_scales, block.expert);
     for (int i = 0; i < block.rows; ++i) {
-      down_.kernels.stage(down_row(block.first_row + i), down_.product,
+      down_.kernels.stage(down_row(block.first_row + i), down_.gemm,
                           {.values = {targets[i], hidden_type_}, .static_scale = scale});
     }
     std::atomic_ref(block.finished_panels).store(staged, std::memory_order_release);
   }
 
   /// `results` is the first panel's part of a band.
-  void project_down(Place place, Place next, float* results) const {
-    Block& block = *place.block;
-    // Every tile of the up projection is taken by now, by a thread that waits for nothing first.
+  void project_down(TileRange range, TileRange next, float* results) const {
+    Block& block = *range.block;
+    // This cannot deadlock: all up tiles have been claimed, and a thread runs its up tiles first.
     wait_until([&] { return is_staged(block); });
     const std::byte* rows[largest_block_rows];
     std::byte* targets[largest_block_rows];
@@ -279,10 +278,10 @@ class Layer {
       rows[i] = down_row(block.first_row + i);
       targets[i] = reinterpret_cast<std::byte*>(results + route * panel_channels);
     }
-    down_.run(place, rows,
+    down_.run(range, rows,
               {.bias = row_of(experts_.down_bias, block.expert),
                .targets = targets,
-               .first_target = place.panel * panel_channels,
+               .first_target = range.panel * panel_channels,
                .panel_gap = buffers_.panel_stride - panel_channels},
               next_tile(next, &block));
   }
@@ -314,7 +313,7 @@ class Layer {
   Projection up_;
   Projection down_;
   Buffers buffers_;
-  Schedule schedule_;
+  Scheduler scheduler_;
 };
 
 }  // namespace

@@ -5,6 +5,19 @@
 namespace turnout::cpu {
 namespace {
 
+/// What the kernels assume of a format, besides a decoder for its kind of code.
+constexpr bool kernels_can_read(FormatInfo row) {
+  const bool is_integer = row.code == CodeKind::uint4 || row.code == CodeKind::int8;
+  const int groups = row.group_sizes | row.block_inputs;
+  const uint32_t computes = row.computes | row.per_channel_computes;
+  return groups % (is_integer ? 32 : smallest_group) == 0 && groups < 2 * largest_group &&
+         (row.block_outputs == 1 || row.block_outputs == fp8_block_size) &&
+         row.default_zero == (row.code == CodeKind::uint4 ? 8 : 0) &&
+         (is_integer || (computes & compute_set(Compute::int8, Compute::int8_group)) == 0) &&
+         !(row.reads_in_place && row.is_quantized());
+}
+static_assert(every_format(kernels_can_read));
+
 GroupScales group_scales_of(const WeightSpec& spec) {
   const FormatInfo format = format_info(spec.format);
   switch (format.scale) {
@@ -37,7 +50,7 @@ int scale_bytes_of(GroupScales scales) {
 Layout layout_of(const PackedWeight& weight) {
   const WeightSpec& spec = weight.spec;
   const FormatInfo format = format_info(spec.format);
-  Layout layout{.format = spec.format, .compute = weight.compute, .gated = weight.gated};
+  Layout layout{.code = format.code, .compute = weight.compute, .gated = weight.gated};
   layout.panels = ceil_div<int64_t>(spec.out_features, layout.panel_outputs());
   layout.inputs = round_up<int64_t>(spec.in_features, input_padding);
   layout.group_inputs = scale_group(spec) != 0 ? scale_group(spec) : largest_group;

@@ -33,11 +33,11 @@ enum class GroupScales {
   float16,
   e8m0,
   e4m3,
-  per_half,  ///< fp8_block: each half of a panel lies in one block, and has one float32.
+  per_half,  ///< Block scales: each half of a panel lies in one block, and has one float32.
 };
 
 struct Layout {
-  Format format = Format::bfloat16;
+  CodeKind code = CodeKind::bfloat16;
   Compute compute = Compute::native;
   bool gated = false;
   int64_t panels = 0;
@@ -46,8 +46,8 @@ struct Layout {
   int code_bits = 0;
   int step_bytes = 0;
 
-  /// Float32 multipliers of each channel's sum: the scale of its row or matrix. They are NaN where
-  /// a row holds an FP8 NaN, which spares the kernels a test on every code.
+  /// A float32 for each channel, which the epilogue multiplies by: the scale of its row or matrix.
+  /// It is NaN where a row holds an FP8 NaN, which spares the kernels a test on every code.
   bool has_factors = false;
   bool has_row_scales = false;  ///< Float32, kept for `unpack`.
   bool has_row_zeros = false;
@@ -71,23 +71,25 @@ struct Layout {
 
 Layout layout_of(const PackedWeight& weight);
 
-/// int8 codes and zero points are stored plus this, since x86 multiplies unsigned by signed bytes.
+/// Added to stored int8 codes and zero points, since x86 multiplies unsigned by signed bytes.
 inline constexpr int int8_bias = 128;
 
-/// The byte of a step at which a code starts. Integer and 4-bit codes lie four to a lane and
-/// bfloat16 two, as the dot-product instructions want them; the others are widened from plain rows.
-/// A 4-bit code shares its byte with the panel's other half, whose code takes the high bits.
-constexpr int code_offset(Format format, Compute compute, int channel, int input) {
-  switch (format) {
-    case Format::float32: return (input * panel_channels + channel) * 4;
-    case Format::float16: return (input * panel_channels + channel) * 2;
-    case Format::bfloat16: return (input / 2 * panel_channels + channel) * 4 + input % 2 * 2;
-    case Format::fp8:
-    case Format::fp8_block: return input * panel_channels + channel;
-    case Format::int8: return channel * 4 + input;
-    default: break;
+/// The byte of a step at which a code starts. The order suits the instruction that will read it:
+/// dot products take four integer or 4-bit codes, or two bfloat16 values, from one 32-bit lane, and
+/// the other codes are widened from a plain row of channels. A 4-bit code shares its byte with the
+/// channel 32 places on, which takes the high bits.
+constexpr int code_offset(CodeKind code, Compute compute, int channel, int input) {
+  switch (code) {
+    case CodeKind::float32: return (input * panel_channels + channel) * 4;
+    case CodeKind::float16: return (input * panel_channels + channel) * 2;
+    case CodeKind::bfloat16: return (input / 2 * panel_channels + channel) * 4 + input % 2 * 2;
+    case CodeKind::e4m3: return input * panel_channels + channel;
+    case CodeKind::int8: return channel * 4 + input;
+    case CodeKind::uint4:
+    case CodeKind::e2m1: break;
   }
-  // In the order 0, 2, 1, 3, one shift brings inputs 0 and 1, or 2 and 3, to a bfloat16 pair.
+  // For float operands, inputs lie in the order 0, 2, 1, 3. One shift of the lane then moves inputs
+  // 0 and 1, or 2 and 3, into the two halves of a bfloat16 pair.
   const int place = is_integer(compute) ? input : input % 2 * 2 + input / 2;
   return channel % half_channels * 4 + place;
 }

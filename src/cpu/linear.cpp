@@ -1,4 +1,4 @@
-// Dense and grouped products: stage every row, then sweep the tiles.
+// Dense and grouped GEMMs: stage every row, then sweep the tiles.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -16,7 +16,7 @@ struct Buffers {
     WorkspaceCutter cutter(workspace);
     offsets = cutter.take<int64_t>(weight.spec.experts + 1);
     blocks = cutter.take<Block>(most_blocks(x.shape[0], weight.spec.experts));
-    rows = cutter.take<std::byte>(x.shape[0] * product_of(weight, x.dtype, false).row_bytes);
+    rows = cutter.take<std::byte>(x.shape[0] * gemm_of(weight, x.dtype, false).row_bytes);
     bytes = cutter.used_bytes();
   }
 
@@ -32,8 +32,8 @@ class Linear {
       : call_(call),
         projection_(instruction_set(call.weight), call.weight, call.x.dtype),
         buffers_(workspace, call.x, call.weight),
-        schedule_(buffers_.blocks, block_rows_of(projection_.product),
-                  {projection_.product.weight.panels}) {
+        scheduler_(buffers_.blocks, block_rows_of(projection_.gemm),
+                   {projection_.gemm.weight.panels}) {
     const int64_t rows = call.x.shape[0];
     int64_t* offsets = buffers_.offsets;
     for (int64_t e = 0; e <= call.weight.spec.experts; ++e) {
@@ -41,7 +41,7 @@ class Linear {
                                 ? load_integer(call.offsets, e * call.offsets.strides[0])
                                 : e * rows;
       offsets[e] = std::clamp(given, e == 0 ? 0 : offsets[e - 1], rows);
-      if (e > 0) schedule_.add(e - 1, offsets[e - 1], offsets[e]);
+      if (e > 0) scheduler_.add(e - 1, offsets[e - 1], offsets[e]);
     }
   }
 
@@ -50,16 +50,14 @@ class Linear {
     in_parallel(thread_count(resources, projection_.work(rows)), [&] {
 #pragma omp for schedule(static)
       for (int64_t row = 0; row < rows; ++row) prepare(row);
-      Place claimed = schedule_.claim();
-      schedule_.work_until(projection_.product.weight.panels, projection_.has_wide_tiles(), claimed,
-                           [this](Place place, Place next) { multiply(place, next); });
+      TileRange claimed = scheduler_.claim();
+      scheduler_.work_until(projection_.gemm.weight.panels, projection_.has_wide_tiles(), claimed,
+                            [this](TileRange range, TileRange next) { multiply(range, next); });
     });
   }
 
  private:
-  std::byte* staged(int64_t row) const {
-    return buffers_.rows + row * projection_.product.row_bytes;
-  }
+  std::byte* staged(int64_t row) const { return buffers_.rows + row * projection_.gemm.row_bytes; }
 
   /// Stages a row, or writes its zeros if it has no expert.
   void prepare(int64_t row) const {
@@ -73,18 +71,18 @@ class Linear {
     }
     const RowSource source{row_of(call_.x, row), row_of(call_.options.x_scales, row),
                            static_scale_of(call_.options.static_scales, expert)};
-    projection_.kernels.stage(staged(row), projection_.product, source);
+    projection_.kernels.stage(staged(row), projection_.gemm, source);
   }
 
-  void multiply(Place place, Place next) const {
-    const Block& block = *place.block;
+  void multiply(TileRange range, TileRange next) const {
+    const Block& block = *range.block;
     const std::byte* rows[largest_block_rows];
     std::byte* targets[largest_block_rows];
     for (int i = 0; i < block.rows; ++i) {
       rows[i] = staged(block.first_row + i);
       targets[i] = row_of(call_.out, block.first_row + i).data;
     }
-    projection_.run(place, rows,
+    projection_.run(range, rows,
                     {.bias = row_of(call_.options.bias, block.expert),
                      .alpha = call_.alpha,
                      .targets = targets,
@@ -96,7 +94,7 @@ class Linear {
   const LinearCall& call_;
   Projection projection_;
   Buffers buffers_;
-  Schedule schedule_;
+  Scheduler scheduler_;
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Moves weights between the portable form and the layout of layout.h. One walk serves both ways.
+// Moves weights between the portable form and the layout of layout.h. One loop packs and unpacks.
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -18,7 +18,7 @@ namespace {
 
 using quantization::index_of;
 
-enum class Way { pack, unpack };
+enum class Direction { pack, unpack };
 
 /// One row of a weight, and its place in a panel.
 struct Channel {
@@ -30,12 +30,12 @@ struct Channel {
   int lane;
 };
 
-template <Way To, class T>
+template <Direction To, class T>
 void move(uint8_t* packed, T* plain, T flipped_bits = 0) {
   T value;
-  std::memcpy(&value, To == Way::pack ? static_cast<void*>(plain) : packed, sizeof(T));
+  std::memcpy(&value, To == Direction::pack ? static_cast<void*>(plain) : packed, sizeof(T));
   value = static_cast<T>(value ^ flipped_bits);
-  std::memcpy(To == Way::pack ? static_cast<void*>(packed) : plain, &value, sizeof(T));
+  std::memcpy(To == Direction::pack ? static_cast<void*>(packed) : plain, &value, sizeof(T));
 }
 
 template <class T>
@@ -59,7 +59,7 @@ void for_each_step(const Channel& channel, const Visit& visit) {
   }
 }
 
-template <Way To, Format Codes, class T>
+template <Direction To, CodeKind Codes, class T>
 void move_whole_codes(const Channel& channel) {
   T* codes = element<T>(channel.weight.codes, channel, 0);
   const int64_t stride = channel.weight.codes.strides[2];
@@ -67,12 +67,12 @@ void move_whole_codes(const Channel& channel) {
   for_each_step(channel, [=](uint8_t* step, int64_t first, auto count) {
     for (int i = 0; i < count; ++i) {
       move<To>(step + code_offset(Codes, Compute::native, lane, i), codes + (first + i) * stride,
-               T{Codes == Format::int8 ? int8_bias : 0});
+               T{Codes == CodeKind::int8 ? int8_bias : 0});
     }
   });
 }
 
-template <Way To, Compute Products>
+template <Direction To, Compute Type>
 void move_4_bit_codes(const Channel& channel) {
   auto* codes = element<uint8_t>(channel.weight.codes, channel, 0);
   const int64_t stride = channel.weight.codes.strides[2];
@@ -81,9 +81,9 @@ void move_4_bit_codes(const Channel& channel) {
   for_each_step(channel, [=](uint8_t* step, int64_t first, auto count) {
     for (int i = 0; i < count; i += 2) {
       uint8_t& both = codes[(first + i) / 2 * stride];
-      uint8_t& even = step[code_offset(Format::int4, Products, lane, i)];
-      uint8_t& odd = step[code_offset(Format::int4, Products, lane, i + 1)];
-      if constexpr (To == Way::pack) {
+      uint8_t& even = step[code_offset(CodeKind::uint4, Type, lane, i)];
+      uint8_t& odd = step[code_offset(CodeKind::uint4, Type, lane, i + 1)];
+      if constexpr (To == Direction::pack) {
         const int plain = i + 1 < count ? both : both & 15;
         even = static_cast<uint8_t>(even | (plain & 15) << shift);
         odd = static_cast<uint8_t>(odd | plain >> 4 << shift);
@@ -94,46 +94,46 @@ void move_4_bit_codes(const Channel& channel) {
   });
 }
 
-template <Way To>
+template <Direction To>
 void move_codes(const Channel& channel) {
-  switch (channel.layout.format) {
-    case Format::float32: return move_whole_codes<To, Format::float32, uint32_t>(channel);
-    case Format::bfloat16: return move_whole_codes<To, Format::bfloat16, uint16_t>(channel);
-    case Format::float16: return move_whole_codes<To, Format::float16, uint16_t>(channel);
-    case Format::int8: return move_whole_codes<To, Format::int8, uint8_t>(channel);
-    case Format::fp8:
-    case Format::fp8_block: return move_whole_codes<To, Format::fp8, uint8_t>(channel);
-    default: break;
+  switch (channel.layout.code) {
+    case CodeKind::float32: return move_whole_codes<To, CodeKind::float32, uint32_t>(channel);
+    case CodeKind::bfloat16: return move_whole_codes<To, CodeKind::bfloat16, uint16_t>(channel);
+    case CodeKind::float16: return move_whole_codes<To, CodeKind::float16, uint16_t>(channel);
+    case CodeKind::int8: return move_whole_codes<To, CodeKind::int8, uint8_t>(channel);
+    case CodeKind::e4m3: return move_whole_codes<To, CodeKind::e4m3, uint8_t>(channel);
+    case CodeKind::uint4:
+    case CodeKind::e2m1: break;
   }
   if (is_integer(channel.layout.compute)) return move_4_bit_codes<To, Compute::int8>(channel);
   move_4_bit_codes<To, Compute::native>(channel);
 }
 
-/// Between element `index` of a float tensor and a packed float32.
-template <Way To>
+/// Moves a value between element `index` of a float tensor and a packed float32.
+template <Direction To>
 void move_widened(uint8_t* packed, const TensorView& plain, int64_t index) {
   auto* wide = reinterpret_cast<float*>(packed);
-  if constexpr (To == Way::pack) {
+  if constexpr (To == Direction::pack) {
     *wide = load_float(plain.data, plain.dtype, index);
   } else {
     store_float(plain.data, plain.dtype, index, *wide);
   }
 }
 
-template <Way To>
+template <Direction To>
 void move_zero(uint8_t* zeros, const Channel& channel, int64_t group) {
-  const uint8_t bias = channel.layout.format == Format::int8 ? int8_bias : 0;
+  const uint8_t bias = channel.layout.code == CodeKind::int8 ? int8_bias : 0;
   move<To>(zeros + channel.lane, element<uint8_t>(channel.weight.zeros, channel, group), bias);
 }
 
-template <Way To>
+template <Direction To>
 void move_group_header(const Channel& channel, int64_t group) {
   const Layout& layout = channel.layout;
   const TensorView& scales = channel.weight.scales;
   uint8_t* header = channel.panel + layout.group_offset(group);
   if (layout.group_scales == GroupScales::per_half) {
-    // Every half of a panel holds its block's scale; the block's first row gives it back.
-    if (channel.row % (To == Way::pack ? half_channels : fp8_block_size) != 0) return;
+    // Each half of a panel gets a copy of its block's scale. Unpacking reads the first copy only.
+    if (channel.row % (To == Direction::pack ? half_channels : fp8_block_size) != 0) return;
     move_widened<To>(header + channel.lane / half_channels * 4, scales,
                      index_of(scales, channel.expert, channel.row / fp8_block_size, group));
   } else if (element_bytes(scales.dtype) == 4) {
@@ -156,7 +156,7 @@ bool has_fp8_nan(const Channel& channel) {
   return largest == 0xFF;
 }
 
-template <Way To>
+template <Direction To>
 void move_panel_header(const Channel& channel) {
   const Layout& layout = channel.layout;
   const WeightView& weight = channel.weight;
@@ -166,11 +166,11 @@ void move_panel_header(const Channel& channel) {
                      index_of(weight.scales, channel.expert, channel.row, 0));
   }
   if (layout.has_row_zeros) move_zero<To>(channel.panel + Layout::row_zeros_offset, channel, 0);
-  if (format_info(layout.format).has_global_scale) {
-    if (To == Way::unpack && channel.row != 0) return;
+  if (format_info(weight.spec.format).has_global_scale) {
+    if (To == Direction::unpack && channel.row != 0) return;
     move_widened<To>(factor, weight.global_scales,
                      channel.expert * weight.global_scales.strides[0]);
-  } else if (To == Way::pack) {
+  } else if (To == Direction::pack) {
     float value = 1.0F;
     if (layout.has_row_scales) std::memcpy(&value, factor + Layout::row_scales_offset, 4);
     if (weight.codes.dtype == DType::float8_e4m3 && has_fp8_nan(channel)) {
@@ -180,7 +180,7 @@ void move_panel_header(const Channel& channel) {
   }
 }
 
-template <Way To>
+template <Direction To>
 void move_channel(const Channel& channel) {
   const Layout& layout = channel.layout;
   move_codes<To>(channel);
@@ -190,7 +190,7 @@ void move_channel(const Channel& channel) {
   for (int64_t group = 0; group < groups; ++group) move_group_header<To>(channel, group);
 }
 
-template <Way To>
+template <Direction To>
 void move_weight(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
                  const Resources& resources) {
   const Layout layout = layout_of(packed);
@@ -201,7 +201,7 @@ void move_weight(const PackedWeight& packed, const WeightView& weight, const Wei
 #pragma omp for schedule(guided) nowait
     for (int64_t index = 0; index < panels; ++index) {
       uint8_t* panel = static_cast<uint8_t*>(packed.data) + index * layout.panel_bytes;
-      if (To == Way::pack) std::memset(panel, 0, static_cast<size_t>(layout.panel_bytes));
+      if (To == Direction::pack) std::memset(panel, 0, static_cast<size_t>(layout.panel_bytes));
       for (int lane = 0; lane < panel_channels; ++lane) {
         const int64_t row = index % layout.panels * width + lane % width;
         if (row >= packed.spec.out_features) continue;
@@ -229,12 +229,12 @@ void ask_for_huge_pages([[maybe_unused]] const PackedWeight& packed) {
 void prepack(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
              const Resources& resources) {
   ask_for_huge_pages(packed);
-  move_weight<Way::pack>(packed, weight, gate, resources);
+  move_weight<Direction::pack>(packed, weight, gate, resources);
 }
 
 void unpack(const WeightView& weight, const WeightView* gate, const PackedWeight& packed,
             const Resources& resources) {
-  move_weight<Way::unpack>(packed, weight, gate, resources);
+  move_weight<Direction::unpack>(packed, weight, gate, resources);
 }
 
 }  // namespace turnout::cpu

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "cpu/kernels.h"
-#include "cpu/schedule.h"
+#include "cpu/scheduler.h"
 
 namespace turnout::cpu {
 
@@ -14,95 +14,95 @@ namespace turnout::cpu {
 struct NextTile {
   const std::byte* panel = nullptr;
   StridedTile strided = {};         ///< In place of the panel.
-  const std::byte* rows = nullptr;  ///< Only if they lie together, and are not this tile's.
-  int64_t row_bytes = 0;            ///< Of them all.
+  const std::byte* rows = nullptr;  ///< Only if they are contiguous, and not this tile's.
+  int64_t row_bytes = 0;            ///< Of all those rows together.
 };
 
 class Projection {
  public:
   Projection(const InstructionSet& set, const PackedWeight& weight, DType x_type)
       : kernels(*set.kernels),
-        product(product_of(weight, x_type, set.has_bfloat16)),
+        gemm(gemm_of(weight, x_type, set.has_bfloat16)),
         outputs(weight.spec.out_features),
         weight_(weight) {}
 
   bool has_wide_tiles() const {
-    return weight_.in_place.present && matrix_of(weight_, 0).is_transposed();
+    return weight_.in_place.present && matrix_of(weight_, gemm.weight, 0).is_transposed();
   }
 
   /// The weights that `claim` starts with.
-  NextTile start_of(Place claim) const {
+  NextTile start_of(TileRange claim) const {
     if (claim.block == nullptr) return {};
     if (!weight_.in_place.present) return {.panel = panel_at(claim)};
     return {.strided = strided_at(claim.first_tile(has_wide_tiles()))};
   }
 
   /// `rows` has a pointer for each row of the block.
-  void run(Place place, const std::byte* const* rows, const Epilogue& epilogue,
+  void run(TileRange range, const std::byte* const* rows, const Epilogue& epilogue,
            const NextTile& next) const {
-    const int64_t first = place.panel * product.weight.panel_outputs();
+    const int64_t first = range.panel * gemm.weight.panel_outputs();
     const int size = epilogue.stride == 1 ? element_bytes(epilogue.dtype) : 0;
     const Tile tile{
-        .product = &product,
+        .gemm = &gemm,
         .rows = rows,
-        .row_count = place.block->rows,
+        .row_count = range.block->rows,
         .prefetches_into_l1 = prefetches_into_l1_,
         .upcoming = {epilogue.targets, (first - epilogue.first_target) * size,
                      outputs_from(first) * size, next.rows, next.row_bytes / cache_line}};
-    weight_.in_place.present ? run_strided(place, tile, epilogue, next.strided)
-                             : run_packed(place, tile, epilogue, next.panel);
+    weight_.in_place.present ? run_strided(range, tile, epilogue, next.strided)
+                             : run_packed(range, tile, epilogue, next.panel);
   }
 
   /// For `thread_count`. A core takes a few nanoseconds for each input of a panel, and then some
   /// more for each row.
   double work(int64_t rows) const {
-    return static_cast<double>(rows + 6) * static_cast<double>(product.weight.inputs) *
-           static_cast<double>(product.weight.panels) / 2;
+    return static_cast<double>(rows + 6) * static_cast<double>(gemm.weight.inputs) *
+           static_cast<double>(gemm.weight.panels) / 2;
   }
 
   const Kernels& kernels;
-  Product product;
+  Gemm gemm;
   int64_t outputs;
 
  private:
   /// Of the panel that starts at output `first`.
   int outputs_from(int64_t first) const {
-    return static_cast<int>(std::min<int64_t>(product.weight.panel_outputs(), outputs - first));
+    return static_cast<int>(std::min<int64_t>(gemm.weight.panel_outputs(), outputs - first));
   }
 
-  const std::byte* panel_at(Place place) const {
-    const Layout& layout = product.weight;
+  const std::byte* panel_at(TileRange range) const {
+    const Layout& layout = gemm.weight;
     return static_cast<const std::byte*>(weight_.data) +
-           (place.block->expert * layout.panels + place.panel) * layout.panel_bytes;
+           (range.block->expert * layout.panels + range.panel) * layout.panel_bytes;
   }
 
-  StridedTile strided_at(Place place) const {
-    return {matrix_of(weight_, place.block->expert), place.panel, static_cast<int>(place.panels),
-            place.block->rows};
+  StridedTile strided_at(TileRange range) const {
+    return {matrix_of(weight_, gemm.weight, range.block->expert), range.panel,
+            static_cast<int>(range.panels), range.block->rows};
   }
 
-  // Inlined, these two would put both their sums on the stack.
-  __attribute__((noinline)) void run_packed(Place place, Tile tile, const Epilogue& epilogue,
+  // If these two were inlined, the caller's stack frame would hold the accumulators of both.
+  __attribute__((noinline)) void run_packed(TileRange range, Tile tile, const Epilogue& epilogue,
                                             const std::byte* next_panel) const {
-    alignas(cache_line) float sums[largest_block_rows * panel_channels];
-    tile.sums = sums;
-    tile.panel = panel_at(place);
+    alignas(cache_line) float accumulators[largest_block_rows * panel_channels];
+    tile.accumulators = accumulators;
+    tile.panel = panel_at(range);
     tile.next_panel = next_panel != nullptr ? next_panel : tile.panel;
     kernels.multiply(tile);
-    const int64_t first = place.panel * product.weight.panel_outputs();
-    kernels.finish(tile, epilogue, first, outputs_from(first));
+    const int64_t first = range.panel * gemm.weight.panel_outputs();
+    kernels.run_epilogue(tile, epilogue, first, outputs_from(first));
   }
 
-  __attribute__((noinline)) void run_strided(Place place, Tile tile, Epilogue epilogue,
+  __attribute__((noinline)) void run_strided(TileRange range, Tile tile, Epilogue epilogue,
                                              const StridedTile& next) const {
-    alignas(cache_line) float sums[largest_strided_rows * panel_channels];
-    tile.sums = sums;
-    const StridedTile strided = strided_at(place);
+    alignas(cache_line) float accumulators[largest_strided_rows * panel_channels];
+    tile.accumulators = accumulators;
+    const StridedTile strided = strided_at(range);
     kernels.multiply_strided(tile, strided, next);
-    for (int64_t panel = place.panel; panel < place.panel + place.panels; ++panel) {
-      const int64_t first = panel * product.weight.panel_outputs();
-      kernels.finish(tile, epilogue, first, outputs_from(first));
-      tile.sums += strided.sums_stride();
+    for (int64_t panel = range.panel; panel < range.panel + range.panels; ++panel) {
+      const int64_t first = panel * gemm.weight.panel_outputs();
+      kernels.run_epilogue(tile, epilogue, first, outputs_from(first));
+      tile.accumulators += strided.accumulator_stride();
       epilogue.first_target -= epilogue.panel_gap;
     }
   }

@@ -13,7 +13,8 @@
 namespace turnout::cpu {
 namespace {
 
-/// Larger is better, and no two indices tie: the key's order above, the index reversed below.
+/// Larger is better. The high half orders the keys, and the low half is the inverted index, so that
+/// a tie goes to the lower index.
 using Rank = uint64_t;
 
 Rank rank_of(float key, int index) {

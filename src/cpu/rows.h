@@ -1,12 +1,14 @@
-// Activations as the kernels read them. Each row is staged once, whatever its type and strides:
+// Activations as the kernels read them. Each row is staged once: converted or quantized from any
+// type and strides into
 //
-//     row: values [padded inputs], one 32-bit term for each group of the weight, a float32 scale
+//     values [padded inputs], a 32-bit word for each group of the weight, the row's float32 scale
 //
-// For int8 operands a group's term is minus the sum of its values, times the weight's zero point if
-// all channels share one. For fp8_block with fp8 compute it is the group's float32 scale.
+// With int8 operands, a group's word is its zero-point compensation: minus the sum of its values,
+// times the weight's zero point if all channels share one. With FP8 block scales, it is the float32
+// scale of the group's values.
 //
-// With int8_group, a float32 scale for each run of 32 inputs follows the row's own, which is 1. The
-// terms are then float32, and sum the values times those scales.
+// With int8_group, the row's scale is 1, and is followed by a float32 scale for each run of 32
+// inputs. The compensation is then a float32, summed over the values times those scales.
 #pragma once
 
 #include <cstddef>
@@ -19,53 +21,55 @@
 
 namespace turnout::cpu {
 
-/// The type in which both sides enter a product. FP8 codes are exact in either float type.
+/// The type in which both sides enter a GEMM. FP8 codes are exact in either float type.
 enum class Operand { float32, bfloat16, int8 };
 
 constexpr int operand_bytes(Operand operand) {
   return operand == Operand::float32 ? 4 : operand == Operand::bfloat16 ? 2 : 1;
 }
 
-/// A weight's layout, and the rows that multiply it.
-struct Product {
+/// The layouts of both sides of a GEMM: the packed weight, and the staged rows that multiply it.
+struct Gemm {
   Layout weight = {};
   Operand operand = Operand::float32;
   int64_t inputs = 0;  ///< Not padded.
   bool has_block_scales = false;
-  /// For bfloat16 rows that are read in place: of every two vectors of float32 values, the first
-  /// has the even inputs and the second the odd ones.
+  /// Whether each two vectors of values hold their even inputs first, and then the odd ones. That
+  /// is the order in which a kernel widens a bfloat16 weight that it reads in place.
   bool splits_pairs = false;
-  int64_t terms_offset = 0;
+  int64_t group_words_offset = 0;
   int64_t scale_offset = 0;
   int64_t run_scales_offset = 0;
   int64_t row_bytes = 0;
 };
 
-/// `x_type` is the activations' type. Rows are never larger than without `has_bfloat16`.
-inline Product product_of(const PackedWeight& weight, DType x_type, bool has_bfloat16) {
-  Product product{.weight = layout_of(weight), .inputs = weight.spec.in_features};
-  const Format format = weight.spec.format;
-  const bool fits_bfloat16 = format != Format::float32 && format != Format::float16 &&
-                             (x_type == DType::bfloat16 || weight.compute == Compute::fp8);
-  if (has_bfloat16 && fits_bfloat16) product.operand = Operand::bfloat16;
-  if (is_integer(weight.compute)) product.operand = Operand::int8;
-  product.has_block_scales = format == Format::fp8_block && weight.compute == Compute::fp8;
+/// `x_type` is the activations' type. Rows are largest without `has_bfloat16`, so that case
+/// sizes the workspace.
+inline Gemm gemm_of(const PackedWeight& weight, DType x_type, bool has_bfloat16) {
+  Gemm gemm{.weight = layout_of(weight), .inputs = weight.spec.in_features};
+  const CodeKind code = gemm.weight.code;
+  const ActivationQuantization quantization = activation_quantization(weight);
+  const bool is_int8 = quantization.type == DType::int8;
+  const bool fits_bfloat16 = code != CodeKind::float32 && code != CodeKind::float16 &&
+                             (x_type == DType::bfloat16 || quantization.type == DType::float8_e4m3);
+  if (has_bfloat16 && fits_bfloat16) gemm.operand = Operand::bfloat16;
+  if (is_int8) gemm.operand = Operand::int8;
+  gemm.has_block_scales = !is_int8 && quantization.group != 0;
 
-  product.splits_pairs = weight.in_place.present && format == Format::bfloat16 &&
-                         product.operand == Operand::float32 &&
-                         !matrix_of(weight, 0).is_transposed();
+  gemm.splits_pairs = weight.in_place.present && code == CodeKind::bfloat16 &&
+                      gemm.operand == Operand::float32 &&
+                      !matrix_of(weight, gemm.weight, 0).is_transposed();
 
-  const int64_t padded = round_up<int64_t>(product.inputs, largest_group);
-  const int64_t terms =
-      weight.compute == Compute::native ? 0 : padded / product.weight.group_inputs;
-  product.terms_offset = padded * operand_bytes(product.operand);
-  product.scale_offset = product.terms_offset + terms * 4;
-  product.run_scales_offset = product.scale_offset + 4;
-  const int64_t runs = weight.compute == Compute::int8_group ? padded / int8_group_size : 0;
-  // An odd number of lines spreads a tile's rows over the cache's sets.
-  product.row_bytes =
-      (ceil_div<int64_t>(product.run_scales_offset + runs * 4, cache_line) | 1) * cache_line;
-  return product;
+  const int64_t padded = round_up<int64_t>(gemm.inputs, largest_group);
+  const int64_t words = quantization.present() ? padded / gemm.weight.group_inputs : 0;
+  gemm.group_words_offset = padded * operand_bytes(gemm.operand);
+  gemm.scale_offset = gemm.group_words_offset + words * 4;
+  gemm.run_scales_offset = gemm.scale_offset + 4;
+  const int64_t runs = is_int8 && quantization.group != 0 ? padded / quantization.group : 0;
+  // An odd number of cache lines in a row spreads a tile's rows over the cache's sets.
+  gemm.row_bytes =
+      (ceil_div<int64_t>(gemm.run_scales_offset + runs * 4, cache_line) | 1) * cache_line;
+  return gemm;
 }
 
 /// One row of a tensor.

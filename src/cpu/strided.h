@@ -1,8 +1,8 @@
 // Float weights that are read where they lie.
 //
-// Memory is fast only in long runs, so kernels go through a tile in stripes, and prefetch one while
-// they multiply the one before: a few whole rows where inputs are contiguous, and a few inputs of
-// many panels where outputs are.
+// Memory streams well only in long contiguous runs. So a kernel divides a tile into stripes, and
+// prefetches the next while it multiplies one. Where inputs are contiguous, a stripe is a few whole
+// rows. Where outputs are, it is a few inputs of many panels.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,8 @@
 
 namespace turnout::cpu {
 
-/// Memory to prefetch: runs of equal length. Those of a gate and its up projection may take turns.
+/// Memory to prefetch: runs of equal length. Runs of a gate and of its up projection may
+/// alternate, with a different jump after each.
 struct Stripe {
   const std::byte* start = nullptr;
   int64_t first_jump = 0;  ///< From the start of an even run to that of the next.
@@ -50,7 +51,7 @@ class StripeFetcher {
   }
 
  private:
-  static constexpr int64_t unit = 256;  ///< A line, in the fractions that a share has.
+  static constexpr int64_t unit = 256;  ///< `owed_` and `pace_` count 256ths of a cache line.
 
   Stripe stripe_;
   int64_t line_ = 0;
@@ -91,7 +92,7 @@ struct StridedMatrix {
             static_cast<int>(std::clamp<int64_t>(outputs - first, 0, half_channels))};
   }
 
-  /// `count` whole rows, unless their inputs lie apart.
+  /// `count` whole rows, or nothing to prefetch if their inputs are not contiguous.
   Stripe rows(const std::byte* first, int count) const {
     if (!has_contiguous_inputs()) return {};
     return {first, output_stride, output_stride,
@@ -123,9 +124,9 @@ struct StridedMatrix {
   }
 };
 
-inline StridedMatrix matrix_of(const PackedWeight& weight, int64_t expert) {
+inline StridedMatrix matrix_of(const PackedWeight& weight, const Layout& layout, int64_t expert) {
   const InPlace& place = weight.in_place;
-  const int size = weight.spec.format == Format::float32 ? 4 : 2;
+  const int size = layout.code_bits / 8;
   const int64_t offset = expert * place.expert_stride * size;
   return {.up = static_cast<const std::byte*>(weight.data) + offset,
           .gate = weight.gated ? static_cast<const std::byte*>(place.gate) + offset : nullptr,
@@ -143,8 +144,8 @@ struct StridedTile {
   int panels = 0;  ///< 0 for no tile.
   int rows = 0;
 
-  /// From one panel's sums to the next one's.
-  int64_t sums_stride() const { return int64_t{padded_rows(rows)} * panel_channels; }
+  /// From one panel's accumulators to the next one's.
+  int64_t accumulator_stride() const { return int64_t{padded_rows(rows)} * panel_channels; }
   /// AMX writes whole tiles of up to 16 rows.
   static constexpr int padded_rows(int rows) { return round_up(rows, 16); }
 };

@@ -19,8 +19,8 @@ inline int thread_count(const Resources& resources, double work) {
 }
 
 /// Gives this thread the default rounding, with subnormal numbers, while it lives. Each thread has
-/// flags of its own, which `torch.set_flush_denormal` or any library may have set, and tiles go to
-/// threads as they come.
+/// flags of its own, which `torch.set_flush_denormal` or any library may have set, and any thread
+/// may get any tile.
 class DefaultRounding {
  public:
   DefaultRounding() {
@@ -45,7 +45,8 @@ void in_parallel(int threads, const Work& work) {
   }
 }
 
-/// For a wait of about one tile. If it lasts, the other thread may need this one's core.
+/// Spins, for a wait of about one tile. After that it yields, since the awaited thread may need
+/// this core to run on.
 template <class Condition>
 void wait_until(const Condition& holds) {
   constexpr int spins = 4096;

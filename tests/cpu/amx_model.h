@@ -63,19 +63,20 @@ inline void store(int tile, void* target, int64_t stride) {
   }
 }
 
-/// `product(a, b)` takes the four bytes of one lane from each side.
-template <class Sum, class Product>
-void dot(int sums, int a, int b, const Product& product) {
+/// `multiply(a, b)` takes the four bytes of one lane from each side.
+template <class Sum, class Multiply>
+void dot(int target, int a, int b, const Multiply& multiply) {
   const uint16_t* row_bytes = state.config.row_bytes;
-  require(rows(sums) == rows(a) && row_bytes[sums] == row_bytes[b] && row_bytes[a] == rows(b) * 4,
-          "the shapes of a product agree");
-  for (int r = 0; r < rows(sums); ++r) {
-    for (int lane = 0; lane < row_bytes[sums]; lane += 4) {
+  require(
+      rows(target) == rows(a) && row_bytes[target] == row_bytes[b] && row_bytes[a] == rows(b) * 4,
+      "the shapes of the three tiles agree");
+  for (int r = 0; r < rows(target); ++r) {
+    for (int lane = 0; lane < row_bytes[target]; lane += 4) {
       Sum sum;
-      std::memcpy(&sum, &state.tiles[sums][r][lane], 4);
+      std::memcpy(&sum, &state.tiles[target][r][lane], 4);
       for (int k = 0; k < rows(b); ++k)
-        sum += product(&state.tiles[a][r][k * 4], &state.tiles[b][k][lane]);
-      std::memcpy(&state.tiles[sums][r][lane], &sum, 4);
+        sum += multiply(&state.tiles[a][r][k * 4], &state.tiles[b][k][lane]);
+      std::memcpy(&state.tiles[target][r][lane], &sum, 4);
     }
   }
 }

@@ -99,7 +99,7 @@ void check_linear(const Case& kind, int64_t rows, int64_t outputs, int64_t input
   });
 }
 
-/// Rows of the extreme codes, which saturate 16-bit sums, and rows of all codes.
+/// Rows of the extreme codes, which saturate 16-bit accumulators, and rows of all codes.
 void check_int8_linear(int64_t rows, int64_t outputs, int64_t inputs) {
   Weight weight = Weight::random(Case{Format::int8}.spec(1, outputs, inputs));
   const Tensor x(DType::int8, {rows, inputs});

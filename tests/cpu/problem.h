@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <cstdlib>
 #include <memory>
 #include <random>
 #include <vector>
@@ -131,8 +132,13 @@ struct Weight {
         return e2m1_to_float(code) * double{e8m0_to_float(scales.at<uint8_t>(at))};
       case Format::nvfp4:
         return e2m1_to_float(code) * double{e4m3_to_float(scales.at<uint8_t>(at))} * globals[e];
-      default: return e4m3_to_float(code) * double{scales[at]};
+      case Format::fp8:
+      case Format::fp8_block: return e4m3_to_float(code) * double{scales[at]};
+      case Format::float32:
+      case Format::bfloat16:
+      case Format::float16: break;
     }
+    std::abort();  // Float weights have returned above.
   }
 
   /// Expert `e` times `x`, which is first quantized as `compute` asks.

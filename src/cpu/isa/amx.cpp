@@ -1,7 +1,7 @@
 // AMX for int8 and bfloat16 operands, with AVX-512 around it. Sixteen channels of a panel's steps
 // are already the layout of a weight tile. The eight tile registers are:
 //
-//     0 to 3   sums [upper or lower rows][left or right channels]
+//     0 to 3   accumulators [upper or lower rows][left or right channels]
 //     4, 5     upper and lower rows
 //     6, 7     left and right weights
 #include <atomic>
@@ -14,10 +14,10 @@ TURNOUT_BEGIN_TARGET(
     "prfchw")
 
 #include "cpu/isa/avx512.h"
-#include "cpu/simd/arithmetic.h"
 #include "cpu/simd/chunk.h"
 #include "cpu/simd/decode_pairs.h"
-#include "cpu/simd/finish.h"
+#include "cpu/simd/dot.h"
+#include "cpu/simd/epilogue.h"
 #include "cpu/simd/pack_pairs.h"
 #include "cpu/simd/stage.h"
 
@@ -26,7 +26,7 @@ namespace {
 
 constexpr int tile_rows = 16;
 constexpr int chunk_inputs = 256;
-constexpr int panel_row_bytes = panel_channels * 4;  ///< Of operands and of sums alike.
+constexpr int panel_row_bytes = panel_channels * 4;  ///< Of operands and of accumulators.
 
 /// GCC's tile intrinsics do not tell it that they touch memory.
 TURNOUT_INLINE void order_memory() { std::atomic_signal_fence(std::memory_order_seq_cst); }
@@ -51,19 +51,19 @@ void configure_tiles(int height, int depth_bytes) {
 }
 
 /// Up to two tiles of rows, passing over one chunk.
-template <class Products, class Prefetch>
+template <class Dot, class Prefetch>
 class Pass {
  public:
-  static constexpr int operand_size = Products::parts;
+  static constexpr int operand_size = Dot::parts;
   static constexpr int row_stride = chunk_inputs * operand_size;
 
   /// `prefetcher` advances twice for each `depth_bytes` of a row.
   Pass(const Tile& tile, const Chunk& chunk, int first_row, int height, int depth_bytes,
        Prefetch& prefetcher)
       : chunk_(chunk),
-        product_(*tile.product),
+        gemm_(*tile.gemm),
         rows_(tile.rows + first_row),
-        totals_(tile.sums + first_row * panel_channels),
+        accumulators_(tile.accumulators + first_row * panel_channels),
         count_(std::min(2 * height, tile.row_count - first_row)),
         height_(height),
         depth_bytes_(depth_bytes),
@@ -78,10 +78,10 @@ class Pass {
     order_memory();
   }
 
-  /// Without group scales, the totals themselves go through the tile registers.
+  /// Without group scales, the tile registers load and store the accumulators themselves.
   void run_unscaled() {
     for (int half = 0; half < 2; ++half) {
-      float* upper = totals_ + half * half_channels;
+      float* upper = accumulators_ + half * half_channels;
       float* lower = upper + height_ * panel_channels;
       _tile_loadd(0, upper, panel_row_bytes);
       _tile_loadd(1, upper + lanes, panel_row_bytes);
@@ -94,7 +94,7 @@ class Pass {
     }
   }
 
-  /// The vector units scale each half group's sums while the tile unit works on the next.
+  /// The vector units scale the results of each half group while the tile unit works on the next.
   void run_scaled() {
     int unit = 0;
     for (; chunk_.has(unit / 2); ++unit) {
@@ -103,17 +103,17 @@ class Pass {
       _tile_zero(2);
       _tile_zero(3);
       multiply(unit / 2, unit % 2);
-      if (unit > 0) add_sums((unit - 1) / 2, (unit - 1) % 2);
-      store_tiles(sums_, half_channels);
+      if (unit > 0) scale_and_add((unit - 1) / 2, (unit - 1) % 2);
+      store_tiles(group_results_, half_channels);
     }
-    add_sums((unit - 1) / 2, (unit - 1) % 2);
+    scale_and_add((unit - 1) / 2, (unit - 1) % 2);
   }
 
  private:
   bool has_lower() const { return count_ > height_; }
 
   TURNOUT_INLINE void multiply(int group, int half) {
-    constexpr bool is_float = std::is_same_v<typename Products::Sum, Floats>;
+    constexpr bool is_float = std::is_same_v<typename Dot::Accumulator, Floats>;
     const std::byte* weights = chunk_.codes + group * chunk_.group_bytes + half * half_channels * 4;
     const std::byte* x = gathered_ + group * chunk_.group_inputs * operand_size;
     const std::byte* end = x + chunk_.inputs_of(group) * operand_size;
@@ -153,98 +153,98 @@ class Pass {
     order_memory();
   }
 
-  TURNOUT_INLINE void add_sums(int group, int half) {
+  TURNOUT_INLINE void scale_and_add(int group, int half) {
     const int first = half * half_channels;
     const float* scale = chunk_.scales + group * panel_channels + first;
     const Floats scales[] = {load<Floats>(scale), load<Floats>(scale + lanes)};
     const std::byte* zeros[] = {chunk_.zeros_of(group, first),
                                 chunk_.zeros_of(group, first + lanes)};
-    const int64_t term_offset = product_.terms_offset + (chunk_.first_group + group) * 4;
-    const bool term_is_scale = product_.has_block_scales;
+    const int64_t word_offset = gemm_.group_words_offset + (chunk_.first_group + group) * 4;
+    const bool word_is_scale = gemm_.has_block_scales;
     const std::byte* const* rows = rows_;
-    float* totals = totals_ + first;
-    for (int row = 0, count = count_; row < count; ++row, totals += panel_channels) {
-      const std::byte* term = rows[row] + term_offset;
+    float* accumulators = accumulators_ + first;
+    for (int row = 0, count = count_; row < count; ++row, accumulators += panel_channels) {
+      const std::byte* word = rows[row] + word_offset;
       TURNOUT_UNROLL
       for (int v = 0; v < 2; ++v) {
-        auto sum = load<typename Products::Sum>(sums_ + row * half_channels + v * lanes);
-        if constexpr (operand_size == 1) sum += Products::start(term, zeros[v]);
-        Products::add(totals + v * lanes, sum, scales[v], term_is_scale ? term : nullptr);
+        auto acc =
+            load<typename Dot::Accumulator>(group_results_ + row * half_channels + v * lanes);
+        if constexpr (operand_size == 1) acc += Dot::start(word, zeros[v]);
+        Dot::add(accumulators + v * lanes, acc, scales[v], word_is_scale ? word : nullptr);
       }
     }
   }
 
   alignas(cache_line) std::byte gathered_[2 * tile_rows * row_stride];
-  alignas(cache_line) float sums_[2 * tile_rows * half_channels];
+  alignas(cache_line) float group_results_[2 * tile_rows * half_channels];
   const Chunk chunk_;
-  const Product& product_;
+  const Gemm& gemm_;
   const std::byte* const* rows_;
-  float* totals_;
+  float* accumulators_;
   int count_;
   int height_;
   int depth_bytes_;
   Prefetch& prefetcher_;
 };
 
-/// What `add_sums` would have done along the way, for totals that skipped it.
-template <class Products, class Codes>
+/// Applies the compensation and the decoder's unit, which `run_unscaled` leaves out.
+template <class Dot, WeightDecoder Decoder>
 void correct_unscaled(const Tile& tile) {
-  const Product& product = *tile.product;
+  const Gemm& gemm = *tile.gemm;
   for (int row = 0; row < tile.row_count; ++row) {
-    float* totals = tile.sums + row * panel_channels;
-    if constexpr (std::is_same_v<Products, ByteProducts>) {
-      uint32_t terms = 0;
-      for (int64_t at = product.terms_offset; at < product.scale_offset; at += 4) {
-        terms += load<uint32_t>(tile.rows[row] + at);
+    float* accumulators = tile.accumulators + row * panel_channels;
+    if constexpr (std::is_same_v<Dot, Int8Dot>) {
+      uint32_t compensation = 0;
+      for (int64_t at = gemm.group_words_offset; at < gemm.scale_offset; at += 4) {
+        compensation += load<uint32_t>(tile.rows[row] + at);
       }
       for (int i = 0; i < panel_channels; i += lanes)
-        store(totals + i, load<Words>(totals + i) + terms);
-    } else if constexpr (Codes::unit != 1.0F) {
-      for (int i = 0; i < panel_channels; ++i) totals[i] *= Codes::unit;
+        store(accumulators + i, load<Words>(accumulators + i) + compensation);
+    } else if constexpr (Decoder::unit != 1.0F) {
+      for (int i = 0; i < panel_channels; ++i) accumulators[i] *= Decoder::unit;
     }
   }
 }
 
-template <class Products, class Codes>
+template <class Dot, WeightDecoder Decoder>
 void multiply_as(const Tile& tile) {
-  const Layout& weight = tile.product->weight;
+  const Layout& weight = tile.gemm->weight;
   // int4 always goes group by group, to keep the bits that AVX-512 gives it for a few rows.
-  const bool is_scaled =
-      weight.group_scales != GroupScales::none || std::is_same_v<Products, NibbleProducts>;
+  const bool is_scaled = weight.group_scales != GroupScales::none || std::is_same_v<Dot, Int4Dot>;
   const int tiles = ceil_div(tile.row_count, tile_rows);
   const int height = ceil_div(tile.row_count, tiles);
-  const int depth_bytes = std::min(64, weight.group_inputs * Products::parts);
-  std::memset(tile.sums, 0, static_cast<size_t>(tiles * height) * panel_row_bytes);
+  const int depth_bytes = std::min(64, weight.group_inputs * Dot::parts);
+  std::memset(tile.accumulators, 0, static_cast<size_t>(tiles * height) * panel_row_bytes);
   configure_tiles(height, depth_bytes);
 
   alignas(cache_line) float scales[scales_in(chunk_inputs)];
-  alignas(cache_line) std::byte operands[chunk_inputs * panel_channels * Products::parts];
+  alignas(cache_line) std::byte operands[chunk_inputs * panel_channels * Dot::parts];
   const int chunks = ceil_div(static_cast<int>(weight.inputs), chunk_inputs);
   UpcomingFetcher fetcher(tile, chunks * ceil_div(tiles, 2));
   for (int64_t input = 0; input < weight.inputs; input += chunk_inputs) {
-    Chunk chunk = chunk_at(tile, input, chunk_inputs, scales, Codes::unit);
-    if constexpr (!std::is_same_v<Codes, Plain<Products::parts>>) {
-      expand<Codes, Products::parts>(operands, chunk);
+    Chunk chunk = chunk_at(tile, input, chunk_inputs, scales, Decoder::unit);
+    if constexpr (!std::is_same_v<Decoder, Plain<Dot::parts>>) {
+      decode_chunk<Decoder, Dot::parts>(operands, chunk);
     }
     const int share = ceil_div(chunk.stored_bytes, ceil_div(tiles, 2));
     int64_t ahead = chunk.prefetch + chunk.stored_bytes;
     for (int row = 0; row < tile.row_count; row += 2 * height, ahead += share) {
-      Prefetcher prefetcher(tile, ahead, share, 2 * chunk.inputs * Products::parts / depth_bytes);
-      Pass<Products, Prefetcher> pass(tile, chunk, row, height, depth_bytes, prefetcher);
+      Prefetcher prefetcher(tile, ahead, share, 2 * chunk.inputs * Dot::parts / depth_bytes);
+      Pass<Dot, Prefetcher> pass(tile, chunk, row, height, depth_bytes, prefetcher);
       fetcher.advance();
       is_scaled ? pass.run_scaled() : pass.run_unscaled();
     }
   }
   _tile_release();
-  if (!is_scaled) correct_unscaled<Products, Codes>(tile);
+  if (!is_scaled) correct_unscaled<Dot, Decoder>(tile);
 }
 
-struct PairProducts : FloatProducts {
+struct Bf16Dot : FloatDot {
   static constexpr int parts = 2;
 
-  template <class Codes>
+  template <WeightDecoder Decoder>
   static void run(const Tile& tile) {
-    multiply_as<PairProducts, Codes>(tile);
+    multiply_as<Bf16Dot, Decoder>(tile);
   }
 };
 
@@ -258,16 +258,17 @@ Stripe stripe_of(const StridedTile& tile, int64_t first_input) {
 
 /// Bfloat16 weights in place. Each chunk is packed into L1, and then gives a packed weight's bits.
 void multiply_strided(const Tile& whole, const StridedTile& strided, const StridedTile& next) {
-  if (whole.product->operand != Operand::bfloat16) {
+  if (whole.gemm->operand != Operand::bfloat16) {
     return avx512_kernels.multiply_strided(whole, strided, next);
   }
   constexpr int depth_bytes = 64;
-  const auto inputs = static_cast<int>(whole.product->weight.inputs);
+  const auto inputs = static_cast<int>(whole.gemm->weight.inputs);
   const int tiles = ceil_div(whole.row_count, tile_rows);
   const int height = ceil_div(whole.row_count, tiles);
   const int passes = ceil_div(tiles, 2);
   for (int panel = 0; panel < strided.panels; ++panel) {
-    std::fill_n(whole.sums + panel * strided.sums_stride(), tiles * height * panel_channels, 0.0F);
+    std::fill_n(whole.accumulators + panel * strided.accumulator_stride(),
+                tiles * height * panel_channels, 0.0F);
   }
   configure_tiles(height, depth_bytes);
 
@@ -289,10 +290,10 @@ void multiply_strided(const Tile& whole, const StridedTile& strided, const Strid
       for (int panel = 0; panel < strided.panels; ++panel) {
         pack_pairs(codes, strided.matrix, strided.first_panel + panel, input, chunk.inputs,
                    fetcher);
-        tile.sums = whole.sums + panel * strided.sums_stride();
+        tile.accumulators = whole.accumulators + panel * strided.accumulator_stride();
         for (int row = 0; row < tile.row_count; row += 2 * height) {
           upcoming.advance();
-          Pass<PairProducts, StripeFetcher>(tile, chunk, row, height, depth_bytes, fetcher)
+          Pass<Bf16Dot, StripeFetcher>(tile, chunk, row, height, depth_bytes, fetcher)
               .run_unscaled();
         }
       }
@@ -301,21 +302,20 @@ void multiply_strided(const Tile& whole, const StridedTile& strided, const Strid
   _tile_release();
 }
 
-/// Integer sums are exact, so a few rows can take the vector units with no change in their bits.
-/// Bfloat16 sums round differently there, so they never do.
+/// Integer accumulation is exact, so a few rows can run on AVX-512 and stay batch-invariant.
+/// Bfloat16 rounds differently there, so it always runs on AMX.
 void multiply(const Tile& tile) {
-  const Operand operand = tile.product->operand;
-  if (operand == Operand::bfloat16) return with_pair_codes<PairProducts>(tile);
-  if (tile.product->weight.compute != Compute::int8 || tile.row_count <= integer_rows)
+  const Operand operand = tile.gemm->operand;
+  if (operand == Operand::bfloat16) return with_pair_decoder<Bf16Dot>(tile);
+  if (tile.gemm->weight.compute != Compute::int8 || tile.row_count <= integer_rows)
     return avx512_kernels.multiply(tile);
-  if (tile.product->weight.format == Format::int4)
-    return multiply_as<NibbleProducts, Nibbles>(tile);
-  multiply_as<ByteProducts, Plain<1>>(tile);
+  if (tile.gemm->weight.code == CodeKind::uint4) return multiply_as<Int4Dot, Nibbles>(tile);
+  multiply_as<Int8Dot, Plain<1>>(tile);
 }
 
 }  // namespace
 
-constinit const Kernels amx_kernels = {stage, multiply, multiply_strided, finish, combine};
+constinit const Kernels amx_kernels = {stage, multiply, multiply_strided, run_epilogue, combine};
 
 }  // namespace turnout::cpu
 

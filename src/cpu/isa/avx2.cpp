@@ -10,7 +10,7 @@ TURNOUT_BEGIN_TARGET("avx2,fma,f16c")
 namespace turnout::cpu {
 namespace {
 
-// Of 16 registers, 12 hold float sums. Integer products need temporaries, which leaves 8.
+// Of 16 registers, 12 hold float accumulators, or 8 integer ones beside their temporaries.
 constexpr int float_rows = 6;
 constexpr int integer_rows = 4;
 constexpr int decoding_rows = 4;
@@ -64,31 +64,31 @@ TURNOUT_INLINE Bytes double_e2m1(Bytes codes) {
 constexpr int byte_bias = int8_bias;
 
 /// Through 16-bit factors, because the byte instruction would saturate at 255 * 127 * 2.
-TURNOUT_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
+TURNOUT_INLINE Ints dot_bytes(Ints acc, Ints weights, Ints x) {
   const Shorts even_x = Shorts(Halves(x) << 8) >> 8;
   const __m256i even = _mm256_madd_epi16(__m256i(Halves(weights) & 0xFF), __m256i(even_x));
   const __m256i odd = _mm256_madd_epi16(__m256i(Halves(weights) >> 8), __m256i(Shorts(x) >> 8));
-  return sums + Ints(even) + Ints(odd);
+  return acc + Ints(even) + Ints(odd);
 }
 
-/// Each takes 16 of the 32 inputs, and 16 * 15 * 128 fits.
-using NibbleSums = Shorts;
-TURNOUT_INLINE Shorts dot_nibbles(Shorts sums, Ints weights, Ints x) {
-  return sums + Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
+/// Each 16-bit lane accumulates 16 of a run's 32 inputs, and 16 * 15 * 128 cannot overflow it.
+using NibblePartial = Shorts;
+TURNOUT_INLINE Shorts dot_nibbles(Shorts acc, Ints weights, Ints x) {
+  return acc + Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
 }
-TURNOUT_INLINE Ints widen(Shorts sums) {
-  return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+TURNOUT_INLINE Ints widen(Shorts acc) {
+  return Ints(_mm256_madd_epi16(__m256i(acc), _mm256_set1_epi16(1)));
 }
 
 }  // namespace
 }  // namespace turnout::cpu
 
-#include "cpu/simd/finish.h"
+#include "cpu/simd/epilogue.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/multiply_strided.h"
 #include "cpu/simd/stage.h"
 
 constinit const turnout::cpu::Kernels turnout::cpu::avx2_kernels = {
-    stage, multiply<>, multiply_floats_strided, finish, combine};
+    stage, multiply<>, multiply_floats_strided, run_epilogue, combine};
 
 TURNOUT_END_TARGET

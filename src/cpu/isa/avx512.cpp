@@ -7,7 +7,7 @@ TURNOUT_BEGIN_TARGET(
 
 #include "cpu/isa/avx512.h"
 #include "cpu/simd/decode_pairs.h"
-#include "cpu/simd/finish.h"
+#include "cpu/simd/epilogue.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/multiply_strided.h"
 #include "cpu/simd/stage.h"
@@ -15,21 +15,22 @@ TURNOUT_BEGIN_TARGET(
 namespace turnout::cpu {
 namespace {
 
-struct PairProducts : FloatProducts {
+struct Bf16Dot : FloatDot {
   static constexpr int parts = 2;
 
-  TURNOUT_INLINE static Sum dot(Sum sum, Ints weights, const std::byte* x) {
-    return _mm512_dpbf16_ps(sum, __m512bh(weights), __m512bh(splat(load<int32_t>(x))));
+  TURNOUT_INLINE static Accumulator dot(Accumulator acc, Ints weights, const std::byte* x) {
+    return _mm512_dpbf16_ps(acc, __m512bh(weights), __m512bh(splat(load<int32_t>(x))));
   }
 
-  template <class Codes>
+  template <WeightDecoder Decoder>
   static void run(const Tile& tile) {
-    multiply_as<PairProducts, Codes>(tile);
+    multiply_as<Bf16Dot, Decoder>(tile);
   }
 };
 
-/// Two int4 codes for one mask, where separating them takes three instructions. The panel's low
-/// half multiplies whole bytes, low + 16 * high, and its high half multiplies 16 * high.
+/// Decodes both int4 codes of a byte with one mask, where separating them takes three instructions.
+/// The panel's low half multiplies the whole byte, low + 16 * high, and its high half multiplies
+/// 16 * high. `after_group` then separates the two accumulators.
 struct JoinedNibbles : Nibbles {
   TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int, Ints) {
     const Words both = load<Words>(step + first * 4);
@@ -37,31 +38,31 @@ struct JoinedNibbles : Nibbles {
   }
 };
 
-struct JoinedNibbleProducts : NibbleProducts {
-  static void before_group(Sum& low, Sum& high) {
+struct JoinedInt4Dot : Int4Dot {
+  static void before_group(Accumulator& low, Accumulator& high) {
     high *= 16;
     low += high;
   }
-  static void after_group(Sum& low, Sum& high) {
+  static void after_group(Accumulator& low, Accumulator& high) {
     low -= high;
     high >>= 4;
   }
 };
 
-struct JoinedNibbleRuns : ScaledRuns<NibbleProducts> {
-  static void before_group(Sum& low, Sum& high) {
+struct JoinedInt4RunDot : ScaledRunDot<Int4Dot> {
+  static void before_group(Accumulator& low, Accumulator& high) {
     high *= 16.0F;
     low += high;
   }
-  static void after_group(Sum& low, Sum& high) {
+  static void after_group(Accumulator& low, Accumulator& high) {
     low -= high;
     high *= 1.0F / 16;
   }
 };
 
 void multiply_any(const Tile& tile) {
-  if (tile.product->operand == Operand::bfloat16) return with_pair_codes<PairProducts>(tile);
-  multiply<JoinedNibbleProducts, JoinedNibbleRuns, JoinedNibbles>(tile);
+  if (tile.gemm->operand == Operand::bfloat16) return with_pair_decoder<Bf16Dot>(tile);
+  multiply<JoinedInt4Dot, JoinedInt4RunDot, JoinedNibbles>(tile);
 }
 
 struct PairValues {
@@ -74,13 +75,13 @@ struct PairValues {
   TURNOUT_INLINE static Ints across(const std::byte* at, int64_t stride, int v) {
     return Ints(pair_rows(load<Words>(at), load<Words>(at + stride), v));
   }
-  TURNOUT_INLINE static Floats dot(Floats sum, Ints weights, Ints x) {
-    return _mm512_dpbf16_ps(sum, __m512bh(weights), __m512bh(x));
+  TURNOUT_INLINE static Floats dot(Floats acc, Ints weights, Ints x) {
+    return _mm512_dpbf16_ps(acc, __m512bh(weights), __m512bh(x));
   }
 };
 
 void multiply_any_strided(const Tile& tile, const StridedTile& strided, const StridedTile& next) {
-  if (tile.product->operand == Operand::bfloat16) {
+  if (tile.gemm->operand == Operand::bfloat16) {
     return multiply_strided<PairValues>(tile, strided, next);
   }
   multiply_floats_strided(tile, strided, next);
@@ -88,7 +89,7 @@ void multiply_any_strided(const Tile& tile, const StridedTile& strided, const St
 
 }  // namespace
 
-constinit const Kernels avx512_kernels = {stage, multiply_any, multiply_any_strided, finish,
+constinit const Kernels avx512_kernels = {stage, multiply_any, multiply_any_strided, run_epilogue,
                                           combine};
 
 }  // namespace turnout::cpu

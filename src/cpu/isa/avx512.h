@@ -7,7 +7,7 @@
 namespace turnout::cpu {
 namespace {
 
-// 24 of the 32 registers hold sums.
+// 24 of the 32 registers hold accumulators.
 constexpr int float_rows = 6;
 constexpr int integer_rows = 6;
 constexpr int decoding_rows = 6;
@@ -52,15 +52,15 @@ TURNOUT_INLINE Bytes double_e2m1(Bytes codes) {
 
 constexpr int byte_bias = int8_bias;
 
-TURNOUT_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
-  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(x)));
+TURNOUT_INLINE Ints dot_bytes(Ints acc, Ints weights, Ints x) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(acc), __m512i(weights), __m512i(x)));
 }
 
-using NibbleSums = Ints;
-TURNOUT_INLINE Ints dot_nibbles(Ints sums, Ints weights, Ints x) {
-  return dot_bytes(sums, weights, x);
+using NibblePartial = Ints;
+TURNOUT_INLINE Ints dot_nibbles(Ints acc, Ints weights, Ints x) {
+  return dot_bytes(acc, weights, x);
 }
-TURNOUT_INLINE Ints widen(Ints sums) { return sums; }
+TURNOUT_INLINE Ints widen(Ints acc) { return acc; }
 
 /// Reads the low five bits of each index.
 TURNOUT_INLINE Halves lookup_halves(Halves table, Halves indices) {

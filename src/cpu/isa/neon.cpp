@@ -15,7 +15,7 @@ TURNOUT_BEGIN_TARGET("arch=armv8.2-a+dotprod")
 namespace turnout::cpu {
 namespace {
 
-// Up to 20 of the 32 registers hold sums.
+// Up to 20 of the 32 registers hold accumulators.
 constexpr int float_rows = 5;
 constexpr int integer_rows = 5;
 constexpr int decoding_rows = 4;
@@ -53,28 +53,28 @@ TURNOUT_INLINE Bytes double_e2m1(Bytes codes) {
   return vqtbl1q_s8(vld1q_s8(doubled_e2m1), uint8x16_t(codes));
 }
 
-using NibbleSums = Ints;
-TURNOUT_INLINE Ints dot_nibbles(Ints sums, Ints weights, Ints x) {
-  return vdotq_s32(sums, int8x16_t(weights), int8x16_t(x));
+using NibblePartial = Ints;
+TURNOUT_INLINE Ints dot_nibbles(Ints acc, Ints weights, Ints x) {
+  return vdotq_s32(acc, int8x16_t(weights), int8x16_t(x));
 }
-TURNOUT_INLINE Ints widen(Ints sums) { return sums; }
+TURNOUT_INLINE Ints widen(Ints acc) { return acc; }
 
 /// Both sides of the instruction are signed, so the stored bias is taken off first.
 constexpr int byte_bias = 0;
 
-TURNOUT_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
-  return dot_nibbles(sums, Ints(Words(weights) ^ 0x80808080U), x);
+TURNOUT_INLINE Ints dot_bytes(Ints acc, Ints weights, Ints x) {
+  return dot_nibbles(acc, Ints(Words(weights) ^ 0x80808080U), x);
 }
 
 }  // namespace
 }  // namespace turnout::cpu
 
-#include "cpu/simd/finish.h"
+#include "cpu/simd/epilogue.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/multiply_strided.h"
 #include "cpu/simd/stage.h"
 
 constinit const turnout::cpu::Kernels turnout::cpu::neon_kernels = {
-    stage, multiply<>, multiply_floats_strided, finish, combine};
+    stage, multiply<>, multiply_floats_strided, run_epilogue, combine};
 
 TURNOUT_END_TARGET

@@ -75,28 +75,26 @@ TURNOUT_INLINE Shorts odd_products(Ints weights, Ints x) {
   return Shorts(Halves(weights) >> 8) * (Shorts(x) >> 8);
 }
 
-/// Each takes 16 of the 32 inputs, and 16 * 15 * 128 fits.
-using NibbleSums = Shorts;
-TURNOUT_INLINE Shorts dot_nibbles(Shorts sums, Ints weights, Ints x) {
-  return sums + even_products(weights, x) + odd_products(weights, x);
+/// Each 16-bit lane accumulates 16 of a run's 32 inputs, and 16 * 15 * 128 cannot overflow it.
+using NibblePartial = Shorts;
+TURNOUT_INLINE Shorts dot_nibbles(Shorts acc, Ints weights, Ints x) {
+  return acc + even_products(weights, x) + odd_products(weights, x);
 }
-TURNOUT_INLINE Ints widen(Shorts sums) {
-  return (Ints(Words(sums) << 16) >> 16) + (Ints(sums) >> 16);
-}
+TURNOUT_INLINE Ints widen(Shorts acc) { return (Ints(Words(acc) << 16) >> 16) + (Ints(acc) >> 16); }
 
 constexpr int byte_bias = int8_bias;
 
-TURNOUT_INLINE Ints dot_bytes(Ints sums, Ints weights, Ints x) {
-  return sums + widen(even_products(weights, x)) + widen(odd_products(weights, x));
+TURNOUT_INLINE Ints dot_bytes(Ints acc, Ints weights, Ints x) {
+  return acc + widen(even_products(weights, x)) + widen(odd_products(weights, x));
 }
 
 }  // namespace
 }  // namespace turnout::cpu
 
-#include "cpu/simd/finish.h"
+#include "cpu/simd/epilogue.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/multiply_strided.h"
 #include "cpu/simd/stage.h"
 
 constinit const turnout::cpu::Kernels turnout::cpu::portable_kernels = {
-    stage, multiply<>, multiply_floats_strided, finish, combine};
+    stage, multiply<>, multiply_floats_strided, run_epilogue, combine};

@@ -19,7 +19,7 @@ class Prefetcher {
   /// `start` counts from the panel's first byte.
   TURNOUT_INLINE Prefetcher(const Tile& tile, int64_t start, int bytes, int advances)
       : next_(tile.panel + start),
-        end_(reinterpret_cast<uintptr_t>(tile.panel + tile.product->weight.panel_bytes)),
+        end_(reinterpret_cast<uintptr_t>(tile.panel + tile.gemm->weight.panel_bytes)),
         next_panel_(tile.next_panel),
         lines_(ceil_div(bytes, advances * cache_line)),
         stride_(ceil_div(bytes, advances * lines_)),
@@ -47,8 +47,8 @@ class Prefetcher {
   bool into_l1_;
 };
 
-/// Prefetches a tile's `upcoming` memory in equal shares. They must be small: on a Xeon, a share
-/// for each group was 4% faster than one for each chunk.
+/// Prefetches a tile's `upcoming` memory in `advances` equal shares. They must be small: on a Xeon,
+/// a share for each group was 4% faster than one for each chunk.
 class UpcomingFetcher {
  public:
   TURNOUT_INLINE UpcomingFetcher(const Tile& tile, int advances)
@@ -88,7 +88,7 @@ struct Chunk {
   const std::byte* zeros;  ///< Of the first group, or null.
   int zero_stride;
   const float* scales;  ///< [group, 64]
-  int stored_bytes;     ///< What the chunk takes in the panel.
+  int stored_bytes;     ///< The chunk's size in the panel.
 
   int64_t prefetch;  ///< Where in the panel its prefetches start.
 
@@ -104,10 +104,11 @@ struct Chunk {
 /// The floats that `chunk_at` needs for the scales of `inputs` inputs.
 constexpr int scales_in(int inputs) { return inputs / smallest_group * panel_channels; }
 
-/// Decodes the scales of up to `most_inputs` inputs into `scales`, and describes the rest.
+/// Decodes the scales of up to `most_inputs` inputs into `scales`, and returns where their codes
+/// and zero points are.
 TURNOUT_INLINE Chunk chunk_at(const Tile& tile, int64_t first_input, int most_inputs, float* scales,
                               float unit) {
-  const Layout& weight = tile.product->weight;
+  const Layout& weight = tile.gemm->weight;
   Chunk chunk{};
   chunk.first_input = first_input;
   chunk.first_group = first_input >> __builtin_ctz(static_cast<unsigned>(weight.group_inputs));
@@ -133,23 +134,23 @@ TURNOUT_INLINE Chunk chunk_at(const Tile& tile, int64_t first_input, int most_in
 }
 
 /// Decodes a chunk once for many rows, into `operands`, and points the chunk there.
-template <class Codes, int Parts>
-void expand(std::byte* operands, Chunk& chunk) {
+template <WeightDecoder Decoder, int Parts>
+void decode_chunk(std::byte* operands, Chunk& chunk) {
   constexpr int step_bytes = Plain<Parts>::step_bytes;
   const int group_bytes = chunk.group_inputs / step_inputs * step_bytes;
   for (int group = 0; chunk.has(group); ++group) {
     const int steps = chunk.inputs_of(group) / step_inputs;
     for (int first = 0; first < half_channels; first += lanes) {
-      const Ints zeros[2] = {Codes::zeros(chunk.zeros_of(group, first)),
-                             Codes::zeros(chunk.zeros_of(group, half_channels + first))};
+      const Ints zeros[2] = {Decoder::zeros(chunk.zeros_of(group, first)),
+                             Decoder::zeros(chunk.zeros_of(group, half_channels + first))};
       const std::byte* step =
-          chunk.codes + group * chunk.group_bytes + first * Codes::channel_bytes;
+          chunk.codes + group * chunk.group_bytes + first * Decoder::channel_bytes;
       std::byte* target = operands + group * group_bytes + first * 4;
-      for (int i = 0; i < steps; ++i, step += Codes::step_bytes, target += step_bytes) {
+      for (int i = 0; i < steps; ++i, step += Decoder::step_bytes, target += step_bytes) {
         Ints values[2 * Parts];  // All are decoded first, as the stores could alias the codes.
         TURNOUT_UNROLL
         for (int v = 0; v < 2 * Parts; ++v) {
-          values[v] = Codes::get(step, v % 2, 0, v / 2, zeros[v % 2]);
+          values[v] = Decoder::get(step, v % 2, 0, v / 2, zeros[v % 2]);
         }
         TURNOUT_UNROLL
         for (int v = 0; v < 2 * Parts; ++v) store(target + v * half_channels * 4, values[v]);

@@ -1,4 +1,4 @@
-// The policies of decode.h for bfloat16 operands, two inputs to a lane. Every code less its zero
+// The decoders for bfloat16 operands, two inputs to a lane. Every code less its zero
 // point is exact in bfloat16. They need `lookup_halves`, from a table of 32 entries.
 #pragma once
 
@@ -7,8 +7,8 @@
 namespace turnout::cpu {
 namespace {
 
-/// Joins two parts of a policy for float32 operands.
-template <class Floating>
+/// Joins two parts of a decoder for float32 operands.
+template <WeightDecoder Floating>
 struct Paired : Floating {
   TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int part, Ints zeros) {
     const Words even = Words(Floating::get(step, half, first, 2 * part, zeros));
@@ -38,19 +38,20 @@ constexpr PairTable e2m1_pairs = pair_table([](int i) {
 constexpr PairTable difference_pairs =
     pair_table([](int i) { return static_cast<float>(i < 16 ? i : i - 32); });
 
-/// The wanted codes in the low bits of each half of a lane, with others above them.
+/// Shifts a part's two codes into the low four bits of each half of a lane. Other bits are not
+/// cleared.
 TURNOUT_INLINE Halves shifted_codes(const std::byte* step, int half, int first, int part) {
   return Halves(load<Words>(step + first * 4) >> (part * 8 + half * 4));
 }
 
 template <const PairTable& Table>
-struct LookUpPairs : Decoder<128> {
+struct LookUpPairs : DecoderBase<128> {
   TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int part, Ints) {
     return Ints(lookup_halves(load<Halves>(&Table), shifted_codes(step, half, first, part)));
   }
 };
 
-struct Int4WithZerosToPairs : Decoder<128> {
+struct Int4WithZerosToPairs : DecoderBase<128> {
   TURNOUT_INLINE static Ints zeros(const std::byte* stored) { return load_bytes(stored) * 0x10001; }
 
   TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int part, Ints zeros) {
@@ -59,22 +60,22 @@ struct Int4WithZerosToPairs : Decoder<128> {
   }
 };
 
-/// Calls `Multiply::run<Codes>(tile)` with the policy of the tile's weight.
+/// Calls `Multiply::run<Decoder>(tile)` with the decoder of the tile's weight.
 template <class Multiply>
-void with_pair_codes(const Tile& tile) {
-  const Layout& weight = tile.product->weight;
-  switch (weight.format) {
-    case Format::int4:
+void with_pair_decoder(const Tile& tile) {
+  const Layout& weight = tile.gemm->weight;
+  switch (weight.code) {
+    case CodeKind::uint4:
       if (weight.has_group_zeros || weight.has_row_zeros) {
         return Multiply::template run<Int4WithZerosToPairs>(tile);
       }
       return Multiply::template run<LookUpPairs<int4_pairs>>(tile);
-    case Format::int8: return Multiply::template run<Paired<Int8ToFloat>>(tile);
-    case Format::fp8:
-    case Format::fp8_block: return Multiply::template run<Paired<Fp8ToFloat>>(tile);
-    case Format::mxfp4:
-    case Format::nvfp4: return Multiply::template run<LookUpPairs<e2m1_pairs>>(tile);
-    default: return Multiply::template run<Plain<2>>(tile);
+    case CodeKind::int8: return Multiply::template run<Paired<Int8ToFloat>>(tile);
+    case CodeKind::e4m3: return Multiply::template run<Paired<Fp8ToFloat>>(tile);
+    case CodeKind::e2m1: return Multiply::template run<LookUpPairs<e2m1_pairs>>(tile);
+    case CodeKind::float32:  // These two never get bfloat16 operands: see `gemm_of`.
+    case CodeKind::float16:
+    case CodeKind::bfloat16: return Multiply::template run<Plain<2>>(tile);
   }
 }
 

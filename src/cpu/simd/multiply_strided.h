@@ -1,12 +1,12 @@
-// Weights that are read in place, on the vector units. Nothing is copied: a pass through L1 would
-// take a few rows half as long again as their products.
+// Float weights that are read in place, on the vector units. Nothing is copied: for a few rows, a
+// copy through L1 would add half to the time of the GEMM.
 //
-// A type of values is a policy, which reads `2 * lanes` values that lie together:
+// `Values` is a policy for the stored type. It reads `2 * lanes` neighbouring values:
 //
-//     along(at, part)          as inputs, in `parts` operands
-//     across(at, stride, v)    as outputs, in two operands, each of 4 bytes of staged inputs
+//     along(at, part)          as inputs of one output, in `parts` operands
+//     across(at, stride, v)    as outputs, in two operands that each meet 4 bytes of staged inputs
 //     splits_pairs             whether two such operands are the even and the odd values
-//     bytes, x_bytes           of a value, and of a staged input
+//     bytes, x_bytes           the size of a value, and of a staged input
 #pragma once
 
 #include "cpu/simd/strided_columns.h"
@@ -15,17 +15,17 @@
 namespace turnout::cpu {
 namespace {
 
-template <Format Stored>
+template <CodeKind Stored>
 struct FloatValues {
-  static constexpr int bytes = Stored == Format::float32 ? 4 : 2;
+  static constexpr int bytes = Stored == CodeKind::float32 ? 4 : 2;
   static constexpr int x_bytes = 4;
   static constexpr int parts = 2;
-  static constexpr bool splits_pairs = Stored == Format::bfloat16;
+  static constexpr bool splits_pairs = Stored == CodeKind::bfloat16;
 
   TURNOUT_INLINE static Ints along(const std::byte* at, int part) {
-    if constexpr (Stored == Format::bfloat16) {
+    if constexpr (Stored == CodeKind::bfloat16) {
       return Ints(part == 0 ? load<Words>(at) << 16 : load<Words>(at) & 0xFFFF0000U);
-    } else if constexpr (Stored == Format::float16) {
+    } else if constexpr (Stored == CodeKind::float16) {
       return Ints(load_fp16(at + part * lanes * bytes));
     } else {
       return load<Ints>(at + part * lanes * bytes);
@@ -34,8 +34,8 @@ struct FloatValues {
   TURNOUT_INLINE static Ints across(const std::byte* at, int64_t /*stride*/, int v) {
     return along(at, v);
   }
-  TURNOUT_INLINE static Floats dot(Floats sum, Ints weights, Ints x) {
-    return multiply_add(Floats(weights), Floats(x), sum);
+  TURNOUT_INLINE static Floats dot(Floats acc, Ints weights, Ints x) {
+    return multiply_add(Floats(weights), Floats(x), acc);
   }
 };
 
@@ -48,7 +48,8 @@ inline Stripe first_stripe(const StridedTile& tile) {
 template <class Values>
 void multiply_strided(const Tile& tile, const StridedTile& strided, const StridedTile& next) {
   for (int panel = 0; panel < strided.panels; ++panel) {
-    std::fill_n(tile.sums + panel * strided.sums_stride(), tile.row_count * panel_channels, 0.0F);
+    std::fill_n(tile.accumulators + panel * strided.accumulator_stride(),
+                tile.row_count * panel_channels, 0.0F);
   }
   strided.matrix.is_transposed() ? multiply_columns<Values>(tile, strided, first_stripe(next))
                                  : multiply_rows<Values>(tile, strided, first_stripe(next));
@@ -57,13 +58,13 @@ void multiply_strided(const Tile& tile, const StridedTile& strided, const Stride
 /// For float32 operands, which every instruction set has.
 inline void multiply_floats_strided(const Tile& tile, const StridedTile& strided,
                                     const StridedTile& next) {
-  const Format format = tile.product->weight.format;
-  if (format == Format::bfloat16) {
-    multiply_strided<FloatValues<Format::bfloat16>>(tile, strided, next);
-  } else if (format == Format::float16) {
-    multiply_strided<FloatValues<Format::float16>>(tile, strided, next);
+  const CodeKind code = tile.gemm->weight.code;
+  if (code == CodeKind::bfloat16) {
+    multiply_strided<FloatValues<CodeKind::bfloat16>>(tile, strided, next);
+  } else if (code == CodeKind::float16) {
+    multiply_strided<FloatValues<CodeKind::float16>>(tile, strided, next);
   } else {
-    multiply_strided<FloatValues<Format::float32>>(tile, strided, next);
+    multiply_strided<FloatValues<CodeKind::float32>>(tile, strided, next);
   }
 }
 

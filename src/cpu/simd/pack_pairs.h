@@ -12,7 +12,7 @@ constexpr int pack_inputs = 128;
 constexpr int pack_share_inputs = 8;
 
 TURNOUT_INLINE std::byte* pair_at(std::byte* chunk, int channel, int input) {
-  return chunk + code_offset(Format::bfloat16, Compute::native, channel, input);
+  return chunk + code_offset(CodeKind::bfloat16, Compute::native, channel, input);
 }
 
 /// From contiguous inputs, by transposing squares of pairs.

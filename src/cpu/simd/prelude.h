@@ -1,13 +1,15 @@
 // The first include of a file in isa/. The headers of this folder are compiled once for each
 // instruction set, between TURNOUT_BEGIN_TARGET and TURNOUT_END_TARGET, and have internal linkage.
 //
-// Every shared header that they use is included here, ahead of the target. Were it given as a
-// compiler flag, the linker could pick a wide copy of a shared inline function for all callers.
+// Every shared header that they use is included here, before the target changes. If the target
+// were a compiler flag, a shared inline function could be compiled for AVX-512, and the linker
+// could pick that copy for callers on any CPU.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -34,5 +36,5 @@
 #define TURNOUT_KEEP_LOOP TURNOUT_PRAGMA(GCC unroll 1)
 #endif
 
-/// For whatever must dissolve into a kernel's registers.
+/// For functions whose arguments and results must stay in a kernel's registers.
 #define TURNOUT_INLINE inline __attribute__((always_inline))

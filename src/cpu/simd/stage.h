@@ -7,7 +7,7 @@
 namespace turnout::cpu {
 namespace {
 
-/// A row goes through in pieces, which are also the blocks of fp8_block.
+/// A row is staged in pieces of this size, which is also that of an FP8 scale block.
 constexpr int piece_inputs = largest_group;
 static_assert(piece_inputs == fp8_block_size);
 
@@ -84,28 +84,30 @@ inline void split_pairs(float* values) {
   }
 }
 
-/// What a term multiplies the sum of a group's values by. See rows.h.
+/// The factor of the compensation in rows.h. It is 1 where each channel has its own zero point,
+/// which the kernel multiplies by.
 inline int32_t shared_zero(const Layout& weight) {
   if (weight.has_group_zeros || weight.has_row_zeros) return 1;
-  return weight.format == Format::int4 ? 8 : byte_bias;
+  return weight.code == CodeKind::uint4 ? 8 : byte_bias;
 }
 
-/// Writes the codes and terms of inputs [first, end), whole groups. `codes_at(i)` gives a vector.
+/// Writes the codes and compensations of inputs [first, end), whole groups. `codes_at(i)` gives a
+/// vector.
 template <class Codes>
-TURNOUT_INLINE void write_int8(std::byte* row, const Product& product, int64_t first, int64_t end,
+TURNOUT_INLINE void write_int8(std::byte* row, const Gemm& gemm, int64_t first, int64_t end,
                                const Codes& codes_at) {
-  const Layout& weight = product.weight;
+  const Layout& weight = gemm.weight;
   const int group_inputs = weight.group_inputs;
   const int32_t zero = shared_zero(weight);
-  std::byte* term = row + product.terms_offset + first / group_inputs * 4;
-  for (int64_t i = first; i < end; term += 4) {
+  std::byte* compensation = row + gemm.group_words_offset + first / group_inputs * 4;
+  for (int64_t i = first; i < end; compensation += 4) {
     Ints sums{};
     for (const int64_t group_end = i + group_inputs; i < group_end; i += lanes) {
       const Ints codes = to_ints(codes_at(i));
       store_bytes(row + i, codes);
       sums += codes;
     }
-    store(term, -zero * reduce(sums, [](auto a, auto b) { return a + b; }));
+    store(compensation, -zero * reduce(sums, [](auto a, auto b) { return a + b; }));
   }
 }
 
@@ -142,7 +144,7 @@ struct SumOfWords {
 
 /// For int8_group: the scales of the four runs of the piece that starts at input `first`.
 template <class Values>
-TURNOUT_INLINE void write_run_scales(std::byte* row, const Product& product, int64_t first,
+TURNOUT_INLINE void write_run_scales(std::byte* row, const Gemm& gemm, int64_t first,
                                      const Values& values_at) {
   static_assert(piece_inputs == 4 * int8_group_size);
   // With the sign as the lowest bit, one maximum finds both the magnitude and its sign.
@@ -156,84 +158,84 @@ TURNOUT_INLINE void write_run_scales(std::byte* row, const Product& product, int
   const Floats magnitude = at_least(Floats(key >> 1), smallest_magnitude);
   const Words is_not_finite = Words(key >= float_infinity_bits << 1);
   const Words scales = Words(magnitude * 0x1p-7F) | ~key << 31 | is_not_finite;
-  std::memcpy(row + product.run_scales_offset + first / int8_group_size * 4, &scales, 16);
+  std::memcpy(row + gemm.run_scales_offset + first / int8_group_size * 4, &scales, 16);
 }
 
-/// The codes and terms of the same piece.
+/// The codes and compensations of the same piece.
 template <class Values>
-TURNOUT_INLINE void write_runs(std::byte* row, const Product& product, int64_t first,
+TURNOUT_INLINE void write_runs(std::byte* row, const Gemm& gemm, int64_t first,
                                const Values& values_at) {
   using Four = float __attribute__((vector_size(16)));
-  const auto scales = load<Four>(row + product.run_scales_offset + first / int8_group_size * 4);
+  const auto scales = load<Four>(row + gemm.run_scales_offset + first / int8_group_size * 4);
   const Four reciprocals = 1.0F / scales;
   Words sums[4] = {};
   TURNOUT_UNROLL
   for (int i = 0; i < piece_inputs; i += lanes) {
     const Floats scaled = values_at(first + i) * reciprocals[i / int8_group_size];
-    const Floats clamped = scaled < 127.0F ? scaled : splat(127.0F);  // Also a NaN.
+    const Floats clamped = scaled < 127.0F ? scaled : splat(127.0F);  // A NaN becomes 127 too.
     // Adding this rounds to an integer, which then is the difference of the bits.
     const Floats aligner = splat(0x1.8p23F);
     const Ints codes = Ints(clamped + aligner) - Ints(aligner);
     store_bytes(row + first + i, codes);
     sums[i / int8_group_size] += Words(codes);
   }
-  const Floats totals = to_floats(Ints(reduce_four(sums, SumOfWords())));
-  const Layout& weight = product.weight;
-  const Four terms = load<Four>(&totals) * static_cast<float>(-shared_zero(weight)) * scales;
-  std::byte* target = row + product.terms_offset;
+  const Floats run_sums = to_floats(Ints(reduce_four(sums, SumOfWords())));
+  const Layout& weight = gemm.weight;
+  const Four by_run = load<Four>(&run_sums) * static_cast<float>(-shared_zero(weight)) * scales;
+  std::byte* target = row + gemm.group_words_offset;
   if (weight.group_inputs == 32) {
-    store(target + first / 8, terms);
+    store(target + first / 8, by_run);
   } else if (weight.group_inputs == 64) {
-    store(target + first / 16, std::array{terms[0] + terms[1], terms[2] + terms[3]});
+    store(target + first / 16, std::array{by_run[0] + by_run[1], by_run[2] + by_run[3]});
   } else {
-    store(target + first / 32, (terms[0] + terms[1]) + (terms[2] + terms[3]));
+    store(target + first / 32, (by_run[0] + by_run[1]) + (by_run[2] + by_run[3]));
   }
 }
 
-inline void stage_runs(std::byte* row, const Product product, const Span& source) {
-  store(row + product.scale_offset, 1.0F);
-  // The usual row. In one loop, each piece's codes would wait for its maximum and division.
-  const int64_t whole = is_plain_bfloat16(source) ? product.inputs & -piece_inputs : 0;
+inline void stage_runs(std::byte* row, const Gemm gemm, const Span& source) {
+  store(row + gemm.scale_offset, 1.0F);
+  // Contiguous bfloat16 takes two loops. In one, each piece's codes would stall on its maximum and
+  // its division.
+  const int64_t whole = is_plain_bfloat16(source) ? gemm.inputs & -piece_inputs : 0;
   const Bfloat16Values plain{source.data};
-  for (int64_t i = 0; i < whole; i += piece_inputs) write_run_scales(row, product, i, plain);
-  for (int64_t i = 0; i < whole; i += piece_inputs) write_runs(row, product, i, plain);
+  for (int64_t i = 0; i < whole; i += piece_inputs) write_run_scales(row, gemm, i, plain);
+  for (int64_t i = 0; i < whole; i += piece_inputs) write_runs(row, gemm, i, plain);
   alignas(cache_line) float values[piece_inputs];
-  for (int64_t first = whole; first < product.inputs; first += piece_inputs) {
-    read_piece(values, source, first, product.inputs);
-    write_run_scales(row, product, first, StoredFloats{values, first});
-    write_runs(row, product, first, StoredFloats{values, first});
+  for (int64_t first = whole; first < gemm.inputs; first += piece_inputs) {
+    read_piece(values, source, first, gemm.inputs);
+    write_run_scales(row, gemm, first, StoredFloats{values, first});
+    write_runs(row, gemm, first, StoredFloats{values, first});
   }
 }
 
-inline void stage(std::byte* row, const Product& product, const RowSource& source) {
-  const Compute compute = product.weight.compute;
-  if (compute == Compute::int8_group) return stage_runs(row, product, source.values);
+inline void stage(std::byte* row, const Gemm& gemm, const RowSource& source) {
+  const Compute compute = gemm.weight.compute;
+  if (compute == Compute::int8_group) return stage_runs(row, gemm, source.values);
   const bool quantizes = compute != Compute::native && element_bytes(source.values.dtype) > 1;
-  float scale = product.has_block_scales ? 1.0F : scale_of(source, compute, 0, 0, product.inputs);
-  store(row + product.scale_offset, scale);
+  float scale = gemm.has_block_scales ? 1.0F : scale_of(source, compute, 0, 0, gemm.inputs);
+  store(row + gemm.scale_offset, scale);
 
   int64_t first = 0;
-  // The usual row, in one pass.
+  // Contiguous bfloat16 is quantized without a float32 copy.
   if (compute == Compute::int8 && is_plain_bfloat16(source.values)) {
-    first = product.inputs / piece_inputs * piece_inputs;
-    write_int8(row, product, 0, first,
+    first = gemm.inputs / piece_inputs * piece_inputs;
+    write_int8(row, gemm, 0, first,
                QuantizedBfloat16{source.values.data, source.multiplier, 1.0F / scale});
   }
   alignas(cache_line) float values[piece_inputs];
-  for (; first < product.inputs; first += piece_inputs) {
-    if (product.has_block_scales) {
+  for (; first < gemm.inputs; first += piece_inputs) {
+    if (gemm.has_block_scales) {
       const int64_t block = first / piece_inputs;
-      scale =
-          scale_of(source, compute, block, first, std::min(first + piece_inputs, product.inputs));
-      store(row + product.terms_offset + block * 4, scale);
+      scale = scale_of(source, compute, block, first, std::min(first + piece_inputs, gemm.inputs));
+      store(row + gemm.group_words_offset + block * 4, scale);
     }
-    read_piece(values, source.values, first, product.inputs);
-    if (product.splits_pairs) split_pairs(values);
+    read_piece(values, source.values, first, gemm.inputs);
+    if (gemm.splits_pairs) split_pairs(values);
     if (quantizes) quantize_piece(values, compute, source.multiplier, scale);
-    if (product.operand == Operand::int8) {
-      write_int8(row, product, first, first + piece_inputs, StoredFloats{values, first});
+    if (gemm.operand == Operand::int8) {
+      write_int8(row, gemm, first, first + piece_inputs, StoredFloats{values, first});
     } else {
-      const DType type = product.operand == Operand::bfloat16 ? DType::bfloat16 : DType::float32;
+      const DType type = gemm.operand == Operand::bfloat16 ? DType::bfloat16 : DType::float32;
       write_floats(Span{row, type}.from(first), values, piece_inputs);
     }
   }

@@ -1,7 +1,7 @@
 // Weights in place with contiguous outputs: one output to a lane, as in a packed panel.
 //
-// Sums wait in memory between stripes and take their inputs in order, so they depend on neither the
-// stripes nor the other rows. The policies are those of multiply_strided.h.
+// Accumulators are kept in memory between stripes and take their inputs in order, so results depend
+// on neither the stripes nor the other rows. The policies are those of multiply_strided.h.
 #pragma once
 
 #include "cpu/simd/chunk.h"
@@ -12,8 +12,8 @@ namespace {
 
 constexpr int most_stripe_inputs = 64;
 
-/// Each input is a stream through memory, and few streams are fastest. Many rows are bound by
-/// arithmetic, and take more inputs for each load and store of their sums.
+/// Each input of a stripe is one stream through memory, and few streams are fastest. But many rows
+/// are compute-bound, and gain from more inputs for each load and store of their accumulators.
 inline int stripe_inputs(int rows) {
   if (rows <= 2) return 8;
   return rows <= 12 ? 16 : most_stripe_inputs;
@@ -27,15 +27,16 @@ struct Columns {
   int inputs;
   int panels = 1;  ///< Each lies `panel_bytes` after the one before.
   int64_t panel_bytes = 0;
-  int64_t sums_stride = 0;
+  int64_t accumulator_stride = 0;
   int64_t ahead = 0;  ///< From a value to the one that is prefetched as it is read.
 };
 
-/// Adds to the 64 sums of each of `Rows` rows, and takes `Rows` shares of the prefetches for each
-/// vector.
+/// Adds to the 64 accumulators of each of `Rows` rows. The fetcher advances once for each vector of
+/// accumulators.
 template <class Values, int Rows>
-__attribute__((noinline)) void add_columns(float* all_totals, const std::byte* const* staged,
-                                           const Columns columns, StripeFetcher& fetcher) {
+__attribute__((noinline)) void add_columns(float* first_accumulators,
+                                           const std::byte* const* staged, const Columns columns,
+                                           StripeFetcher& fetcher) {
   constexpr int vectors = 2 * std::min(tile_pairs(Rows), half_channels / lanes);
   constexpr unsigned strips = panel_channels / (vectors * lanes);
   const std::byte* rows[Rows];
@@ -47,17 +48,16 @@ __attribute__((noinline)) void add_columns(float* all_totals, const std::byte* c
   for (unsigned strip = 0; strip < columns.panels * strips; ++strip) {
     const unsigned first = strip % strips * vectors * lanes;
     const int64_t offset = strip / strips * columns.panel_bytes;
-    float* totals = all_totals + strip / strips * columns.sums_stride;
+    float* accumulators = first_accumulators + strip / strips * columns.accumulator_stride;
     if (columns.ahead == 0) fetcher.advance(Rows * vectors);
     const std::byte* left =
         columns.halves[first / half_channels] + offset + first % half_channels * Values::bytes;
-    const std::byte* right =
-        columns.halves[1] + offset;  // Only a tile of all 64 columns reaches it.
-    Floats sums[Rows][vectors];
+    const std::byte* right = columns.halves[1] + offset;  // Read only by a tile of 64 columns.
+    Floats acc[Rows][vectors];
     TURNOUT_UNROLL
     for (int i = 0; i < Rows * vectors; ++i) {
-      sums[i / vectors][i % vectors] =
-          load<Floats>(totals + i / vectors * panel_channels + first + i % vectors * lanes);
+      acc[i / vectors][i % vectors] =
+          load<Floats>(accumulators + i / vectors * panel_channels + first + i % vectors * lanes);
     }
     int64_t x = 0;
     TURNOUT_KEEP_LOOP
@@ -78,7 +78,7 @@ __attribute__((noinline)) void add_columns(float* all_totals, const std::byte* c
       for (int r = 0; r < Rows; ++r) {
         const Ints value = splat(load<int32_t>(rows[r] + x));
         TURNOUT_UNROLL
-        for (int v = 0; v < vectors; ++v) sums[r][v] = Values::dot(sums[r][v], weights[v], value);
+        for (int v = 0; v < vectors; ++v) acc[r][v] = Values::dot(acc[r][v], weights[v], value);
       }
       left += 4 / Values::x_bytes * stride;
       right += 4 / Values::x_bytes * stride;
@@ -86,20 +86,20 @@ __attribute__((noinline)) void add_columns(float* all_totals, const std::byte* c
     } while (x < x_end);
     TURNOUT_UNROLL
     for (int i = 0; i < Rows * vectors; ++i) {
-      store(totals + i / vectors * panel_channels + first + i % vectors * lanes,
-            sums[i / vectors][i % vectors]);
+      store(accumulators + i / vectors * panel_channels + first + i % vectors * lanes,
+            acc[i / vectors][i % vectors]);
     }
   }
 }
 
 template <class Values, int Most = float_rows>
-TURNOUT_INLINE void add_columns_of(int rows, float* totals, const std::byte* const* staged,
+TURNOUT_INLINE void add_columns_of(int rows, float* accumulators, const std::byte* const* staged,
                                    const Columns& columns, StripeFetcher& fetcher) {
   if constexpr (Most > 1) {
     if (rows < Most)
-      return add_columns_of<Values, Most - 1>(rows, totals, staged, columns, fetcher);
+      return add_columns_of<Values, Most - 1>(rows, accumulators, staged, columns, fetcher);
   }
-  add_columns<Values, Most>(totals, staged, columns, fetcher);
+  add_columns<Values, Most>(accumulators, staged, columns, fetcher);
 }
 
 /// A panel that reaches past the matrix, or ends within a pair of inputs, is copied to `padded`.
@@ -126,21 +126,21 @@ TURNOUT_INLINE Columns columns_at(const StridedMatrix& matrix, int64_t panel, in
   return {{padded, padded + half_bytes}, 2 * half_bytes, first_input, inputs};
 }
 
-/// Brings a row of sums from the order of `across` into that of a panel's channels.
+/// Permutes a row of accumulators from the order of `across` into that of a panel's channels.
 template <class Values>
-TURNOUT_INLINE void sort_sums(float* sums, bool alternates) {
+TURNOUT_INLINE void restore_channel_order(float* row, bool alternates) {
   Floats all[panel_channels / lanes];
-  std::memcpy(all, sums, sizeof(all));
+  std::memcpy(all, row, sizeof(all));
   TURNOUT_UNROLL
   for (int v = 0; v < panel_channels / lanes; v += 2) {
     const Floats a = all[v];
     const Floats b = all[v + 1];
     if (alternates) {
-      store(sums + half_channels + v / 2 * lanes, Values::splits_pairs ? a : every_second<0>(a, b));
-      store(sums + v / 2 * lanes, Values::splits_pairs ? b : every_second<1>(a, b));
+      store(row + half_channels + v / 2 * lanes, Values::splits_pairs ? a : every_second<0>(a, b));
+      store(row + v / 2 * lanes, Values::splits_pairs ? b : every_second<1>(a, b));
     } else if (Values::splits_pairs) {
-      store(sums + v * lanes, shuffle(a, b, [](int i) { return i / 2 + i % 2 * lanes; }));
-      store(sums + (v + 1) * lanes,
+      store(row + v * lanes, shuffle(a, b, [](int i) { return i / 2 + i % 2 * lanes; }));
+      store(row + (v + 1) * lanes,
             shuffle(a, b, [](int i) { return (lanes + i) / 2 + i % 2 * lanes; }));
     }
   }
@@ -170,14 +170,14 @@ void multiply_columns(const Tile& tile, const StridedTile& strided, const Stripe
         const int64_t whole_panels = matrix.outputs / matrix.panel_outputs() - strided.first_panel;
         columns.panels = static_cast<int>(std::min<int64_t>(strided.panels, whole_panels)) - panel;
         columns.panel_bytes = matrix.panel_outputs() * matrix.output_stride;
-        columns.sums_stride = strided.sums_stride();
+        columns.accumulator_stride = strided.accumulator_stride();
         if (end < matrix.inputs) columns.ahead = width * matrix.input_stride;
       }
       count = columns.panels;
-      float* totals = tile.sums + panel * strided.sums_stride();
+      float* accumulators = tile.accumulators + panel * strided.accumulator_stride();
       for (int pass = 0, row = 0; pass < passes; ++pass) {
         const int rows = height + (pass < taller ? 1 : 0);
-        add_columns_of<Values>(rows, totals + row * panel_channels, tile.rows + row, columns,
+        add_columns_of<Values>(rows, accumulators + row * panel_channels, tile.rows + row, columns,
                                fetcher);
         row += rows;
       }
@@ -185,8 +185,9 @@ void multiply_columns(const Tile& tile, const StridedTile& strided, const Stripe
   }
   for (int panel = 0; panel < strided.panels; ++panel) {
     for (int row = 0; row < tile.row_count; ++row) {
-      sort_sums<Values>(tile.sums + panel * strided.sums_stride() + row * panel_channels,
-                        matrix.alternates());
+      restore_channel_order<Values>(
+          tile.accumulators + panel * strided.accumulator_stride() + row * panel_channels,
+          matrix.alternates());
     }
   }
 }

@@ -1,7 +1,7 @@
 // Weights in place with contiguous inputs: dot products, with one input to a lane.
 //
-// Lanes are added up after every `block_inputs`, whatever the shape of the register tile, so a sum
-// does not depend on the other rows. The policies are those of multiply_strided.h.
+// Lanes are added up after every `block_inputs`, whatever the shape of the register tile, so a
+// result does not depend on the other rows. The policies are those of multiply_strided.h.
 #pragma once
 
 #include "cpu/simd/chunk.h"
@@ -13,11 +13,12 @@ namespace {
 constexpr int dot_outputs = 4;
 constexpr int dot_rows = vector_bytes == 64 ? 6 : 3;
 constexpr int dot_step = 2 * lanes;  ///< In inputs.
-/// So that the staged rows of a register tile stay in L1 for all outputs of a stripe.
+/// Short enough that the staged rows of a register tile stay in L1 for all outputs of a stripe.
 constexpr int block_inputs = 1024;
 constexpr int inputs_per_prefetch = 64;
 
-/// The outputs of a stripe: about 16 KiB, and for several passes enough to pay for the rows' loads.
+/// The outputs of a stripe: about 16 KiB of weights. With many rows it is at least 16, so that each
+/// load of the rows into L1 serves enough outputs.
 inline int stripe_outputs(const StridedTile& tile) {
   const int64_t row_bytes = tile.matrix.inputs * tile.matrix.value_bytes;
   int outputs = tile.rows <= 2 * dot_rows ? dot_outputs : 16;
@@ -44,15 +45,15 @@ struct DotWeights {
   int inputs;
 };
 
-/// Adds to four sums of each of `Rows` rows.
+/// Adds to four accumulators of each of `Rows` rows.
 template <class Values, int Rows>
-__attribute__((noinline)) void add_dots(float* totals, const std::byte* const* staged,
+__attribute__((noinline)) void add_dots(float* accumulators, const std::byte* const* staged,
                                         const DotWeights& weights, StripeFetcher& fetcher) {
   const std::byte* rows[Rows];
   TURNOUT_UNROLL
   for (int r = 0; r < Rows; ++r) rows[r] = staged[r] + weights.first_input * Values::x_bytes;
   const DotWeights own = weights;
-  Floats sums[Rows][dot_outputs] = {};
+  Floats acc[Rows][dot_outputs] = {};
   TURNOUT_KEEP_LOOP
   for (int64_t input = 0; input < own.inputs;) {
     fetcher.advance();
@@ -70,9 +71,9 @@ __attribute__((noinline)) void add_dots(float* totals, const std::byte* const* s
         for (int c = 0; c < dot_outputs; ++c) {
           const Ints w = Values::along(own.outputs[c] + input * Values::bytes, part);
           TURNOUT_UNROLL
-          for (int r = 0; r < Rows; ++r) sums[r][c] = Values::dot(sums[r][c], w, x[r]);
+          for (int r = 0; r < Rows; ++r) acc[r][c] = Values::dot(acc[r][c], w, x[r]);
         }
-        // Or GCC keeps the words for the next part, in registers that it does not have.
+        // Without the fence, GCC keeps the loaded weights for the next part, and spills registers.
         if (Rows > 2) std::atomic_signal_fence(std::memory_order_seq_cst);
       }
       input += dot_step;
@@ -80,26 +81,27 @@ __attribute__((noinline)) void add_dots(float* totals, const std::byte* const* s
   }
   using Four = float __attribute__((vector_size(16)));
   TURNOUT_UNROLL
-  for (int r = 0; r < Rows; ++r, totals += panel_channels) {
-    Words parts[] = {Words(sums[r][0]), Words(sums[r][1]), Words(sums[r][2]), Words(sums[r][3])};
+  for (int r = 0; r < Rows; ++r, accumulators += panel_channels) {
+    Words parts[] = {Words(acc[r][0]), Words(acc[r][1]), Words(acc[r][2]), Words(acc[r][3])};
     const Words four = reduce_four(parts, SumOfFloats());
-    store(totals, load<Four>(totals) + load<Four>(&four));
+    store(accumulators, load<Four>(accumulators) + load<Four>(&four));
   }
 }
 
 template <class Values, int Most = dot_rows>
-TURNOUT_INLINE void add_dots_of(int rows, float* totals, const std::byte* const* staged,
+TURNOUT_INLINE void add_dots_of(int rows, float* accumulators, const std::byte* const* staged,
                                 const DotWeights& weights, StripeFetcher& fetcher) {
   if constexpr (Most > 1) {
-    if (rows < Most) return add_dots_of<Values, Most - 1>(rows, totals, staged, weights, fetcher);
+    if (rows < Most)
+      return add_dots_of<Values, Most - 1>(rows, accumulators, staged, weights, fetcher);
   }
-  add_dots<Values, Most>(totals, staged, weights, fetcher);
+  add_dots<Values, Most>(accumulators, staged, weights, fetcher);
 }
 
 /// `outputs` outputs of a half panel from `first` on, for inputs of one block. Inputs that lie
 /// apart, or do not fill a step, are copied and padded with zeros.
 template <class Values>
-void multiply_block(const Tile& tile, float* totals, const StridedMatrix& matrix,
+void multiply_block(const Tile& tile, float* accumulators, const StridedMatrix& matrix,
                     const std::byte* first, int outputs, int64_t first_input, int inputs,
                     StripeFetcher& fetcher) {
   const bool copies = !matrix.has_contiguous_inputs() || inputs % dot_step != 0;
@@ -122,8 +124,8 @@ void multiply_block(const Tile& tile, float* totals, const StridedMatrix& matrix
                      Values::bytes);
         weights.outputs[c] = padded[c];
       }
-      add_dots_of<Values>(rows, totals + row * panel_channels + output, tile.rows + row, weights,
-                          fetcher);
+      add_dots_of<Values>(rows, accumulators + row * panel_channels + output, tile.rows + row,
+                          weights, fetcher);
     }
     row += rows;
   }
@@ -151,7 +153,7 @@ void multiply_rows(const Tile& tile, const StridedTile& strided, const Stripe& l
     const std::byte* start = half.data + first * matrix.output_stride;
     for (int64_t input = 0, end = 0; input < matrix.inputs; input = end) {
       end = input < whole_steps ? std::min(input + block_inputs, whole_steps) : matrix.inputs;
-      multiply_block<Values>(tile, tile.sums + channel, matrix, start, outputs, input,
+      multiply_block<Values>(tile, tile.accumulators + channel, matrix, start, outputs, input,
                              static_cast<int>(end - input), fetcher);
     }
   }

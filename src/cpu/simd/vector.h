@@ -1,15 +1,15 @@
 // Vectors of TURNOUT_VECTOR_BYTES bytes. The compiler supplies their operators; a cast between two
-// of them keeps the bits. An instruction set adds what operators cannot say:
+// of them keeps the bits. An instruction set defines what operators cannot express:
 //
 //     multiply_add                                a * b + c
 //     load_bytes, load_halves                     widen unsigned integers, one to a lane
-//     load_fp16, load_e4m3                        widen floats; E4M3 comes over 256, without NaN
+//     load_fp16, load_e4m3                        widen floats; E4M3 is divided by 256, NaN ignored
 //     converts_fp16                               whether `load_fp16` is one instruction
 //     store_bytes, store_halves, store_fp16       the reverse
 //     double_e2m1                                 E2M1 codes, one to a byte, to twice their values
-//     dot_bytes, byte_bias                        add (unsigned - 128 + byte_bias) * signed, by
-//     fours dot_nibbles, NibbleSums, widen              the same for codes below 16, over up to 32
-//     inputs float_rows, integer_rows, tile_pairs        the shape of a register tile
+//     dot_bytes, byte_bias                        adds four (unsigned - 128 + byte_bias) * signed
+//     dot_nibbles, NibblePartial, widen           the same for codes below 16, over 32 inputs
+//     float_rows, integer_rows, tile_pairs        the shape of a register tile
 //     decoding_rows                               the most rows that decode weights in registers
 #pragma once
 

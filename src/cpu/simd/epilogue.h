@@ -1,4 +1,4 @@
-// What follows a product: scales, bias, activation and narrowing, and the sum over routes.
+// The GEMM's epilogue (scales, bias, activation and narrowing), and the sum over a token's routes.
 #pragma once
 
 #include "cpu/simd/activation.h"
@@ -7,13 +7,13 @@
 namespace turnout::cpu {
 namespace {
 
-/// For `int8_linear`: exact sums, or those times alpha as int8.
-inline void finish_integers(const Tile& tile, const Epilogue& epilogue) {
+/// For `int8_linear`: keeps the exact accumulators, or multiplies them by alpha and rounds to int8.
+inline void integer_epilogue(const Tile& tile, const Epilogue& epilogue) {
   if (epilogue.dtype == DType::int32) return;
   for (int i = 0; i < tile.row_count * panel_channels; i += lanes) {
-    const Floats scaled = to_floats(load<Ints>(tile.sums + i)) * epilogue.alpha;
+    const Floats scaled = to_floats(load<Ints>(tile.accumulators + i)) * epilogue.alpha;
     const Floats clamped = at_most(at_least(scaled, -128.0F), 127.0F);
-    store(tile.sums + i, to_ints(scaled == scaled ? round_to_integer(clamped) : Floats{}));
+    store(tile.accumulators + i, to_ints(scaled == scaled ? round_to_integer(clamped) : Floats{}));
   }
 }
 
@@ -29,16 +29,17 @@ inline void read_bias(float* values, const Span& bias, int64_t first, int output
 template <bool AreIntegers, class Results>
 void scale_rows(const Tile tile, const float* row_factors, const float* bias,
                 const Results results) {
-  const std::byte* factors = tile.product->weight.has_factors ? tile.panel : nullptr;
-  const int64_t scale_offset = tile.product->scale_offset;
+  const std::byte* factors = tile.gemm->weight.has_factors ? tile.panel : nullptr;
+  const int64_t scale_offset = tile.gemm->scale_offset;
   for (int row = 0; row < tile.row_count; ++row) {
     float scale = load<float>(tile.rows[row] + scale_offset);
     if (row_factors != nullptr) scale *= row_factors[row];
-    const float* sums = tile.sums + row * panel_channels;
+    const float* accumulators = tile.accumulators + row * panel_channels;
     std::byte* target = results(row);
     TURNOUT_UNROLL
     for (int i = 0; i < panel_channels; i += lanes) {
-      Floats sum = AreIntegers ? to_floats(load<Ints>(sums + i)) : load<Floats>(sums + i);
+      Floats sum =
+          AreIntegers ? to_floats(load<Ints>(accumulators + i)) : load<Floats>(accumulators + i);
       if (factors != nullptr) sum *= load<Floats>(factors + i * 4);
       store(target + i * 4, multiply_add(sum, splat(scale), load<Floats>(bias + i)));
     }
@@ -48,13 +49,13 @@ void scale_rows(const Tile tile, const float* row_factors, const float* bias,
 template <class Results>
 void scale_and_add_bias(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs,
                         const Results& results) {
-  const Layout& weight = tile.product->weight;
+  const Layout& weight = tile.gemm->weight;
   alignas(cache_line) float bias[panel_channels];
   read_bias(bias, epilogue.bias, first, outputs, weight.panel_outputs());
   if (weight.gated) {
     read_bias(bias + half_channels, epilogue.gate_bias, first, outputs, half_channels);
   }
-  if (weight.format == Format::int8 && weight.compute == Compute::int8) {
+  if (weight.code == CodeKind::int8 && weight.compute == Compute::int8) {
     scale_rows<true>(tile, epilogue.row_factors, bias, results);
   } else {
     scale_rows<false>(tile, epilogue.row_factors, bias, results);
@@ -63,10 +64,10 @@ void scale_and_add_bias(const Tile& tile, const Epilogue& epilogue, int64_t firs
 
 /// Leaves each row's results at its start.
 inline void activate_rows(const Tile tile, const Activation activation) {
-  const bool gated = tile.product->weight.gated;
-  const int width = tile.product->weight.panel_outputs();
+  const bool gated = tile.gemm->weight.gated;
+  const int width = tile.gemm->weight.panel_outputs();
   for (int row = 0; row < tile.row_count; ++row) {
-    float* up = tile.sums + row * panel_channels;
+    float* up = tile.accumulators + row * panel_channels;
     const float* gate = gated ? up + half_channels : up;
     for (int i = 0; i < width; i += lanes) {
       Floats result = activate(activation, load<Floats>(gate + i));
@@ -79,12 +80,12 @@ inline void activate_rows(const Tile tile, const Activation activation) {
 /// The same for a gate with SiLU, in two loops. In one, the chain of dependent instructions is too
 /// long for a core to overlap more than two vectors.
 inline void activate_gated_silu(const Tile tile, Activation activation) {
-  activation.kind = ActivationKind::silu;  // For the compiler.
+  activation.kind = ActivationKind::silu;  // As a constant, it removes a branch from `shape_up`.
   constexpr int strip_rows = 16;
   alignas(cache_line) float decays[strip_rows][half_channels];
   for (int first = 0; first < tile.row_count; first += strip_rows) {
     const int rows = std::min(strip_rows, tile.row_count - first);
-    float* up = tile.sums + first * panel_channels;
+    float* up = tile.accumulators + first * panel_channels;
     float* gate = up + half_channels;
     for (int row = 0; row < rows; ++row) {
       for (int i = 0, at = row * panel_channels; i < half_channels; i += lanes, at += lanes) {
@@ -108,9 +109,9 @@ template <DType Type>
 void write_rows(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs) {
   const int64_t stride = epilogue.stride;
   std::byte* const* targets = epilogue.targets;
-  const float* values = tile.sums;
+  const float* values = tile.accumulators;
   const int rows = tile.row_count;
-  if (stride == 1 && outputs == half_channels) {  // Constants make a gated panel's loop short.
+  if (stride == 1 && outputs == half_channels) {  // A gated panel: a constant count unrolls.
     for (int row = 0; row < rows; ++row, values += panel_channels) {
       write_floats(Span{targets[row], Type}.from(first), values, half_channels);
     }
@@ -121,7 +122,7 @@ void write_rows(const Tile& tile, const Epilogue& epilogue, int64_t first, int o
   }
 }
 
-inline void finish(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs) {
+inline void run_epilogue(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs) {
   const DType type = epilogue.dtype;
   const Activation* activation = epilogue.activation;
   const int64_t skipped = first - epilogue.first_target;
@@ -133,16 +134,16 @@ inline void finish(const Tile& tile, const Epilogue& epilogue, int64_t first, in
     return scale_and_add_bias(tile, epilogue, first, outputs, in_target);
   }
   if (type == DType::int32 || type == DType::int8) {
-    finish_integers(tile, epilogue);
+    integer_epilogue(tile, epilogue);
   } else {
-    const auto in_place = [sums = tile.sums](int row) {
-      return reinterpret_cast<std::byte*>(sums + row * panel_channels);
+    const auto in_place = [accumulators = tile.accumulators](int row) {
+      return reinterpret_cast<std::byte*>(accumulators + row * panel_channels);
     };
     scale_and_add_bias(tile, epilogue, first, outputs, in_place);
   }
   if (activation != nullptr) {
-    const bool usual = activation->kind == ActivationKind::silu && tile.product->weight.gated;
-    usual ? activate_gated_silu(tile, *activation) : activate_rows(tile, *activation);
+    const bool is_swiglu = activation->kind == ActivationKind::silu && tile.gemm->weight.gated;
+    is_swiglu ? activate_gated_silu(tile, *activation) : activate_rows(tile, *activation);
   }
   switch (type) {
     case DType::bfloat16: return write_rows<DType::bfloat16>(tile, epilogue, skipped, outputs);
@@ -152,9 +153,9 @@ inline void finish(const Tile& tile, const Epilogue& epilogue, int64_t first, in
   }
 }
 
-inline void combine(const Combination& job) {
+inline void combine(const CombineJob& job) {
   constexpr int vectors = panel_channels / lanes;
-  alignas(cache_line) float totals[panel_channels];
+  alignas(cache_line) float results[panel_channels];
   for (int64_t first = 0; first < job.outputs; first += panel_channels) {
     const auto count = static_cast<int>(std::min<int64_t>(panel_channels, job.outputs - first));
     Floats sums[vectors] = {};
@@ -167,15 +168,16 @@ inline void combine(const Combination& job) {
       }
     }
     const bool has_addend = job.addend.data != nullptr;
-    if (has_addend) read_floats(totals, job.addend.from(first), count, panel_channels);
+    if (has_addend) read_floats(results, job.addend.from(first), count, panel_channels);
     TURNOUT_UNROLL
     for (int i = 0; i < vectors; ++i) {
-      store(totals + i * lanes, has_addend ? sums[i] + load<Floats>(totals + i * lanes) : sums[i]);
+      store(results + i * lanes,
+            has_addend ? sums[i] + load<Floats>(results + i * lanes) : sums[i]);
     }
     if (is_plain_bfloat16(job.target) && count == panel_channels) {
-      write_floats({job.target.data + first * 2, DType::bfloat16}, totals, panel_channels);
+      write_floats({job.target.data + first * 2, DType::bfloat16}, results, panel_channels);
     } else {
-      write_floats(job.target.from(first), totals, count);
+      write_floats(job.target.from(first), results, count);
     }
   }
 }

@@ -1,6 +1,6 @@
-// Shares the tiles of a grouped product among threads. A tile is one block of an expert's rows
-// times one panel, or a few of a strided weight, over all inputs, so no sum is ever split between
-// threads.
+// The tile scheduler, which shares a grouped GEMM among threads. A tile is one block of an expert's
+// rows times one panel, or a few panels of a strided weight. It covers all inputs, so there is no
+// split-K, and results do not depend on the number of threads.
 #pragma once
 
 #include <omp.h>
@@ -22,14 +22,14 @@ struct Block {
   int32_t finished_panels = 0;  ///< For the driver's use.
   int64_t cost_before = 0;      ///< The summed `cost` of the earlier blocks.
 
-  /// Of one tile, in rows: reading a panel takes about as long as multiplying it by six.
+  /// The time of one tile, in rows. Reading a panel takes about as long as multiplying six rows.
   int64_t cost() const { return std::max(rows, 6); }
 };
 
 /// A block's staged rows should stay in L2 while the panels stream past.
-inline int block_rows_of(const Product& product) {
+inline int block_rows_of(const Gemm& gemm) {
   constexpr int64_t cached_bytes = 448 * 1024;
-  const bool fits = product.row_bytes * largest_block_rows <= cached_bytes;
+  const bool fits = gemm.row_bytes * largest_block_rows <= cached_bytes;
   return fits ? largest_block_rows : largest_block_rows / 2;
 }
 
@@ -38,30 +38,30 @@ inline int64_t most_blocks(int64_t rows, int64_t experts) {
 }
 
 /// Neighbouring panels of one block: a tile, or all that one thread has claimed.
-struct Place {
+struct TileRange {
   Block* block = nullptr;  ///< Null for no tile.
   int64_t panel = 0;
   int64_t panels = 0;
 
-  /// The first tile of a claim. A wide one has all the panels whose sums fit.
-  Place first_tile(bool is_wide) const {
+  /// The first tile of a claim. A wide one has all the panels whose accumulators fit.
+  TileRange first_tile(bool is_wide) const {
     if (!is_wide) return {block, panel, 1};
     const int fitting = largest_strided_rows / StridedTile::padded_rows(block->rows);
     return {block, panel, std::min<int64_t>(panels, fitting)};
   }
 };
 
-/// Tiles are taken in sweeps. A sweep goes through the blocks, and through some panels of each.
+/// Tiles are handed out in sweeps. A sweep covers the same range of panels for every block.
 struct Sweeps {
   int64_t first_panels = 0;  ///< Of the first sweep.
   int64_t later_panels = 1;  ///< Of each later one, but the last may have fewer.
   int64_t all_panels = first_panels;
 };
 
-class Schedule {
+class Scheduler {
  public:
   /// `blocks` has room for `most_blocks`.
-  Schedule(Block* blocks, int block_rows, Sweeps sweeps)
+  Scheduler(Block* blocks, int block_rows, Sweeps sweeps)
       : blocks_(blocks), block_rows_(block_rows), sweeps_(sweeps) {}
 
   /// Cuts an expert's rows into blocks of nearly equal size. One thread calls it, before any sweep.
@@ -77,7 +77,7 @@ class Schedule {
 
   /// Long claims keep a block's rows in one cache; they shrink so that threads finish a sweep
   /// together.
-  Place claim() {
+  TileRange claim() {
     int64_t tile = next_tile_.load(std::memory_order_relaxed);
     while (tile < count_ * sweeps_.all_panels) {
       const auto [first_panel, panels] = sweep_of(tile);
@@ -93,17 +93,17 @@ class Schedule {
     return {};
   }
 
-  /// Calls `work(place, next)` on tiles until all those before `end_panel`, where a sweep ends, are
+  /// Calls `work(range, next)` on tiles until all those before `end_panel`, where a sweep ends, are
   /// taken. `claimed` is the thread's own, and starts as a `claim()`. `next` is what the
   /// thread will do next, perhaps in a later sweep, for it to prefetch.
   template <class Work>
-  void work_until(int64_t end_panel, bool has_wide_tiles, Place& claimed, const Work& work) {
+  void work_until(int64_t end_panel, bool has_wide_tiles, TileRange& claimed, const Work& work) {
     while (claimed.block != nullptr && claimed.panel < end_panel) {
-      const Place place = claimed.first_tile(has_wide_tiles);
-      claimed.panel += place.panels;
-      claimed.panels -= place.panels;
+      const TileRange range = claimed.first_tile(has_wide_tiles);
+      claimed.panel += range.panels;
+      claimed.panels -= range.panels;
       if (claimed.panels == 0) claimed = claim();
-      work(place, claimed);
+      work(range, claimed);
     }
   }
 
