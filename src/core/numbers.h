@@ -87,11 +87,6 @@ TURNOUT_HOST_DEVICE uint8_t float_to_e4m3(float value) {
   return static_cast<uint8_t>(code | ((bits >> 24) & 0x80));
 }
 
-/// Reads the low four bits.
-TURNOUT_HOST_DEVICE float e2m1_to_float(uint8_t code) {
-  return bits_to_float(widen_magnitude<1, 1>(code & 7U) | ((code & 8U) << 28));
-}
-
 /// Saturates to +-6. The format has no NaN: one becomes +-6 too.
 TURNOUT_HOST_DEVICE uint8_t float_to_e2m1(float value) {
   const uint32_t bits = float_to_bits(value);
@@ -119,13 +114,6 @@ TURNOUT_HOST_DEVICE void store_float(void* data, DType type, int64_t index, floa
     static_cast<uint16_t*>(data)[index] =
         type == DType::bfloat16 ? float_to_bf16(value) : float_to_fp16(value);
   }
-}
-
-/// `value`, rounded to float32, bfloat16 or float16.
-TURNOUT_HOST_DEVICE float round_to(DType type, float value) {
-  if (type == DType::float32) return value;
-  return type == DType::bfloat16 ? bf16_to_float(float_to_bf16(value))
-                                 : fp16_to_float(float_to_fp16(value));
 }
 
 }  // namespace turnout

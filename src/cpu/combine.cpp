@@ -3,13 +3,13 @@
 #include <cstdint>
 
 #include "core/limits.h"
+#include "cpu/backend.h"
 #include "cpu/kernels.h"
-#include "cpu/operations.h"
 #include "cpu/threads.h"
 
 namespace turnout::cpu {
 
-void combine(const CombineCall& call, const Resources& resources) {
+void CpuBackend::combine(const CombineCall& call, const Resources& resources) const {
   const Kernels& kernels = *instruction_set({}).kernels;
   const int64_t tokens = call.rows.shape[0];
   const int64_t top_k = call.rows.shape[1];

@@ -12,8 +12,9 @@
 
 #include "core/limits.h"
 #include "core/numbers.h"
+#include "core/report.h"
 #include "core/workspace.h"
-#include "cpu/operations.h"
+#include "cpu/backend.h"
 #include "cpu/projection.h"
 #include "cpu/threads.h"
 
@@ -318,12 +319,14 @@ class Layer {
 
 }  // namespace
 
-size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k, DType dtype) {
+size_t CpuBackend::layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k,
+                                         DType dtype) const {
   return Buffers(nullptr, experts, tokens, top_k, dtype).bytes;
 }
 
-void layer(const LayerCall& call, const Resources& resources) {
+void CpuBackend::layer(const LayerCall& call, const Resources& resources) const {
   Layer(call, instruction_set(call.experts.up), resources.workspace).run(resources);
+  report_kernel({.kernel = "layer", .family = instruction_set(call.experts.up).name});
 }
 
 }  // namespace turnout::cpu

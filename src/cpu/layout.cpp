@@ -32,19 +32,6 @@ GroupScales group_scales_of(const WeightSpec& spec) {
   return spec.scale_type == DType::bfloat16 ? GroupScales::bfloat16 : GroupScales::float16;
 }
 
-int scale_bytes_of(GroupScales scales) {
-  switch (scales) {
-    case GroupScales::none: return 0;
-    case GroupScales::float32: return panel_channels * 4;
-    case GroupScales::bfloat16:
-    case GroupScales::float16: return panel_channels * 2;
-    case GroupScales::e8m0:
-    case GroupScales::e4m3:
-    case GroupScales::per_half: break;
-  }
-  return cache_line;
-}
-
 }  // namespace
 
 Layout layout_of(const PackedWeight& weight) {
@@ -67,7 +54,11 @@ Layout layout_of(const PackedWeight& weight) {
   if (layout.has_row_zeros) layout.header_bytes += panel_channels;
 
   layout.has_group_zeros = spec.has_zeros && !layout.has_row_zeros;
-  layout.scale_bytes = scale_bytes_of(layout.group_scales);
+  if (layout.group_scales == GroupScales::per_half) {
+    layout.scale_bytes = cache_line;  // Two floats, padded so that the codes stay aligned.
+  } else if (layout.group_scales != GroupScales::none) {
+    layout.scale_bytes = panel_channels * element_bytes(scale_type_of(spec));
+  }
   layout.group_header_bytes = layout.scale_bytes + (layout.has_group_zeros ? panel_channels : 0);
   layout.group_bytes =
       layout.group_header_bytes + layout.group_inputs / step_inputs * layout.step_bytes;

@@ -3,8 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/report.h"
 #include "core/workspace.h"
-#include "cpu/operations.h"
+#include "cpu/backend.h"
 #include "cpu/projection.h"
 #include "cpu/threads.h"
 
@@ -99,12 +100,13 @@ class Linear {
 
 }  // namespace
 
-size_t linear_workspace_bytes(const TensorView& x, const PackedWeight& weight) {
+size_t CpuBackend::linear_workspace_bytes(const TensorView& x, const PackedWeight& weight) const {
   return Buffers(nullptr, x, weight).bytes;
 }
 
-void linear(const LinearCall& call, const Resources& resources) {
+void CpuBackend::linear(const LinearCall& call, const Resources& resources) const {
   Linear(call, resources.workspace).run(resources);
+  report_kernel({.kernel = "linear", .family = instruction_set(call.weight).name});
 }
 
 }  // namespace turnout::cpu

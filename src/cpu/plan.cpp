@@ -3,12 +3,13 @@
 #include <cstdint>
 #include <numeric>
 
-#include "cpu/operations.h"
+#include "cpu/backend.h"
 #include "cpu/rows.h"
 
 namespace turnout::cpu {
 
-void plan(const Plan& out, const TensorView& ids, int64_t num_experts) {
+void CpuBackend::plan(const Plan& out, const TensorView& ids, int64_t num_experts,
+                      const Resources&) const {
   const auto array = [](const TensorView& tensor) { return static_cast<int32_t*>(tensor.data); };
   int32_t* counts = array(out.counts);
   int32_t* offsets = array(out.offsets);

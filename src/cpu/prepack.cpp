@@ -9,8 +9,8 @@
 
 #include "core/numbers.h"
 #include "core/quantize.h"
+#include "cpu/backend.h"
 #include "cpu/layout.h"
-#include "cpu/operations.h"
 #include "cpu/threads.h"
 
 namespace turnout::cpu {
@@ -226,14 +226,18 @@ void ask_for_huge_pages([[maybe_unused]] const PackedWeight& packed) {
 
 }  // namespace
 
-void prepack(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
-             const Resources& resources) {
+size_t CpuBackend::packed_expert_bytes(const PackedWeight& weight) const {
+  return static_cast<size_t>(layout_of(weight).expert_bytes());
+}
+
+void CpuBackend::prepack(const PackedWeight& packed, const WeightView& weight,
+                         const WeightView* gate, const Resources& resources) const {
   ask_for_huge_pages(packed);
   move_weight<Direction::pack>(packed, weight, gate, resources);
 }
 
-void unpack(const WeightView& weight, const WeightView* gate, const PackedWeight& packed,
-            const Resources& resources) {
+void CpuBackend::unpack(const WeightView& weight, const WeightView* gate,
+                        const PackedWeight& packed, const Resources& resources) const {
   move_weight<Direction::unpack>(packed, weight, gate, resources);
 }
 

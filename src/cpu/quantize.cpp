@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "cpu/operations.h"
+#include "cpu/backend.h"
 #include "cpu/rows.h"
 #include "cpu/threads.h"
 
@@ -93,7 +93,8 @@ Quantizer quantizer_of(CodeKind code) {
 
 }  // namespace
 
-void quantize(const WeightView& quantized, const TensorView& source, const Resources& resources) {
+void CpuBackend::quantize(const WeightView& quantized, const TensorView& source,
+                          const Resources& resources) const {
   const WeightSpec& spec = quantized.spec;
   const FormatInfo format = format_info(spec.format);
   const int threads = thread_count(

@@ -7,7 +7,7 @@
 
 #include "core/limits.h"
 #include "core/numbers.h"
-#include "cpu/operations.h"
+#include "cpu/backend.h"
 #include "cpu/threads.h"
 
 namespace turnout::cpu {
@@ -129,8 +129,8 @@ void route_token(int32_t* ids, float* weights, const TensorView& logits, int64_t
   }
 }
 
-void route(const TensorView& ids, const TensorView& weights, const TensorView& logits,
-           const RouteOptions& options, const Resources& resources) {
+void CpuBackend::route(const TensorView& ids, const TensorView& weights, const TensorView& logits,
+                       const RouteOptions& options, const Resources& resources) const {
   const int64_t tokens = logits.shape[0];
   const int threads = thread_count(resources, 5.0 * static_cast<double>(tokens * logits.shape[1]));
   in_parallel(threads, [&] {

@@ -130,7 +130,7 @@ Row expert_output(const Case& kind, const Weight* weights, int64_t expert, const
   const bool narrows = kind.x_type == DType::bfloat16 || kind.compute != Compute::native;
   for (size_t i = 0; i < hidden.size(); ++i) {
     hidden[i] *= gate[i] / (1 + std::exp(-gate[i]));
-    if (narrows) hidden[i] = round_to(DType::bfloat16, static_cast<float>(hidden[i]));
+    if (narrows) hidden[i] = bf16_to_float(float_to_bf16(static_cast<float>(hidden[i])));
   }
   return weights[2].times(expert, hidden, kind.compute);
 }

@@ -18,6 +18,11 @@ namespace turnout::check {
 
 using Row = std::vector<double>;
 
+inline float e2m1_to_float(uint8_t code) {
+  constexpr float magnitudes[] = {0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
+  return code < 8 ? magnitudes[code] : -magnitudes[code - 8];
+}
+
 /// Starts out as 0xFF bytes, which are NaN in every float type.
 class Tensor {
  public:

@@ -32,15 +32,15 @@ struct FloatDot : DotBase<Floats> {
   static constexpr int rows = float_rows;
   static constexpr int chunk_inputs = 128;
 
-  TURNOUT_INLINE static Accumulator start(const std::byte* /*compensation*/,
-                                          const std::byte* /*zeros*/) {
-    return Accumulator{};
+  TURNOUT_INLINE static Floats start(const std::byte* /*compensation*/,
+                                     const std::byte* /*zeros*/) {
+    return Floats{};
   }
-  TURNOUT_INLINE static Accumulator dot(Accumulator acc, Ints weights, const std::byte* x) {
+  TURNOUT_INLINE static Floats dot(Floats acc, Ints weights, const std::byte* x) {
     return multiply_add(Floats(weights), splat(load<float>(x)), acc);
   }
   /// `x_scale` is null unless the row has a scale for each group.
-  TURNOUT_INLINE static void add(float* tile_acc, Accumulator acc, Floats scales,
+  TURNOUT_INLINE static void add(float* tile_acc, Floats acc, Floats scales,
                                  const std::byte* x_scale) {
     if (x_scale != nullptr) scales *= load<float>(x_scale);
     store(tile_acc, multiply_add(acc, scales, load<Floats>(tile_acc)));
@@ -53,18 +53,17 @@ struct Int4Dot : DotBase<Ints, NibblePartial> {
   static constexpr int rows = integer_rows;
   static constexpr int chunk_inputs = 512;
 
-  TURNOUT_INLINE static Accumulator start(const std::byte* compensation, const std::byte* zeros) {
+  TURNOUT_INLINE static Ints start(const std::byte* compensation, const std::byte* zeros) {
     const Ints shared = splat(load<int32_t>(compensation));
     return zeros == nullptr ? shared : shared * load_bytes(zeros);
   }
   TURNOUT_INLINE static Partial dot(Partial acc, Ints weights, const std::byte* x) {
     return dot_nibbles(acc, weights, splat(load<int32_t>(x)));
   }
-  TURNOUT_INLINE static Accumulator join(Accumulator acc, Partial run, const std::byte* /*scale*/) {
+  TURNOUT_INLINE static Ints join(Ints acc, Partial run, const std::byte* /*scale*/) {
     return acc + widen(run);
   }
-  TURNOUT_INLINE static void add(float* tile_acc, Accumulator acc, Floats scales,
-                                 const std::byte*) {
+  TURNOUT_INLINE static void add(float* tile_acc, Ints acc, Floats scales, const std::byte*) {
     store(tile_acc, multiply_add(to_floats(acc), scales, load<Floats>(tile_acc)));
   }
 };
@@ -75,15 +74,13 @@ struct Int8Dot : DotBase<Ints> {
   static constexpr int rows = integer_rows;
   static constexpr int chunk_inputs = 256;
 
-  TURNOUT_INLINE static Accumulator start(const std::byte* compensation,
-                                          const std::byte* /*zeros*/) {
+  TURNOUT_INLINE static Ints start(const std::byte* compensation, const std::byte* /*zeros*/) {
     return splat(load<int32_t>(compensation));
   }
-  TURNOUT_INLINE static Accumulator dot(Accumulator acc, Ints weights, const std::byte* x) {
+  TURNOUT_INLINE static Ints dot(Ints acc, Ints weights, const std::byte* x) {
     return dot_bytes(acc, weights, splat(load<int32_t>(x)));
   }
-  TURNOUT_INLINE static void add(float* tile_acc, Accumulator acc, Floats /*scales*/,
-                                 const std::byte*) {
+  TURNOUT_INLINE static void add(float* tile_acc, Ints acc, Floats /*scales*/, const std::byte*) {
     store(tile_acc, load<Ints>(tile_acc) + acc);
   }
 };
