@@ -146,7 +146,9 @@ void check_static_scales(CallCheck& check, const char* name, const TensorView& s
   if (!activation_quantization(weight).takes_static_scales()) {
     fail(name, " was given for ", weight.spec.format, " with ", weight.compute,
          " compute; static scales need int8 or fp8 compute and a format other than ",
-         formats_where([](auto& row) { return row.computes != 0 && row.block_inputs != 0; }),
+         formats_where([](auto& row) {
+           return (row.computes & compute_set(Compute::fp8)) != 0 && row.block_inputs != 0;
+         }),
          ", so leave them out");
   }
   check.input(name, scales, {{DType::float32}, {weight.spec.experts}, "[experts]"});
