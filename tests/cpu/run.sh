@@ -32,7 +32,7 @@ build_files() {
     xargs -P "${JOBS:-1}" -I{} sh -c "$compile $flags {} -o $build/\$(echo {} | tr / _).o"
 }
 
-build_files -O2 src/cpu/*.cpp src/core/tuning.cpp $(printf 'src/cpu/isa/%s.cpp ' portable $isa)
+build_files -O2 src/cpu/*.cpp src/core/*.cpp $(printf 'src/cpu/isa/%s.cpp ' portable $isa)
 if [ "$mode" = amx-model ]; then
   build_files "-O2 -include tests/cpu/amx_model.h" src/cpu/isa/amx.cpp
 fi
