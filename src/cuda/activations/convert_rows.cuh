@@ -17,7 +17,7 @@ struct NarrowBatch {
   TURNOUT_DEVICE Piece piece(int index) const { return widen_piece<T>(pairs[index]); }
 };
 
-/// Anything else, in as many registers.
+/// Values of any other type or alignment, as floats in the same number of registers.
 struct WideBatch {
   static constexpr int count = batch_pieces / 2;
   Piece pieces[count];

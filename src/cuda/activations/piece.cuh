@@ -45,7 +45,7 @@ TURNOUT_DEVICE tile::Quad narrow_piece(const Piece& piece) {
   return pairs;
 }
 
-/// As bits, in whose order a NaN is the largest.
+/// The largest magnitude, as bits. Compared as integers, those put a NaN above all else.
 TURNOUT_DEVICE uint32_t magnitude_of(const Piece& piece) {
   float magnitude = 0.0F;
 #pragma unroll

@@ -116,7 +116,7 @@ DeviceScope::~DeviceScope() {
 void allow_shared_memory(const void* kernel) {
   static std::mutex mutex;
   static std::set<std::pair<unsigned long long, const void*>> allowed;
-  unsigned long long context = 0;  // Unlike its address, no later context has the same.
+  unsigned long long context = 0;  // An id is never reused, unlike a context's address.
   check_driver(driver().get_context_id(nullptr, &context), "query the current context");
   const std::lock_guard lock(mutex);
   if (allowed.contains({context, kernel})) return;

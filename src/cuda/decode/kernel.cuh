@@ -17,8 +17,8 @@
 
 namespace turnout::cuda {
 
-/// The math warp of token `warp`. Route weights follow the ids, before the math warps' next
-/// barrier.
+/// Math warp `warp` routes that token. It publishes the ids first, so that weight loads can start.
+/// The route weights are in place by the math warps' next barrier.
 TURNOUT_DEVICE void find_routes(const DecodeParams& params, DecodeStorage& storage, int warp,
                                 int lane) {
   const int route = warp * params.top_k + lane;

@@ -168,7 +168,7 @@ class SharedRow {
     const int pieces = pieces_of(gemm);
     if (job.gemm == 1 || job.route / params_.top_k != requested_) {
       ptx::cp_async_wait_all();
-      sync_math_warps();  // The last row has been read.
+      sync_math_warps();  // Every warp has finished with the previous row.
       job.gemm == 0 ? request(job.route / params_.top_k) : poll(gemm, job.route, pieces);
     }
     ptx::cp_async_wait_all();
@@ -281,7 +281,7 @@ class SharedRow {
   }
 
   TURNOUT_DEVICE float narrow(const DecodeGemm& gemm, int expert, int pieces) const {
-    if constexpr (is_f16) sync_math_warps();  // A piece came through two threads.
+    if constexpr (is_f16) sync_math_warps();  // Two threads copied each FP32 piece.
     const float scale = Policy::has_block_scales ? 1.0F : row_scale(gemm, expert, pieces);
     float inverse = 1.0F / scale;
 #pragma unroll 1
@@ -294,7 +294,8 @@ class SharedRow {
         if (inside && index % block_pieces == 0) block_scale(index / block_pieces) = own;
         inverse = 1.0F / own;
       }
-      ptx::warp_sync();  // Two lanes' codes replace the first one's piece.
+      // Two lanes' codes overwrite the first one's piece, so both must have read.
+      ptx::warp_sync();
       // Padding stays zero even where the scale is not finite.
       if (index * piece_columns >= gemm.inputs) inverse = 0.0F;
       if (inside) store(index, scaled(piece, inverse));

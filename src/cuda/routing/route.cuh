@@ -166,7 +166,7 @@ class Router {
     for (int group = lane_; group < params_.groups; group += 32) {
       uint32_t best = taken;
       uint32_t second = taken;
-      // Each lane starts at another member, or all would read the same bank.
+      // Each lane starts at a different member, to avoid bank conflicts.
       for (int i = 0, member = lane_ % size; i < size; ++i) {
         const uint32_t key = keys_[group * size + member];
         second = max(second, min(best, key));

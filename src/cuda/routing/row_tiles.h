@@ -20,7 +20,8 @@ struct TileTable {
   RowTile* tiles = nullptr;
   int32_t* count = nullptr;  ///< `tile_counters` numbers: the tiles, then a zero for each GEMM.
   int32_t width = 0;         ///< The most rows that a tile has: 8 or a multiple of 16.
-  int32_t unit = 0;  ///< A tile costs as much as the next multiple of this, which divides `width`.
+  /// A tile's cost is that of its rows rounded up to this, which divides `width`.
+  int32_t unit = 0;
 
   bool clustered = false;  ///< Two CTAs share each tile's weights, and have half its rows each.
 

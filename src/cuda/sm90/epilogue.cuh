@@ -14,8 +14,9 @@ namespace turnout::cuda::sm90 {
 
 inline constexpr int panel_values = chunk_tokens / 2;  ///< Of one thread and chunk.
 
-/// A thread's place in the current tile. The `values` of a chunk of tokens are [panel][8
-/// tokens][row half][token], and a gated GEMM has results only in the first row half.
+/// A thread's place in the current tile. For a chunk of tokens, its `values` are
+///     [panel][8 tokens][row half][token]
+/// and a gated GEMM has results only in the first row half.
 struct TilePlace {
   tile::SharedAddress storage;  ///< The warpgroup's EpilogueStorage.
   int warpgroup;
@@ -71,7 +72,8 @@ class RowWriter {
       tile::Quad matrices;
 #pragma unroll
       for (int m = 0; m < 4; ++m) {
-        // A gated GEMM's results are stored twice, the copy where nobody reads it.
+        // stmatrix takes four matrices, so a gated GEMM's two are also stored where nobody reads
+        // them.
         const float* pair = values + panel * panel_values + (Gated ? m / 2 * 4 : m * 2);
         matrices.word[m] = is_bf16 ? ptx::narrow_pair<tile::bf16>(pair[0], pair[1])
                                    : ptx::narrow_pair<tile::f16>(pair[0], pair[1]);

@@ -85,7 +85,7 @@ struct GlobalRows {
 
 struct TokenParams {
   GlobalRows rows = {};
-  const int32_t* gather = nullptr;  ///< row -> row of `rows`. If null, rows load by TMA copy.
+  const int32_t* gather = nullptr;  ///< row -> row of `rows`. If null, rows load by TMA.
   int32_t box_rows = 0;             ///< A power of two.
   Matrix scales = {};               ///< float32 [row of `rows`, 1 or block]
   /// A stage's scales come by one TMA copy, from the 16 bytes that hold its first row's.

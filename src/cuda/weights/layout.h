@@ -93,8 +93,9 @@ struct GroupReading {
   int32_t scale_offsets[block_spans] = {};
   int32_t zero_offsets[block_spans] = {};
   int32_t pair_bytes = 0;
-  int32_t second_word = 0;     ///< The offset of the word with the second row's scale.
-  uint32_t selectors[2] = {};  ///< For `ptx::permute`: a float from such a word, or from 1.0.
+  int32_t second_word = 0;  ///< The offset of the word with the second row's scale.
+  /// For `ptx::permute`: they make a float from such a word, or 1.0 if there are no scales.
+  uint32_t selectors[2] = {};
   bool is_float16 = false;
   uint32_t zero_mask = 0;
   uint32_t fixed_zeros = 0;
