@@ -1,7 +1,5 @@
 """Loads the binding, and holds the hooks that tests and the command line use. Private."""
 
-from __future__ import annotations
-
 import json
 import os
 import sys

@@ -1,7 +1,5 @@
 """The layer in plain FP64 torch, for checking the back ends. It calls none of their code."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -4,8 +4,6 @@ A tiled matrix is held in a tensor whose shape is the matrix's, padded to whole 
 elements, read in row-major order, are the tiled order.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional

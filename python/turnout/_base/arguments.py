@@ -3,8 +3,6 @@
 Everything else is checked once, in the C++ API.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import TypeVar
 

@@ -1,7 +1,5 @@
 """Chooses the device for a model or a command."""
 
-from __future__ import annotations
-
 import torch
 
 from turnout import _native

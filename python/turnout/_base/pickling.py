@@ -5,8 +5,6 @@ not move. Files of release 0.1 name private modules that are gone, and `install_
 those names to the public ones.
 """
 
-from __future__ import annotations
-
 import importlib
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Saves a file whole or not at all, and keeps signals from cutting a clean-up short."""
 
-from __future__ import annotations
-
 import errno
 import os
 import shutil

@@ -1,7 +1,5 @@
 """Keeps the control characters in a download's text from acting on the terminal."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Iterable, Iterator

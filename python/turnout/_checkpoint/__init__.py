@@ -3,8 +3,6 @@
 `import turnout` imports only this file, because the others need transformers, which is slow.
 """
 
-from __future__ import annotations
-
 from importlib.util import find_spec
 
 from turnout._base.terminal import escape

@@ -1,7 +1,5 @@
 """Turnout's quantized weights as compressed-tensors has them on disk."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

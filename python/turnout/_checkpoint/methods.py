@@ -5,8 +5,6 @@ needs Python 3.11, vLLM pins a release of its own, and its errors name no file a
 tests check both directions against it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol

@@ -4,8 +4,6 @@ A config may have a pattern for every projection. Such patterns differ in the nu
 and expert, so they are filed under those.
 """
 
-from __future__ import annotations
-
 import importlib
 import re
 import sys

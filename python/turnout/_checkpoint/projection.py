@@ -1,7 +1,5 @@
 """One projection: its tensors in a checkpoint, what they decode to, and its compute type."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn

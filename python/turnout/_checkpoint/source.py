@@ -1,7 +1,5 @@
 """Where a checkpoint's files come from: a folder, the Hub, or the Hub's cache."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from contextlib import suppress

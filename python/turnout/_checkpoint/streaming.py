@@ -1,7 +1,5 @@
 """Encodes a prompt with the checkpoint's chat template, and streams the model's answer."""
 
-from __future__ import annotations
-
 import time
 from typing import Any
 

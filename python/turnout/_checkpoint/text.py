@@ -1,7 +1,5 @@
 """Loads a checkpoint's tokenizer without running its code, and cuts a text file into inputs."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -4,8 +4,6 @@ The commands on models import transformers only when they run. They print text f
 their output is escaped.
 """
 
-from __future__ import annotations
-
 import platform
 import resource
 import sys

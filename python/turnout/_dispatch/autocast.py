@@ -1,7 +1,5 @@
 """The types that a call takes and gives under torch.autocast."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 

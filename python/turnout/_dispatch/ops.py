@@ -4,8 +4,6 @@ Arguments are in the order that src/ffi/binding.cpp reads them. A call is checke
 larger than its input's memory is allocated, so a problem over the limits never runs out of memory.
 """
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache

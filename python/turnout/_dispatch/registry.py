@@ -1,7 +1,5 @@
 """Makes a function a torch op, and says when a call has to go through torch's dispatcher."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The function between an expert's projections."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import KW_ONLY, astuple, dataclass
 

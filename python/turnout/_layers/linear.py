@@ -1,7 +1,5 @@
 """Dense and grouped GEMMs on prepacked weights."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

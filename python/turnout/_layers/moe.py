@@ -1,7 +1,5 @@
 """The layers as torch modules: `Experts`, `MoE`, and the base that holds their packed weights."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Mapping
 from multiprocessing.reduction import ForkingPickler

@@ -1,7 +1,5 @@
 """From logits to routes, and from routes to the packed order."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from torch import Tensor

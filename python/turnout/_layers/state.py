@@ -1,7 +1,5 @@
 """What all of Turnout's modules share: exact buffers, and loads that apply whole or not at all."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 

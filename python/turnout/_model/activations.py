@@ -1,7 +1,5 @@
 """Finds the fused activation that equals a model's own, by running both."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 import torch

@@ -1,7 +1,5 @@
 """Matches a checkpoint's tensors with the model that its config describes."""
 
-from __future__ import annotations
-
 import copy
 import os
 import re

@@ -1,7 +1,5 @@
 """Llama 4's block, whose stock form runs every expert on every token."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import Tensor, nn

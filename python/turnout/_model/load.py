@@ -1,7 +1,5 @@
 """Fills a model from its checkpoint, one tensor or one expert at a time."""
 
-from __future__ import annotations
-
 import copy
 import os
 import re

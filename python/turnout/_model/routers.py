@@ -3,8 +3,6 @@
 Rounding them to 16 bits merges scores that are close, and so sends tokens to other experts.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from typing import Any

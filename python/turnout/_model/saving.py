@@ -4,8 +4,6 @@ A layer does not know which models contain it, and transformers writes its first
 asks the layers for their state. So the check is patched into `PreTrainedModel`.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Where a transformers model keeps its experts, and in what form."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

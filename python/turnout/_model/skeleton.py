@@ -4,8 +4,6 @@ transformers makes lists, modules and tables as large as a config says, before i
 sizes that the tensors contradict are refused first.
 """
 
-from __future__ import annotations
-
 import copy
 import json
 import re

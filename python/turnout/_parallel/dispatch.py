@@ -4,8 +4,6 @@ A token goes once to each rank that has one of its experts, as a message. A dest
 or, after the last rank, the place of the routes that stay here and skip the all-to-all.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Divides a layer among ranks: by whole experts, or along every expert's inner dimension."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """The files that a model needs beside its config and its weights."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path

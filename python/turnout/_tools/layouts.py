@@ -1,7 +1,5 @@
 """How quantized experts lie in the files, chosen so that transformers reads them or raises."""
 
-from __future__ import annotations
-
 import copy
 import re
 from collections.abc import Iterable, Iterator

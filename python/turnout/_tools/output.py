@@ -1,7 +1,5 @@
 """Writes a checkpoint's tensors in shards, with their index."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Keeps what is made from a file from being more readable than that file."""
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Collection, Sequence

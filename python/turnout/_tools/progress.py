@@ -1,7 +1,5 @@
 """Progress on standard error, and results as plain text."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 

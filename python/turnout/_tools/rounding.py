@@ -1,7 +1,5 @@
 """Round to nearest, after a search for how much of each group's range to clip."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import torch

@@ -5,8 +5,6 @@ A channel's scale is then max|input|^alpha / max|weight|^(1 - alpha), rounded to
 that folding it into a 16-bit norm or router rounds nothing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass

@@ -7,8 +7,6 @@ Everything is written in a partial folder first, which holds:
     moving/   an empty file for each of new/, so that a move can be undone after any crash
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import shutil

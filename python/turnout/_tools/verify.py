@@ -5,8 +5,6 @@ Its layers share the first one's tensors, and hold only their first expert, so i
 nothing; but every size and setting is the checkpoint's.
 """
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Quantizes the experts of a checkpoint into a new one."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace

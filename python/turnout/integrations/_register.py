@@ -1,7 +1,5 @@
 """Makes `experts_implementation="turnout"` known without importing transformers, which is slow."""
 
-from __future__ import annotations
-
 import functools
 import re
 import sys

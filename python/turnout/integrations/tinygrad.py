@@ -1,7 +1,5 @@
 """Tile kernels and the MoE layer on tinygrad's tensors, with no copy and no change to tinygrad."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager

@@ -4,8 +4,6 @@ The names besides `replace_experts` are what such a model, or one from `from_pre
 Files from `torch.save` name them here.
 """
 
-from __future__ import annotations
-
 from typing import Any, TypeVar
 
 from torch import nn

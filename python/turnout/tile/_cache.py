@@ -1,7 +1,5 @@
 """Compiled kernels on disk. Nothing locks: a file appears whole, and a damaged one is ignored."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

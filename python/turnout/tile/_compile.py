@@ -1,7 +1,5 @@
 """From a source to a Kernel, through the cache."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Turns NVRTC's log into a message that starts at the user's own line."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The calls to CUDA's driver: contexts, modules, descriptors and launches."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import importlib

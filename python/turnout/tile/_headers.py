@@ -1,7 +1,5 @@
 """Where the tile layer's headers are, and which headers a source can reach."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 import sys

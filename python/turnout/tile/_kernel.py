@@ -1,7 +1,5 @@
 """A compiled kernel, and its launch on torch tensors."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """The calls to NVRTC, which needs no GPU."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import re

@@ -1,7 +1,5 @@
 """A kernel's parameters, and the bytes that Python's values become for them."""
 
-from __future__ import annotations
-
 import enum
 import numbers
 import re

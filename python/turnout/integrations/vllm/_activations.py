@@ -1,7 +1,5 @@
 """vLLM's activations as Turnout's."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from typing import Any

@@ -4,8 +4,6 @@ Importing this installs the hooks. A process does so only when it is given the f
 such a config, as every worker does. The hooks pass any other model on to vLLM.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """vLLM's `fused_experts`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The method for vLLM's routed experts."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from typing import Any

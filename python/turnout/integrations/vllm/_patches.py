@@ -4,8 +4,6 @@ Each would make a model that is served with the plugin wrong, or crash it. None 
 works without it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

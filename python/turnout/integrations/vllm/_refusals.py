@@ -1,7 +1,5 @@
 """What the plugin cannot do, each refused by name before anything is loaded or changed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any, NoReturn
 

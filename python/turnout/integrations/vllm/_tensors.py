@@ -5,8 +5,6 @@ So parameters here hold nothing: their loaders keep the whole tensors, which vLL
 from the file, and the cut is made after decoding.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
