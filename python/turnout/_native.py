@@ -76,7 +76,7 @@ def _from_torch(
 library = _Library()
 allocate: Allocator = _from_torch
 empty_like: Callable[[Tensor], Tensor] = torch.empty_like  # An output, sooner than by `allocate`.
-allocator_hook: Callable[[int, int, str], Tensor] | None = None  # See src/ffi/allocator.h.
+allocator_hook: Callable[[int, int, str], Tensor] | None = None  # See src/ffi/reader.h.
 
 _library_at = cache(_Library)
 

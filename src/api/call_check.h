@@ -45,24 +45,34 @@ inline void check_range(const char* name, int64_t value, int64_t lowest, int64_t
   }
 }
 
+/// The bytes from a tensor's first element to the end of its last: 0 if it has none, and -1 if a
+/// size or stride is negative or the sum overflows.
+int64_t extent_bytes(const TensorView& tensor);
+bool has_no_gaps(const TensorView& tensor);
+
 /// It keeps pointers to the tensors and names that it is given.
 class CallCheck {
  public:
   /// Every tensor must be on `device`, where the argument called `anchor` is.
   CallCheck(const char* anchor, Device device) : anchor_(anchor), device_(device) {}
 
-  void input(const char* name, const TensorView& tensor, const Expected& expected);
+  void input(const char* name, const TensorView& tensor, const Expected& expected) {
+    add(name, tensor, expected, false);
+  }
   void optional_input(const char* name, const TensorView& tensor, const Expected& expected) {
     if (tensor.present()) input(name, tensor, expected);
   }
-  void output(const char* name, const TensorView& tensor, const Expected& expected);
+  void output(const char* name, const TensorView& tensor, const Expected& expected) {
+    add(name, tensor, expected, true);
+  }
   void memory(const char* name, const void* data, size_t bytes, bool written);
   void check_device(const char* name, Device device) const;
 
   /// Checks the workspace against `reported_bytes`, and returns it aligned for a back end.
   Resources lend(const Resources& resources, size_t reported_bytes);
 
-  /// Call last. An output may be the very same elements as the input `in_place`.
+  /// Call last. It errs only towards refusing. An output may be the very same elements as the input
+  /// `in_place`.
   void check_overlaps(const TensorView* in_place = nullptr) const;
 
  private:

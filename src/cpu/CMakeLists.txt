@@ -1,18 +1,8 @@
 # The CPU back end. No file is compiled with instruction-set flags: see simd/prelude.h.
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-add_library(turnout_cpu OBJECT
-  backend.cpp
-  combine.cpp
-  instruction_set.cpp
-  layer.cpp
-  layout.cpp
-  linear.cpp
-  plan.cpp
-  prepack.cpp
-  quantize.cpp
-  route.cpp
-  isa/portable.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(turnout_cpu OBJECT ${sources} isa/portable.cpp)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   target_sources(turnout_cpu PRIVATE isa/avx2.cpp isa/avx512.cpp isa/amx.cpp isa/amx_permission.cpp)

@@ -1,5 +1,4 @@
-// The CPU back end. Each operation is defined in the file of its name, and core/backend.h has the
-// contracts.
+// The CPU back end. core/backend.h has the contracts.
 #pragma once
 
 #include <cstddef>

@@ -1,15 +1,16 @@
 // Finds out which instruction sets this CPU has, and chooses one.
-#include <array>
-#include <cstddef>
-#include <span>
+#include <omp.h>
+
 #include <string>
 #include <string_view>
+#include <vector>
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
 #include "core/tuning.h"
+#include "cpu/backend.h"
 #include "cpu/kernels.h"
 #include "turnout/error.h"
 
@@ -17,41 +18,34 @@ namespace turnout::cpu {
 namespace {
 
 /// Slowest first.
-struct Available {
-  std::array<InstructionSet, 4> sets = {};
-  size_t count = 0;
-
-  void add(const InstructionSet& set) { sets[count++] = set; }
-  std::span<const InstructionSet> all() const { return {sets.data(), count}; }
-};
-
-Available detect() {
-  Available available;
-  available.add({"portable", &portable_kernels, false});
+std::vector<InstructionSet> detect() {
+  std::vector<InstructionSet> available;
+  available.push_back({"portable", &portable_kernels, false});
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return available;
-  available.add({"avx2", &avx2_kernels, false});
+  available.push_back({"avx2", &avx2_kernels, false});
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512vnni")) {
     return available;
   }
   const bool has_bfloat16 = __builtin_cpu_supports("avx512bf16") != 0;
-  available.add({"avx512", &avx512_kernels, has_bfloat16});
-  if (has_bfloat16 && request_amx()) available.add({"amx", &amx_kernels, true});
+  available.push_back({"avx512", &avx512_kernels, has_bfloat16});
+  if (has_bfloat16 && request_amx()) available.push_back({"amx", &amx_kernels, true});
 #elif defined(__aarch64__) && defined(__linux__)
-  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) available.add({"neon", &neon_kernels, false});
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0)
+    available.push_back({"neon", &neon_kernels, false});
 #endif
   return available;
 }
 
-const Available& available() {
-  static const Available detected = detect();
+const std::vector<InstructionSet>& available() {
+  static const std::vector<InstructionSet> detected = detect();
   return detected;
 }
 
 std::string available_names() {
   std::string names;
-  for (const InstructionSet& set : available().all()) {
+  for (const InstructionSet& set : available()) {
     if (!names.empty()) names += ", ";
     names += set.name;
   }
@@ -68,8 +62,8 @@ bool suits_amx(const PackedWeight& weight) {
 
 const InstructionSet& widest_or_forced() {
   const std::string& name = tuning().cpu_isa;
-  if (name.empty()) return available().all().back();
-  for (const InstructionSet& set : available().all()) {
+  if (name.empty()) return available().back();
+  for (const InstructionSet& set : available()) {
     if (name == set.name) return set;
   }
   throw ValueError("cpu_isa is \"" + name + "\", which is not an instruction set of this CPU; " +
@@ -82,7 +76,7 @@ const InstructionSet& instruction_set(const PackedWeight& weight) {
   const InstructionSet& set = widest_or_forced();
   const bool steps_down =
       tuning().cpu_isa.empty() && std::string_view(set.name) == "amx" && !suits_amx(weight);
-  return steps_down ? available().sets[available().count - 2] : set;
+  return steps_down ? available()[available().size() - 2] : set;
 }
 
 bool prefers_l1_prefetch() {
@@ -93,8 +87,15 @@ bool prefers_l1_prefetch() {
 #endif
 }
 
-std::string describe_instruction_sets() {
-  return std::string(widest_or_forced().name) + " (available: " + available_names() + ")";
+std::string CpuBackend::describe(Device) const {
+  const int threads = omp_get_max_threads();
+  return "CPU with " + std::to_string(threads) + (threads == 1 ? " thread" : " threads") +
+         ", using " + widest_or_forced().name + " (available: " + available_names() + ")";
 }
 
 }  // namespace turnout::cpu
+
+const turnout::Backend& turnout::cpu_backend() {
+  static const cpu::CpuBackend backend;
+  return backend;
+}

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string>
 
 #include "cpu/layout.h"
 #include "cpu/rows.h"
@@ -96,8 +95,5 @@ const InstructionSet& instruction_set(const PackedWeight& weight);
 /// Zen 5 streams weights about a tenth faster when they are prefetched into L1. Intel's L1 tracks
 /// far fewer misses than its L2, so other CPUs prefetch into L2.
 bool prefers_l1_prefetch();
-
-/// "NAME (available: NAME, NAME)"
-std::string describe_instruction_sets();
 
 }  // namespace turnout::cpu

@@ -11,7 +11,6 @@
 #include "api/checks.h"
 #include "api/dispatch.h"
 #include "api/layer.h"
-#include "api/overlap.h"
 #include "core/formats.h"
 #include "core/report.h"
 #include "core/tuning.h"
@@ -22,194 +21,6 @@
 
 namespace turnout::ffi {
 namespace {
-
-std::string describe(Reader& read) { return turnout::describe(read.device()); }
-
-bool built_with_cuda(Reader&) { return turnout::built_with_cuda(); }
-
-/// Returns the text that it replaces.
-std::string set_tuning(Reader& read) {
-  thread_local std::string current;
-  const std::string_view text = read.text("tuning");
-  turnout::set_tuning(text);
-  return std::exchange(current, std::string(text));
-}
-
-/// The rows of core/formats.h as a Python literal, for `Format.from_row` in _weights/formats.py.
-std::string format_table(Reader&) {
-  std::ostringstream text;
-  text << '[';
-  for (int number = 0; number < format_count; ++number) {
-    const Format format{number};
-    const FormatInfo row = format_info(format);
-    text << "{'name': '" << format << "', 'number': " << number << ", 'code': '" << row.code
-         << "', 'code_bits': " << row.code_bits << ", 'code_type': '" << row.code_type
-         << "', 'scale': '" << row.scale << "', 'scale_type': '" << scale_type_of({format})
-         << "', 'group_sizes': " << row.group_sizes << ", 'block_inputs': " << row.block_inputs
-         << ", 'block_outputs': " << row.block_outputs << ", 'default_zero': " << row.default_zero
-         << ", 'has_zero_point': " << (row.offset == OffsetKind::zero_point)
-         << ", 'has_global_scale': " << row.has_global_scale
-         << ", 'quantizes_per_tensor': " << row.quantizes_per_tensor() << ", 'computes': {";
-    for (int index = 0; index < compute_count; ++index) {
-      const Compute compute{index};
-      if (!supports({format}, compute)) continue;
-      const ActivationQuantization quantization = activation_quantization(format, compute);
-      text << "'" << compute << "': {'number': " << index << ", 'group': " << quantization.group
-           << ", 'needs_per_channel': " << ((row.per_channel_computes & compute_set(compute)) != 0)
-           << ", 'takes_given_scales': " << takes_given_scales(compute)
-           << ", 'takes_static_scales': " << quantization.takes_static_scales() << "},";
-    }
-    text << "}},";
-  }
-  return text.str() + ']';
-}
-
-std::string switch_report(Reader& read) {
-  return turnout::switch_report(read.integer("open") != 0);
-}
-
-void check_spec(Reader& read) { turnout::check_spec("w", read.spec()); }
-
-void quantize(Reader& read) {
-  const WeightView quantized = read.weight_view(read.spec());
-  const TensorView source = read.tensor("w");
-  turnout::quantize(quantized, source, read.resources(source.device));
-}
-
-size_t packed_expert_bytes(Reader& read) {
-  const std::string name(read.text("name"));
-  PackedWeight weight = read.layout();
-  weight.device = read.device();
-  check_packed(name.c_str(), weight);
-  return turnout::packed_expert_bytes(weight);
-}
-
-void prepack(Reader& read) {
-  const PackedWeight packed = read.packed();
-  const WeightView weight = read.weight_view(packed.spec);
-  const WeightView gate = packed.gated ? read.weight_view(packed.spec) : WeightView{};
-  turnout::prepack(packed, weight, packed.gated ? &gate : nullptr, read.resources(packed.device));
-}
-
-void unpack(Reader& read) {
-  const PackedWeight packed = read.packed();
-  const WeightView weight = read.weight_view(packed.spec);
-  const WeightView gate = packed.gated ? read.weight_view(packed.spec) : WeightView{};
-  turnout::unpack(weight, packed.gated ? &gate : nullptr, packed, read.resources(packed.device));
-}
-
-void check_route(Reader& read) {
-  const TensorView logits = read.tensor("logits");
-  CallCheck check("logits", logits.device);
-  check_routing(check, logits, read.routing());
-}
-
-void route(Reader& read) {
-  const TensorView ids = read.tensor("ids");
-  const TensorView weights = read.tensor("weights");
-  const TensorView logits = read.tensor("logits");
-  const RouteOptions options = read.routing();
-  turnout::route(ids, weights, logits, options, read.resources(logits.device));
-}
-
-/// Has no public counterpart: only `ExpertParallel` cuts a layer before its sum.
-void combine(Reader& read) {
-  const CombineCall call = {read.tensor("out"), read.tensor("route_outputs"), read.tensor("rows"),
-                            read.tensor("weights")};
-  CallCheck check("out", call.out.device);
-  check.input("rows", call.rows, {{DType::int64}, {any_size, any_size}, "[tokens, top_k]"});
-  const auto routes = {call.rows.shape[0], call.rows.shape[1]};
-  check_routes(call.rows.shape[0], call.rows.shape[1]);
-  check.input("weights", call.weights, {{DType::float32}, routes, "[tokens, top_k]"});
-  check.output("out", call.out,
-               {{DType::float32}, {call.rows.shape[0], any_size}, "[tokens, hidden]"});
-  check.input("route_outputs", call.route_outputs,
-              {{DType::float32}, {any_size, call.out.shape[1]}, "[rows, hidden]"});
-  if (!has_no_gaps(call.route_outputs) || !has_no_gaps(call.rows) || !has_no_gaps(call.weights)) {
-    fail("route_outputs, rows or weights has gaps; pass contiguous tensors");
-  }
-  check.check_overlaps();
-  backend_for(call.out.device).combine(call, read.resources(call.out.device));
-}
-
-size_t plan_workspace_bytes(Reader& read) {
-  const TensorView ids = read.tensor("ids");
-  const int64_t num_experts = read.integer("num_experts");
-  CallCheck check("ids", ids.device);
-  check_plan_input(check, ids, num_experts);
-  return turnout::plan_workspace_bytes(ids.device, ids.shape[0] * ids.shape[1], num_experts);
-}
-
-void plan(Reader& read) {
-  const Plan out = {read.tensor("counts"),       read.tensor("offsets"),
-                    read.tensor("packed_token"), read.tensor("packed_expert"),
-                    read.tensor("packed_slot"),  read.tensor("inverse")};
-  const TensorView ids = read.tensor("ids");
-  const int64_t num_experts = read.integer("num_experts");
-  turnout::plan(out, ids, num_experts, read.resources_with_workspace(ids.device));
-}
-
-size_t linear_workspace_bytes(Reader& read) {
-  const TensorView x = read.tensor("x");
-  return turnout::linear_workspace_bytes(x, read.packed());
-}
-
-void linear(Reader& read) {
-  const TensorView out = read.tensor("out");
-  const TensorView x = read.tensor("x");
-  read.allocator(x.device);
-  const PackedWeight weight = read.packed();
-  const TensorView offsets = read.tensor("offsets");
-  const LinearOptions options = {read.tensor("bias"), read.tensor("x_scales"),
-                                 read.tensor("static_scales")};
-  const Resources resources = read.resources_with_workspace(x.device);
-  offsets.present() ? grouped_linear(out, x, weight, offsets, options, resources)
-                    : turnout::linear(out, x, weight, options, resources);
-}
-
-void int8_linear(Reader& read) {
-  const TensorView out = read.tensor("out");
-  const TensorView x = read.tensor("a");
-  const PackedWeight weight = read.packed();
-  const float alpha = read.number("alpha");
-  turnout::int8_linear(out, x, weight, alpha, read.resources_with_workspace(x.device));
-}
-
-void check_experts(Reader& read) {
-  read.settings();
-  const Experts experts = read.experts();
-  CallCheck check("up", experts.up.device);
-  turnout::check_experts(check, experts);
-}
-
-size_t experts_workspace_bytes(Reader& read) {
-  const int64_t tokens = read.integer("tokens");
-  const int64_t top_k = read.integer("top_k");
-  const auto dtype = read.choice<DType>("dtype");
-  read.settings();
-  return turnout::experts_workspace_bytes(read.experts(), tokens, top_k, dtype);
-}
-
-/// Every call of `Experts` and `MoE`. With None for `out`, it only checks the other arguments.
-void layer(Reader& read) {
-  const LayerInputs inputs = {.x = read.input_rows("x"),
-                              .ids = read.rows("ids"),
-                              .weights = read.rows("weights"),
-                              .logits = read.rows("logits"),
-                              .options = {.expert_map = read.tensor("expert_map"),
-                                          .addend = read.rows("addend"),
-                                          .x_scales = read.rows("x_scales")}};
-  const TensorView out = read.output_rows("out");
-  Allocator& allocator = read.allocator(inputs.x.device);
-  const bool has_workspace = !read.next_is_none();
-  const Resources given = read.resources_with_workspace(inputs.x.device);
-  read.settings();
-  const Layer parts = read.layer();
-  CheckedLayer call(parts, inputs);
-  if (!out.present()) return;
-  const size_t bytes = call.check_output(out, has_workspace ? &given : nullptr);
-  call.run({allocator.allocate(bytes, "workspace"), bytes, given.stream, given.threads});
-}
 
 int raise(const char* python_type, const std::exception& error) {
   TVMFFIErrorSetRaisedFromCStr(python_type, error.what());
@@ -247,32 +58,202 @@ int call(Result (*function)(Reader&), Reader read, TVMFFIAny* result) noexcept {
 
 }  // namespace
 
-#define TURNOUT_BIND(name)                                                                      \
+/// Exports a function to Python under `name`. Its body follows, and takes its arguments from
+/// `read`.
+#define TURNOUT_BIND(Result, name)                                                              \
+  static Result name(Reader&);                                                                  \
   extern "C" TURNOUT_API int __tvm_ffi_##name(void*, const TVMFFIAny* arguments, int32_t count, \
                                               TVMFFIAny* result) {                              \
     return call(name, Reader({arguments, static_cast<size_t>(count)}), result);                 \
-  }
+  }                                                                                             \
+  static Result name([[maybe_unused]] Reader& read)
 
-TURNOUT_BIND(describe)
-TURNOUT_BIND(built_with_cuda)
-TURNOUT_BIND(set_tuning)
-TURNOUT_BIND(switch_report)
-TURNOUT_BIND(format_table)
-TURNOUT_BIND(check_spec)
-TURNOUT_BIND(quantize)
-TURNOUT_BIND(packed_expert_bytes)
-TURNOUT_BIND(prepack)
-TURNOUT_BIND(unpack)
-TURNOUT_BIND(check_route)
-TURNOUT_BIND(route)
-TURNOUT_BIND(combine)
-TURNOUT_BIND(plan_workspace_bytes)
-TURNOUT_BIND(plan)
-TURNOUT_BIND(linear_workspace_bytes)
-TURNOUT_BIND(linear)
-TURNOUT_BIND(int8_linear)
-TURNOUT_BIND(check_experts)
-TURNOUT_BIND(experts_workspace_bytes)
-TURNOUT_BIND(layer)
+TURNOUT_BIND(std::string, describe) { return turnout::describe(read.device()); }
+
+TURNOUT_BIND(bool, built_with_cuda) { return turnout::built_with_cuda(); }
+
+/// Returns the text that it replaces.
+TURNOUT_BIND(std::string, set_tuning) {
+  thread_local std::string current;
+  const std::string_view text = read.text("tuning");
+  turnout::set_tuning(text);
+  return std::exchange(current, std::string(text));
+}
+
+/// The rows of core/formats.h as a Python literal, for `Format.from_row` in _weights/formats.py.
+TURNOUT_BIND(std::string, format_table) {
+  std::ostringstream text;
+  text << '[';
+  for (int number = 0; number < format_count; ++number) {
+    const Format format{number};
+    const FormatInfo row = format_info(format);
+    text << "{'name': '" << format << "', 'number': " << number << ", 'code': '" << row.code
+         << "', 'code_bits': " << row.code_bits << ", 'code_type': '" << row.code_type
+         << "', 'scale': '" << row.scale << "', 'scale_type': '" << scale_type_of({format})
+         << "', 'group_sizes': " << row.group_sizes << ", 'block_inputs': " << row.block_inputs
+         << ", 'block_outputs': " << row.block_outputs << ", 'default_zero': " << row.default_zero
+         << ", 'has_zero_point': " << (row.offset == OffsetKind::zero_point)
+         << ", 'has_global_scale': " << row.has_global_scale
+         << ", 'quantizes_per_tensor': " << row.quantizes_per_tensor() << ", 'computes': {";
+    for (int index = 0; index < compute_count; ++index) {
+      const Compute compute{index};
+      if (!supports({format}, compute)) continue;
+      const ActivationQuantization quantization = activation_quantization(format, compute);
+      text << "'" << compute << "': {'number': " << index << ", 'group': " << quantization.group
+           << ", 'needs_per_channel': " << ((row.per_channel_computes & compute_set(compute)) != 0)
+           << ", 'takes_given_scales': " << takes_given_scales(compute)
+           << ", 'takes_static_scales': " << quantization.takes_static_scales() << "},";
+    }
+    text << "}},";
+  }
+  return text.str() + ']';
+}
+
+TURNOUT_BIND(std::string, switch_report) {
+  return turnout::switch_report(read.integer("open") != 0);
+}
+
+TURNOUT_BIND(void, check_spec) { turnout::check_spec("w", read.spec()); }
+
+TURNOUT_BIND(void, quantize) {
+  const WeightView quantized = read.weight_view(read.spec());
+  const TensorView source = read.tensor("w");
+  turnout::quantize(quantized, source, read.resources(source.device));
+}
+
+TURNOUT_BIND(size_t, packed_expert_bytes) {
+  const std::string name(read.text("name"));
+  PackedWeight weight = read.layout();
+  weight.device = read.device();
+  check_packed(name.c_str(), weight);
+  return turnout::packed_expert_bytes(weight);
+}
+
+TURNOUT_BIND(void, prepack) {
+  const PackedWeight packed = read.packed();
+  const WeightView weight = read.weight_view(packed.spec);
+  const WeightView gate = packed.gated ? read.weight_view(packed.spec) : WeightView{};
+  turnout::prepack(packed, weight, packed.gated ? &gate : nullptr, read.resources(packed.device));
+}
+
+TURNOUT_BIND(void, unpack) {
+  const PackedWeight packed = read.packed();
+  const WeightView weight = read.weight_view(packed.spec);
+  const WeightView gate = packed.gated ? read.weight_view(packed.spec) : WeightView{};
+  turnout::unpack(weight, packed.gated ? &gate : nullptr, packed, read.resources(packed.device));
+}
+
+TURNOUT_BIND(void, check_route) {
+  const TensorView logits = read.tensor("logits");
+  CallCheck check("logits", logits.device);
+  check_routing(check, logits, read.routing());
+}
+
+TURNOUT_BIND(void, route) {
+  const TensorView ids = read.tensor("ids");
+  const TensorView weights = read.tensor("weights");
+  const TensorView logits = read.tensor("logits");
+  const RouteOptions options = read.routing();
+  turnout::route(ids, weights, logits, options, read.resources(logits.device));
+}
+
+/// Has no public counterpart: only `ExpertParallel` cuts a layer before its sum.
+TURNOUT_BIND(void, combine) {
+  const CombineCall call = {read.tensor("out"), read.tensor("route_outputs"), read.tensor("rows"),
+                            read.tensor("weights")};
+  CallCheck check("out", call.out.device);
+  check.input("rows", call.rows, {{DType::int64}, {any_size, any_size}, "[tokens, top_k]"});
+  const auto routes = {call.rows.shape[0], call.rows.shape[1]};
+  check_routes(call.rows.shape[0], call.rows.shape[1]);
+  check.input("weights", call.weights, {{DType::float32}, routes, "[tokens, top_k]"});
+  check.output("out", call.out,
+               {{DType::float32}, {call.rows.shape[0], any_size}, "[tokens, hidden]"});
+  check.input("route_outputs", call.route_outputs,
+              {{DType::float32}, {any_size, call.out.shape[1]}, "[rows, hidden]"});
+  if (!has_no_gaps(call.route_outputs) || !has_no_gaps(call.rows) || !has_no_gaps(call.weights)) {
+    fail("route_outputs, rows or weights has gaps; pass contiguous tensors");
+  }
+  check.check_overlaps();
+  backend_for(call.out.device).combine(call, read.resources(call.out.device));
+}
+
+TURNOUT_BIND(size_t, plan_workspace_bytes) {
+  const TensorView ids = read.tensor("ids");
+  const int64_t num_experts = read.integer("num_experts");
+  CallCheck check("ids", ids.device);
+  check_plan_input(check, ids, num_experts);
+  return turnout::plan_workspace_bytes(ids.device, ids.shape[0] * ids.shape[1], num_experts);
+}
+
+TURNOUT_BIND(void, plan) {
+  const Plan out = {read.tensor("counts"),       read.tensor("offsets"),
+                    read.tensor("packed_token"), read.tensor("packed_expert"),
+                    read.tensor("packed_slot"),  read.tensor("inverse")};
+  const TensorView ids = read.tensor("ids");
+  const int64_t num_experts = read.integer("num_experts");
+  turnout::plan(out, ids, num_experts, read.resources_with_workspace(ids.device));
+}
+
+TURNOUT_BIND(size_t, linear_workspace_bytes) {
+  const TensorView x = read.tensor("x");
+  return turnout::linear_workspace_bytes(x, read.packed());
+}
+
+TURNOUT_BIND(void, linear) {
+  const TensorView out = read.tensor("out");
+  const TensorView x = read.tensor("x");
+  read.allocator(x.device);
+  const PackedWeight weight = read.packed();
+  const TensorView offsets = read.tensor("offsets");
+  const LinearOptions options = {read.tensor("bias"), read.tensor("x_scales"),
+                                 read.tensor("static_scales")};
+  const Resources resources = read.resources_with_workspace(x.device);
+  offsets.present() ? grouped_linear(out, x, weight, offsets, options, resources)
+                    : turnout::linear(out, x, weight, options, resources);
+}
+
+TURNOUT_BIND(void, int8_linear) {
+  const TensorView out = read.tensor("out");
+  const TensorView x = read.tensor("a");
+  const PackedWeight weight = read.packed();
+  const float alpha = read.number("alpha");
+  turnout::int8_linear(out, x, weight, alpha, read.resources_with_workspace(x.device));
+}
+
+TURNOUT_BIND(void, check_experts) {
+  read.settings();
+  const Experts experts = read.experts();
+  CallCheck check("up", experts.up.device);
+  turnout::check_experts(check, experts);
+}
+
+TURNOUT_BIND(size_t, experts_workspace_bytes) {
+  const int64_t tokens = read.integer("tokens");
+  const int64_t top_k = read.integer("top_k");
+  const auto dtype = read.choice<DType>("dtype");
+  read.settings();
+  return turnout::experts_workspace_bytes(read.experts(), tokens, top_k, dtype);
+}
+
+/// Every call of `Experts` and `MoE`. With None for `out`, it only checks the other arguments.
+TURNOUT_BIND(void, layer) {
+  const LayerInputs inputs = {.x = read.input_rows("x"),
+                              .ids = read.rows("ids"),
+                              .weights = read.rows("weights"),
+                              .logits = read.rows("logits"),
+                              .options = {.expert_map = read.tensor("expert_map"),
+                                          .addend = read.rows("addend"),
+                                          .x_scales = read.rows("x_scales")}};
+  const TensorView out = read.output_rows("out");
+  Allocator& allocator = read.allocator(inputs.x.device);
+  const bool has_workspace = !read.next_is_none();
+  const Resources given = read.resources_with_workspace(inputs.x.device);
+  read.settings();
+  const Layer parts = read.layer();
+  CheckedLayer call(parts, inputs);
+  if (!out.present()) return;
+  const size_t bytes = call.check_output(out, has_workspace ? &given : nullptr);
+  call.run({allocator.allocate(bytes, "workspace"), bytes, given.stream, given.threads});
+}
 
 }  // namespace turnout::ffi

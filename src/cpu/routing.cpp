@@ -1,13 +1,16 @@
-// Scores a token's experts and chooses the best, by the rules of turnout/route.h.
+// Chooses each token's experts by the rules of turnout/route.h, sorts the routes, and sums them.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <functional>
 #include <limits>
+#include <numeric>
 
 #include "core/limits.h"
 #include "core/numbers.h"
 #include "cpu/backend.h"
+#include "cpu/kernels.h"
+#include "cpu/rows.h"
 #include "cpu/threads.h"
 
 namespace turnout::cpu {
@@ -147,6 +150,83 @@ void CpuBackend::route(const TensorView& ids, const TensorView& weights, const T
         static_cast<float*>(weights.data)[at(weights)] = scores[slot];
       }
     }
+  });
+}
+
+/// A counting sort of the routes. At a few nanoseconds a route, one thread is enough.
+void CpuBackend::plan(const Plan& out, const TensorView& ids, int64_t num_experts,
+                      const Resources&) const {
+  const auto array = [](const TensorView& tensor) { return static_cast<int32_t*>(tensor.data); };
+  int32_t* counts = array(out.counts);
+  int32_t* offsets = array(out.offsets);
+  int32_t* inverse = array(out.inverse);
+  const auto tokens = static_cast<int32_t>(ids.shape[0]);
+  const auto top_k = static_cast<int32_t>(ids.shape[1]);
+  const auto id_of = [&](int32_t token, int32_t slot) {
+    const int64_t id = load_integer(ids, token * ids.strides[0] + slot * ids.strides[1]);
+    return id >= 0 && id < num_experts ? static_cast<int32_t>(id) : -1;
+  };
+
+  // `inverse` first gets each route's rank within its expert.
+  std::fill_n(counts, num_experts, 0);
+  for (int32_t token = 0, route = 0; token < tokens; ++token) {
+    for (int32_t slot = 0; slot < top_k; ++slot, ++route) {
+      const int32_t id = id_of(token, slot);
+      inverse[route] = id < 0 ? -1 : counts[id]++;
+    }
+  }
+  offsets[0] = 0;
+  std::partial_sum(counts, counts + num_experts, offsets + 1);
+
+  for (int32_t token = 0, route = 0; token < tokens; ++token) {
+    for (int32_t slot = 0; slot < top_k; ++slot, ++route) {
+      const int32_t id = id_of(token, slot);
+      if (id < 0) continue;
+      const int32_t row = inverse[route] += offsets[id];
+      array(out.packed_token)[row] = token;
+      array(out.packed_expert)[row] = id;
+      array(out.packed_slot)[row] = route;
+    }
+  }
+  for (const TensorView* packed : {&out.packed_token, &out.packed_expert, &out.packed_slot}) {
+    std::fill(array(*packed) + offsets[num_experts], array(*packed) + tokens * top_k, -1);
+  }
+}
+
+/// The layer's last step alone, for route outputs that other processes computed.
+void CpuBackend::combine(const CombineCall& call, const Resources& resources) const {
+  const Kernels& kernels = *instruction_set({}).kernels;
+  const int64_t tokens = call.rows.shape[0];
+  const int64_t top_k = call.rows.shape[1];
+  const int64_t hidden = call.out.shape[1];
+  const auto* outputs = static_cast<const float*>(call.route_outputs.data);
+
+  const auto combine_token = [&](int64_t token) {
+    // The kernel loads whole panels, so each is copied out of its row, which may end within one.
+    alignas(cache_line) float panels[limits::top_k][panel_channels];
+    const float* sources[limits::top_k];
+    const float* values[limits::top_k];
+    float weights[limits::top_k];
+    int routes = 0;
+    for (int64_t route = token * top_k; route < (token + 1) * top_k; ++route) {
+      const int64_t row = static_cast<const int64_t*>(call.rows.data)[route];
+      if (row < 0 || row >= call.route_outputs.shape[0]) continue;
+      sources[routes] = outputs + row * hidden;
+      values[routes] = panels[routes];
+      weights[routes++] = static_cast<const float*>(call.weights.data)[route];
+    }
+    for (int64_t first = 0; first < hidden; first += panel_channels) {
+      const int64_t count = std::min<int64_t>(panel_channels, hidden - first);
+      for (int route = 0; route < routes; ++route) {
+        float* end = std::copy_n(sources[route] + first, count, panels[route]);
+        std::fill_n(end, panel_channels - count, 0.0F);
+      }
+      kernels.combine({row_of(call.out, token).from(first), {}, count, routes, values, weights, 0});
+    }
+  };
+  in_parallel(thread_count(resources, 0.25 * static_cast<double>(tokens * top_k * hidden)), [&] {
+#pragma omp for
+    for (int64_t token = 0; token < tokens; ++token) combine_token(token);
   });
 }
 
