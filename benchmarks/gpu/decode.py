@@ -23,8 +23,7 @@ from torch import Tensor
 import turnout
 from turnout._bench.timing import time_calls
 from turnout._checkpoint.projection import Projection
-from turnout._model.activations import activation_of
-from turnout._model.packing import install, pack_experts
+from turnout._model.packing import activation_of, install, pack_experts
 from turnout._model.sites import Expert, Site, find_sites
 
 QWEN3_30B = {

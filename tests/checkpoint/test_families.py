@@ -11,9 +11,8 @@ from kit.models import ALL, assert_same_logits, distances, logits, stock, tiny_m
 
 import turnout
 from turnout._layers.activation import NAMED
-from turnout._model.activations import activation_of
 from turnout._model.checkpoint import Checkpoint
-from turnout._model.packing import StagedExperts, pack_experts
+from turnout._model.packing import StagedExperts, activation_of, pack_experts
 from turnout._model.sites import find_sites
 from turnout.integrations.transformers import replace_experts
 

@@ -11,7 +11,7 @@ from kit.models import assert_same_logits, stock, tiny_model
 
 import turnout
 from turnout import CheckpointError
-from turnout._checkpoint import patterns
+from turnout._checkpoint import settings
 from turnout._checkpoint.files import Tensors
 from turnout._checkpoint.settings import Settings
 from turnout._model.checkpoint import Checkpoint
@@ -63,7 +63,7 @@ def test_patterns_match_as_in_re_and_few_are_tried(tmp_path, monkeypatch):
     odd = [r".*\.1", r"model.layers.1+\.", r"x7|.*s\.3\.", r".*(1|2)3\.up", r"(?i)MODEL.*\.20?\."]
     odd += [r".*[0-4]\.up_proj$", r"layers\.1\.", r".*\.2{2}\.", r"(?!.*\.5\.)", r".*\x31\x32"]
     texts = odd + [f"^{re.escape(name)}$" for name in names]
-    found, compiled = patterns.Patterns(Settings(tmp_path, {}), texts), [*map(re.compile, texts)]
+    found, compiled = settings.Patterns(Settings(tmp_path, {}), texts), [*map(re.compile, texts)]
     for name in names:
         assert list(found.matching(name)) == [i for i, p in enumerate(compiled) if p.match(name)]
 
@@ -73,8 +73,8 @@ def test_patterns_match_as_in_re_and_few_are_tried(tmp_path, monkeypatch):
         def match(self, name, timeout):
             tried.append(self)
 
-    monkeypatch.setattr(patterns.regex, "compile", Counted)
-    assert not list(patterns.Patterns(Settings(tmp_path, {}), texts).matching(names[-1]))
+    monkeypatch.setattr(settings.regex, "compile", Counted)
+    assert not list(settings.Patterns(Settings(tmp_path, {}), texts).matching(names[-1]))
     assert texts[-1] in tried and len(tried) < 50
 
 
@@ -82,7 +82,7 @@ def test_patterns_match_as_in_re_and_few_are_tried(tmp_path, monkeypatch):
     ("pattern", "words"), [("(", "not a regular expression"), (r"(.|.|.)*\d\d\d", "too long")]
 )
 def test_bad_patterns_are_named(saved, tmp_path, monkeypatch, pattern, words):
-    monkeypatch.setattr(patterns, "_MOST_SECONDS", 0.05)
+    monkeypatch.setattr(settings, "_MOST_SECONDS", 0.05)
     quantization, encode = formats.gptq()
     checkpoint = folders.quantized(saved(), quantization | {"dynamic": {pattern: {}}}, encode)
     with pytest.raises(CheckpointError, match=words):

@@ -9,7 +9,7 @@ from support.weights import HALF_TYPES, each_half_type, type_name
 
 import turnout
 from turnout._dispatch import ops
-from turnout._weights.packed import in_place_integers
+from turnout.integrations._stock import in_place_integers
 
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 

@@ -9,7 +9,7 @@ import torch
 from support.backend import EMULATED_DIR
 
 import turnout
-from turnout.tile import _parameters
+from turnout.tile import _kernel
 
 ROOT = Path(__file__).parents[2]
 
@@ -40,8 +40,8 @@ class Emulated:
     def launch(self, name, *arguments, grid, threads):
         signature = self._library.signature(name.encode())
         assert signature is not None, f"add {name} to emulated.cu"
-        pairs = zip(_parameters.read_signature(name, signature.decode()), arguments, strict=True)
-        packed = [_parameters.pack(parameter, value, self._encode) for parameter, value in pairs]
+        pairs = zip(_kernel.read_signature(name, signature.decode()), arguments, strict=True)
+        packed = [_kernel.pack(parameter, value, self._encode) for parameter, value in pairs]
         self.launch_packed(name, packed, grid, threads)
 
 

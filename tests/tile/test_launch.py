@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import turnout
-from turnout.tile import _parameters
+from turnout.tile import _kernel
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -64,7 +64,7 @@ def kernel(tmp_path_factory):
 )
 def test_an_argument_that_does_not_fit_is_refused(kernel, position, value, error, message):
     with pytest.raises(error, match=message):
-        _parameters.pack(kernel("takes")._parameters[position], value, encode=None)
+        _kernel.pack(kernel("takes")._parameters[position], value, encode=None)
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def configure(folder, quantization="turnout", **options):
 def _discarding_method(layer, prefix, quant_config, moe_config):
     from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-    from turnout.integrations.vllm._tensors import SUFFIXES
+    from turnout.integrations.vllm._moe import SUFFIXES
 
     class Discard(FusedMoEMethodBase):
         def get_fused_moe_quant_config(self, layer):

@@ -11,7 +11,7 @@ from support.weights import FLOAT, FP8_BLOCK, FP8_FP8, W8A8, Format, each_format
 
 import turnout
 from turnout._layers.activation import NAMED
-from turnout.integrations.vllm import _activations, fused_experts
+from turnout.integrations.vllm import _function, fused_experts
 
 SHAPE = (4, 128, 256)
 INT4_ZEROS = Format("int4", group_size=64, zeros=True)
@@ -54,9 +54,7 @@ def test_interleaved_and_ungated_activations():
 @pytest.mark.parametrize("name", ["silu", "gelu", "gelu_tanh", "relu2", "oai", "step", "situ"])
 def test_the_unfused_activations(name):
     gate, up = 8 * torch.randn(2, 4, 500)
-    assert_rows_close(
-        _activations.evaluate(NAMED[name], gate, up), ACTIVATIONS[name](gate, up), 1e-6
-    )
+    assert_rows_close(_function.evaluate(NAMED[name], gate, up), ACTIVATIONS[name](gate, up), 1e-6)
 
 
 def with_vllms_types(rank, size):
@@ -65,7 +63,7 @@ def with_vllms_types(rank, size):
 
     theirs = inspect.signature(fused_moe.fused_experts).parameters
     assert list(inspect.signature(fused_experts).parameters) == list(theirs)
-    assert all(_activations.name_of(activation) for activation in MoEActivation)
+    assert all(_function.name_of(activation) for activation in MoEActivation)
     by_rows = {"per_act_token_quant": True, "a1_scale": None, "a2_scale": None}
     for format, make, options in (
         (FP8_FP8, config.fp8_w8a8_moe_quant_config, by_rows),

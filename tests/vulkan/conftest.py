@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from turnout.vulkan._device import default_device
+from turnout.vulkan._passes import default_device
 
 
 @pytest.fixture

@@ -5,8 +5,7 @@ import torch
 from support.checks import assert_same_bits
 
 from turnout import _reference, vulkan
-from turnout.vulkan._device import int32_buffer, open_device
-from turnout.vulkan._passes import Sizes, passes_for
+from turnout.vulkan._passes import Sizes, int32_buffer, open_device, passes_for
 
 slangpy = pytest.importorskip("slangpy")
 

@@ -110,10 +110,6 @@ def as_rows_of(name: str, value: Tensor, x: Tensor) -> Tensor:
     return as_rows(name, value)
 
 
-def optional_rows_of(name: str, value: Tensor | None, x: Tensor) -> Tensor | None:
-    return None if value is None else as_rows_of(name, value, x)
-
-
 def shaped_like(rows: Tensor, x: Tensor) -> Tensor:
     """Gives `rows` the leading shape of `x`."""
     return rows if x.dim() == 2 else rows.view(*x.shape[:-1], rows.shape[1])

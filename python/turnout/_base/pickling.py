@@ -16,11 +16,13 @@ from typing import Any, TypeVar
 T = TypeVar("T", bound=Callable[..., Any])
 
 _MODELS = "turnout.integrations.transformers"
+saved_names: dict[str, Any] = {}
 
 
 def in_saved_models(definition: T) -> T:
-    """For a class or function that a model holds. `integrations.transformers` must export it."""
+    """For a class or function that a model holds. Files find it in `integrations.transformers`."""
     definition.__module__ = _MODELS
+    saved_names[definition.__name__] = definition
     return definition
 
 

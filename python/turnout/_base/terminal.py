@@ -34,9 +34,6 @@ class _Escaping:
     def writelines(self, lines: Iterable[str]) -> None:
         self.write("".join(lines))
 
-    def flush(self) -> None:
-        self.stream.flush()
-
 
 @contextmanager
 def escaping_output() -> Iterator[None]:

@@ -15,7 +15,6 @@ from torch import Tensor
 from turnout._base.arguments import FLOAT_TYPES
 from turnout._checkpoint import CheckpointError
 from turnout._checkpoint.files import read_json
-from turnout._checkpoint.patterns import Patterns
 from turnout._checkpoint.projection import (
     BLOCK,
     E4M3,
@@ -25,7 +24,7 @@ from turnout._checkpoint.projection import (
     flip_sign,
     unpack_words,
 )
-from turnout._checkpoint.settings import Settings
+from turnout._checkpoint.settings import Patterns, Settings
 from turnout._weights.quantized import QuantizedWeight, format_table
 
 WORDS = (torch.int32,)

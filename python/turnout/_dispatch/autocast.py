@@ -29,7 +29,4 @@ def off(x: Tensor) -> AbstractContextManager[object]:
 
 def required_type(formats: Iterable[str]) -> torch.dtype | None:
     """Packed weights are never converted, so 16-bit ones take `x` in their own type."""
-    for format in formats:
-        if format in _HALF_FORMATS:
-            return _HALF_FORMATS[format]
-    return None
+    return next((_HALF_FORMATS[format] for format in formats if format in _HALF_FORMATS), None)

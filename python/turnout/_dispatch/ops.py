@@ -15,14 +15,8 @@ from torch.autograd.graph import increment_version
 
 from turnout import _native
 from turnout._base.arguments import check_input, check_optional, check_storage, output_type
-from turnout._dispatch.registry import (
-    CONTIGUOUS,
-    DISPATCHED,
-    access_to,
-    define,
-    library,
-    refuse_derivatives,
-)
+from turnout._dispatch import registry
+from turnout._dispatch.registry import CONTIGUOUS, DISPATCHED, access_to, define, refuse_derivatives
 
 Tensors = tuple[Tensor | None, ...]
 
@@ -211,7 +205,7 @@ _layer_op = define(
     lambda x, out_dtype, *_: x.new_empty(x.shape, dtype=out_dtype),
 )
 refuse_derivatives(_layer_op)
-torch.library.register_vmap(_layer_op, _layer_under_vmap, lib=library)
+torch.library.register_vmap(_layer_op, _layer_under_vmap, lib=registry.library)
 
 
 def _checked(

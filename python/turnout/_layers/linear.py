@@ -8,7 +8,7 @@ from torch import Tensor, get_num_threads
 from torch.autograd.graph import increment_version
 
 from turnout import _native
-from turnout._base.arguments import as_rows, check_input, optional_rows_of, output_type, shaped_like
+from turnout._base.arguments import as_rows, as_rows_of, check_input, output_type, shaped_like
 from turnout._dispatch import autocast, ops
 from turnout._dispatch.registry import define, needs_dispatcher
 from turnout._weights.packed import PackedWeight, fill_at_once, layout_of, with_unit_scales
@@ -61,7 +61,8 @@ def _gemm(
         bias = bias.unsqueeze(0)
     if static_scales is not None and check_input("static_scales", static_scales).dim() == 0:
         static_scales = static_scales.unsqueeze(0)
-    options = offsets, bias, optional_rows_of("x_scales", x_scales, x), static_scales
+    x_scales = None if x_scales is None else as_rows_of("x_scales", x_scales, x)
+    options = offsets, bias, x_scales, static_scales
     arguments = rows, output_type(x, out, out_dtype), packed._data, packed._integers, *options
     direct = not needs_dispatcher(rows, packed._data, *options, out)
     return _run(ops.linear if direct else ops.linear_op, direct, arguments, x, out)

@@ -58,22 +58,12 @@ class InferenceModule(nn.Module):
                 state[key] = state[key].detach()  # Assigning a Parameter would unmake the buffer.
         return []
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *options: Any) -> None:
+        local_metadata, _strict, missing_keys, *_ = options
         check_state(self, state_dict, prefix)
         rest, assign = dict(state_dict), local_metadata.get("assign_to_params_buffers", False)
         missing_keys += self._load_own_state(rest, prefix, assign)
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        super()._load_from_state_dict(rest, prefix, *options)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False

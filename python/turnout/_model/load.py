@@ -16,12 +16,9 @@ from turnout._base.arguments import FLOAT_TYPES, choose
 from turnout._checkpoint.files import NOT_FINITE, is_finite
 from turnout._checkpoint.projection import Projection, with_compute
 from turnout._layers.moe import PackedModule
-from turnout._model import routers, skeleton
-from turnout._model.activations import activation_of
+from turnout._model import packing, skeleton
 from turnout._model.checkpoint import Checkpoint
-from turnout._model.packing import PackedLinear, RoutedExperts, install, pack_experts, pack_linear
-from turnout._model.saving import mark_packed
-from turnout._model.sites import Expert, Site
+from turnout._model.sites import Expert, Site, routing_tensors, run_in_float32
 from turnout._weights.quantized import compute_numbers, quantize, quantized_formats
 
 
@@ -46,10 +43,9 @@ class Loader:
             expert[role] = self._with_compute(site.path, projection)
         return expert
 
-    def pack_experts(self, site: Site, ids: range) -> RoutedExperts:
-        return pack_experts(
-            site, activation_of(site), partial(self._expert, site), ids, self.device
-        )
+    def pack_experts(self, site: Site, ids: range) -> packing.RoutedExperts:
+        read = partial(self._expert, site)
+        return packing.pack_experts(site, packing.activation_of(site), read, ids, self.device)
 
     def _set(self, key: str, value: Tensor) -> None:
         path, _, leaf = key.rpartition(".")
@@ -58,12 +54,14 @@ class Loader:
             value = nn.Parameter(value, requires_grad=False)
         setattr(owner, leaf, value)
 
-    def read_other(self, key: str, dtype: torch.dtype, is_routing: bool) -> Tensor | PackedLinear:
+    def read_other(
+        self, key: str, dtype: torch.dtype, is_routing: bool
+    ) -> Tensor | packing.PackedLinear:
         """A tensor outside the experts, on the device: packed if quantized, else of `dtype`."""
         value, path = self.checkpoint.read_other(key), key.rpartition(".")[0]
         if isinstance(value, Projection):
             if type(self.checkpoint.model.get_submodule(path)) is nn.Linear:
-                return pack_linear(
+                return packing.pack_linear(
                     self._with_compute(path, value), self.checkpoint.dtype, self.device
                 )
             value = value.dequantize()  # A router, whose module reads the weight itself.
@@ -93,7 +91,7 @@ class Loader:
         checkpoint.check_sizes()
         skeleton.compute_tables(checkpoint.config_file, model, checkpoint.tensors)
         wide = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(checkpoint.dtype)]
-        routing = dict(routers.routing_tensors(model, checkpoint.sites))
+        routing = dict(routing_tensors(model, checkpoint.sites))
         quantized = {
             router for key, router in routing.items() if router and checkpoint.is_quantized(key)
         }
@@ -106,7 +104,7 @@ class Loader:
             is_wide = any(re.search(pattern, key) for pattern in wide)
             dtype = torch.float32 if is_wide else like.dtype
             value = self.read_other(key, dtype, key in routing)
-            if isinstance(value, PackedLinear):
+            if isinstance(value, packing.PackedLinear):
                 linears[key.rpartition(".")[0]] = value
                 continue
             self._set(key, value)
@@ -120,12 +118,12 @@ class Loader:
         for key, buffer in list(model.named_non_persistent_buffers()):
             self._set(key, buffer.to(self.device))
         for router in widened:
-            routers.run_in_float32(model.get_submodule(router))
+            run_in_float32(model.get_submodule(router))
 
     def _load_weights(self) -> None:
         self.load_others()
         for site in self.checkpoint.sites:
-            install(self.checkpoint.model, site, self.pack_experts(site, range(site.count)))
+            packing.install(self.checkpoint.model, site, self.pack_experts(site, range(site.count)))
 
     @torch.inference_mode(False)
     def fill(
@@ -143,7 +141,7 @@ class Loader:
             model.generation_config = given or skeleton.generation_config(checkpoint.config_file)
         (load_weights or self._load_weights)()
         checkpoint.check_all_used()
-        mark_packed(model)
+        packing.mark_packed(model)
         return model.eval()
 
 

@@ -5,22 +5,75 @@ Projections are packed one at a time, so that a layer is never held in any other
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from turnout._base.pickling import in_saved_models
 from turnout._checkpoint.projection import Projection
-from turnout._layers.activation import Activation
+from turnout._layers.activation import NAMED, Activation
 from turnout._layers.linear import grouped_linear, linear
 from turnout._layers.moe import Experts, PackedModule
 from turnout._layers.routing import plan
-from turnout._layers.state import InferenceModule
-from turnout._model.saving import Replacement
+from turnout._layers.state import InferenceModule, check_state
 from turnout._model.sites import LLAMA4, SWITCH, Expert, Site
 from turnout._weights.packed import Layout, PackedWeight, fill_at_once, layout_of
 from turnout._weights.quantized import as_stack, spec_of
+
+in_saved_models(check_state)
+
+
+class Replacement(InferenceModule):
+    """A module in the place of a stock one, under tensor names that no loader reads."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _guard_saving()
+
+
+@in_saved_models
+def refuse_to_save(*_: object, **__: object) -> NoReturn:
+    raise RuntimeError(
+        "save_pretrained would write Turnout's tensor names, which no loader reads; write a "
+        "checkpoint with `turnout quantize MODEL OUT`"
+    )
+
+
+def _guarded(save: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(save)
+    def guarded(model: Any, *arguments: Any, **options: Any) -> Any:
+        only_adapters = getattr(model, "_hf_peft_config_loaded", False)
+        if not only_adapters and any(isinstance(each, Replacement) for each in model.modules()):
+            refuse_to_save()
+        return save(model, *arguments, **options)
+
+    return guarded
+
+
+@functools.cache
+def _guard(base: Any) -> None:
+    base.save_pretrained = _guarded(base.save_pretrained)
+    base.push_to_hub = _guarded(base.push_to_hub)  # It would make the repository first.
+
+
+def _guard_saving() -> None:
+    """Keeps transformers from saving a model that has a `Replacement`. Others save as before.
+
+    A layer does not know which models contain it, and transformers writes its first files before it
+    asks the layers for their state. So the check is patched into `PreTrainedModel`.
+    """
+    if module := sys.modules.get("transformers.modeling_utils"):
+        _guard(module.PreTrainedModel)
+
+
+def mark_packed(model: nn.Module) -> None:
+    """Makes `save_pretrained` refuse the model, and `load_state_dict` apply all or nothing."""
+    _guard_saving()
+    model.register_load_state_dict_pre_hook(check_state)
 
 
 @in_saved_models
@@ -317,3 +370,50 @@ def install(model: nn.Module, site: Site, experts: RoutedExperts) -> None:
         model.set_submodule(site.path, SwitchExperts(list(experts.parts), experts.local_ids))
     else:
         model.set_submodule(site.path, experts)
+
+
+# Tells gelu from its tanh approximation, which is up to 5e-4 away.
+TOLERANCE = 5e-5
+
+
+def _candidates(module: nn.Module) -> Iterator[Activation]:
+    """A config's `hidden_act` can be wrong, so the module's numbers only suggest what to try."""
+    yield from (NAMED[kind] for kind in ("silu", "relu2", "relu", "gelu_tanh", "gelu"))
+    numbers = {key: value for key, value in vars(module).items() if type(value) in (int, float)}
+    alphas = [1.0, *(value for key, value in numbers.items() if "alpha" in key)]
+    for limit in (value for key, value in numbers.items() if "limit" in key):
+        yield Activation("silu", output_limit=limit, up_limit=limit)
+        for alpha in alphas:
+            for offset in (0.0, 1.0):
+                yield Activation(alpha=alpha, gate_limit=limit, up_limit=limit, up_offset=offset)
+    yield from NAMED.values()
+
+
+def _fused(activation: Activation, pairs: Tensor, gated: bool) -> Tensor:
+    """The kernel's result for rows of (gate, up), through an expert with one inner channel."""
+    gate, up = torch.eye(2, dtype=torch.float32, device="cpu")[:, None]
+    expert = Experts(up, gate.T, gate if gated else None, activation)
+    ones = pairs.new_ones(len(pairs), 1)
+    result: Tensor = expert(pairs, ones.int() - 1, ones)
+    return result[:, :1]
+
+
+@torch.no_grad()
+def find_activation(
+    module: nn.Module, activate: Callable[[Tensor | None, Tensor], Tensor], gated: bool
+) -> Activation | None:
+    """The fused activation that equals a model's own, if any, on inputs far beyond any clamp."""
+    sizes = torch.logspace(-2, 4, 25, dtype=torch.float32, device="cpu")
+    values = torch.cat((-sizes, sizes))
+    pairs = torch.cartesian_prod(values, values)
+    expected = activate(pairs[:, :1] if gated else None, pairs[:, 1:])
+    # An error in the gate's function is multiplied by up, so the tolerance is too.
+    allowed = TOLERANCE * (expected.abs() + pairs[:, 1:].abs().clamp(min=1))
+    for activation in _candidates(module):
+        if ((_fused(activation, pairs, gated) - expected).abs() <= allowed).all():
+            return activation
+    return None
+
+
+def activation_of(site: Site) -> Activation | None:
+    return find_activation(site.module, site.activate, site.gated)

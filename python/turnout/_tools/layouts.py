@@ -214,7 +214,8 @@ class BlockFp8Layout(Layout):
     def config(self, extras: list[str]) -> dict[str, Any]:
         unquantized = self._unquantized(extras)
         # transformers would also skip all that is within a module that it is told to skip.
-        outer = {path[: dot.start()] for path in self._paths() for dot in re.finditer(r"\.", path)}
+        paths = [p for site in self.source.sites for p in (site.path, self._stem(site, 0, "down"))]
+        outer = {path[: dot.start()] for path in paths for dot in re.finditer(r"\.", path)}
         return {
             "quant_method": self.name,
             "fmt": "e4m3",
@@ -225,10 +226,6 @@ class BlockFp8Layout(Layout):
                 f"{self._outside_experts()}$",
             ],
         }
-
-    def _paths(self) -> Iterator[str]:
-        for site in self.source.sites:
-            yield from (site.path, self._stem(site, 0, "down"))
 
 
 class Mxfp4Layout(Layout):

@@ -17,8 +17,7 @@ from torch import Tensor, nn
 from turnout._checkpoint.projection import Projection
 from turnout._checkpoint.text import logits_of
 from turnout._layers.linear import linear
-from turnout._model.activations import activation_of
-from turnout._model.packing import RoutedExperts
+from turnout._model.packing import RoutedExperts, activation_of
 from turnout._model.sites import Expert, Site
 from turnout._tools.rounding import RelativeError
 from turnout._weights.packed import prepack

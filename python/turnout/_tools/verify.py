@@ -16,19 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._checkpoint import CheckpointError, reason
+from turnout._checkpoint import CheckpointError, reason, text
 from turnout._checkpoint.files import is_finite
 from turnout._checkpoint.projection import Projection
-from turnout._checkpoint.streaming import answer, check_vocabulary, encode_prompt
-from turnout._checkpoint.text import (
-    NeedsOwnCode,
-    default_text,
-    has_tokenizer,
-    load_tokenizer,
-    logits_of,
-    read_text,
-    windows,
-)
 from turnout._model.checkpoint import Checkpoint
 from turnout._model.load import Loader, check_formats, describe, open_checkpoint
 from turnout._model.packing import PackedLinear, RoutedExperts
@@ -145,7 +135,7 @@ def _layer_errors(
 def _perplexity(model: Any, pieces: Sequence[Tensor], advance: Callable[[], None]) -> float:
     total = 0.0
     for ids in pieces:
-        logits = logits_of(model, ids)[0, :-1].float()
+        logits = text.logits_of(model, ids)[0, :-1].float()
         total += float(
             torch.nn.functional.cross_entropy(logits, ids[0, 1:].to(logits.device), reduction="sum")
         )
@@ -170,13 +160,13 @@ class _SharingLoader(Loader):
 
 def _prompt(checkpoint: Checkpoint, note: Callable[[str], None]) -> tuple[Any, Tensor]:
     """The tokenizer, if there is one to use, and some tokens."""
-    if has_tokenizer(checkpoint.folder):
+    if text.has_tokenizer(checkpoint.folder):
         try:
-            tokenizer = load_tokenizer(checkpoint.folder, checkpoint.model.config)
-            return tokenizer, encode_prompt(tokenizer, _PROMPT, raw=False)
+            tokenizer = text.load_tokenizer(checkpoint.folder, checkpoint.model.config)
+            return tokenizer, text.encode_prompt(tokenizer, _PROMPT, raw=False)
         except CheckpointError as error:
             is_standard = (checkpoint.folder / "tokenizer.json").exists()
-            if is_standard and not isinstance(error, NeedsOwnCode):
+            if is_standard and not isinstance(error, text.NeedsOwnCode):
                 raise
             # Other vocabularies may need a package or code that the model does not.
             note(f"The tokenizer was not checked: {error}")
@@ -198,7 +188,7 @@ def _run_trial(
         return
     try:
         if model.can_generate():
-            answer(model, tokenizer, ids, 2, 0, None)
+            text.answer(model, tokenizer, ids, 2, 0, None)
         else:
             decoder = ["decoder_input_ids"] * model.config.is_encoder_decoder
             model(**dict.fromkeys(["input_ids", *decoder], ids.to(device)))
@@ -248,14 +238,14 @@ def _compare(checkpoint: Checkpoint, original: Checkpoint, report: Report) -> No
 def verify_checkpoint(
     model: str,
     against: str | None,
-    text: Path | None,
+    text_file: Path | None,
     tokens: int,
     compute: str | None,
     device: torch.device,
     report: Report,
 ) -> None:
-    """With `against` or `text`, this also measures perplexity."""
-    sample = read_text(text, tokens) if text else default_text()
+    """With `against` or `text_file`, this also measures perplexity."""
+    sample = text.read_text(text_file, tokens) if text_file else text.default_text()
     check_formats(None, compute)
     checkpoint = Checkpoint(model)
     _check(model, checkpoint, device, compute, report)
@@ -264,16 +254,17 @@ def verify_checkpoint(
         original = Checkpoint(against)
         _compare(checkpoint, original, report)
         folders[against] = original.folder
-    elif text is None:
+    elif text_file is None:
         return
-    with_tokenizer = next(filter(has_tokenizer, folders.values()), None)
+    with_tokenizer = next(filter(text.has_tokenizer, folders.values()), None)
     if checkpoint.model.config.is_encoder_decoder or with_tokenizer is None:
         report.line("No perplexity: that needs a decoder-only model with a tokenizer")
         return
-    pieces = windows(sample, with_tokenizer, tokens)
-    check_vocabulary(checkpoint.model, torch.cat(pieces, dim=1))
+    pieces = text.windows(sample, with_tokenizer, tokens)
+    text.check_vocabulary(checkpoint.model, torch.cat(pieces, dim=1))
     count = sum(piece.shape[1] for piece in pieces)
-    report.line(f"Perplexity on {count:,} tokens of {text or 'the Python language reference'}:")
+    title = text_file or "the Python language reference"
+    report.line(f"Perplexity on {count:,} tokens of {title}:")
     for name, folder in folders.items():
         advance = report.stage("Measuring perplexity", len(pieces))
         loaded = Loader(open_checkpoint(folder, device), device, None, compute).fill()

@@ -220,22 +220,3 @@ def prepack(
     device = weight.device if device is None else check_device(device)
     data = pack(layout, slices_of(stacks), device)
     return PackedWeight(data, layout, len(weight.shape) == 3, bare_codes)
-
-
-# A call can take a float weight [experts, out, in], with any strides, instead of packed data. These
-# say where it has the gate of its up projection, and are numbered as in src/ffi/reader.cpp.
-NO_GATE, GATE_FIRST, GATE_ALTERNATES = 0, 1, 2
-
-
-def in_place_integers(out_features: int = 0, gate: int = NO_GATE) -> tuple[int, ...]:
-    """In the place of `Layout.integers()`. The binding takes the rest from the tensor."""
-    return 0, 0, out_features, 0, 0, 0, 0, 0, gate
-
-
-def up_and_gate(both: Tensor, gate: int) -> list[Tensor]:
-    """Views of a weight or of its bias [experts, out]. Without a gate, there is only the first."""
-    if gate == NO_GATE:
-        return [both]
-    if gate == GATE_ALTERNATES:
-        return [both[:, 1::2], both[:, ::2]]
-    return list(both.chunk(2, 1))[::-1]

@@ -140,8 +140,32 @@ class QuantizedWeight:
         `zeros` is shaped as `scales`: integer zero points, or the floats `-zero * scale` that
         Machete's kernel takes. `group_size` is needed only if the last group is partial.
         """
-        codes, scales, zeros, group_size = _convert_machete(codes, scales, zeros, group_size)
-        return cls("int4", codes, scales, zeros=zeros, group_size=group_size)
+        if check_tensor("codes", codes).dtype != torch.int32:
+            raise TypeError(f"codes has type {codes.dtype}; Machete's words are torch.int32")
+        if check_tensor("scales", scales).dtype not in FLOAT_TYPES:
+            raise TypeError(f"scales has type {scales.dtype}; use float32, bfloat16 or float16")
+        if (
+            codes.dim() not in (2, 3)
+            or scales.dim() != codes.dim()
+            or scales.shape[-1] != codes.shape[-1]
+            or 0 in scales.shape
+        ):
+            raise ValueError(
+                f"codes has shape {list(codes.shape)} and scales {list(scales.shape)}; they "
+                "must be [K/8, N] and [groups, N], with or without a leading dimension of experts"
+            )
+        in_features, groups = codes.shape[-2] * 8, scales.shape[-2]
+        if group_size is None:
+            if in_features % groups:
+                raise ValueError(
+                    f"scales has {groups} groups, which do not divide {in_features} inputs; "
+                    "pass group_size"
+                )
+            group_size = in_features // groups
+        # A word's first code is in its lowest bits, so its little-endian bytes are in order.
+        rows = codes.mT.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        points = None if zeros is None else _machete_zero_points(zeros, scales).mT.contiguous()
+        return cls("int4", rows, scales.mT.contiguous(), zeros=points, group_size=group_size)
 
     @property
     def _rules(self) -> Format:
@@ -380,35 +404,3 @@ def _machete_zero_points(zeros: Tensor, scales: Tensor) -> Tensor:
             "0 to 15 in an integer tensor, or -zero * scale in a float tensor"
         )
     return rounded.to(torch.uint8)
-
-
-def _convert_machete(
-    codes: Tensor, scales: Tensor, zeros: Tensor | None, group_size: int | None
-) -> tuple[Tensor, Tensor, Tensor | None, int]:
-    """Machete has words of eight 4-bit codes along K, with the outputs last."""
-    if check_tensor("codes", codes).dtype != torch.int32:
-        raise TypeError(f"codes has type {codes.dtype}; Machete's words are torch.int32")
-    if check_tensor("scales", scales).dtype not in FLOAT_TYPES:
-        raise TypeError(f"scales has type {scales.dtype}; use float32, bfloat16 or float16")
-    if (
-        codes.dim() not in (2, 3)
-        or scales.dim() != codes.dim()
-        or scales.shape[-1] != codes.shape[-1]
-        or 0 in scales.shape
-    ):
-        raise ValueError(
-            f"codes has shape {list(codes.shape)} and scales {list(scales.shape)}; they must be "
-            "[K/8, N] and [groups, N], with or without a leading dimension of experts"
-        )
-    in_features, groups = codes.shape[-2] * 8, scales.shape[-2]
-    if group_size is None:
-        if in_features % groups:
-            raise ValueError(
-                f"scales has {groups} groups, which do not divide {in_features} inputs; "
-                "pass group_size"
-            )
-        group_size = in_features // groups
-    # A word's first code is in its lowest bits, so its little-endian bytes are already in order.
-    rows = codes.mT.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-    points = None if zeros is None else _machete_zero_points(zeros, scales).mT.contiguous()
-    return rows, scales.mT.contiguous(), points, group_size

@@ -12,16 +12,24 @@ from turnout._base.arguments import check_input
 from turnout._dispatch import autocast, ops
 from turnout._dispatch.registry import needs_dispatcher
 from turnout._layers.activation import Activation
-from turnout._model.activations import find_activation
-from turnout._model.packing import run_staged
+from turnout._model.packing import find_activation, run_staged
 from turnout._model.sites import OwnActivation, other_tensors
-from turnout._weights.packed import (
-    GATE_ALTERNATES,
-    GATE_FIRST,
-    NO_GATE,
-    in_place_integers,
-    up_and_gate,
-)
+
+# A call can take a float weight [experts, out, in], with any strides, instead of packed data. These
+# say where it has the gate of its up projection, and are numbered as in src/ffi/reader.cpp.
+NO_GATE, GATE_FIRST, GATE_ALTERNATES = 0, 1, 2
+
+
+def in_place_integers(out_features: int = 0, gate: int = NO_GATE) -> tuple[int, ...]:
+    """In the place of `Layout.integers()`. The binding takes the rest from the tensor."""
+    return 0, 0, out_features, 0, 0, 0, 0, 0, gate
+
+
+def up_and_gate(both: Tensor, gate: int) -> list[Tensor]:
+    """Views of the two biases in `both` [experts, out]."""
+    if gate == GATE_ALTERNATES:
+        return [both[:, 1::2], both[:, ::2]]
+    return list(both.chunk(2, 1))[::-1]
 
 
 class _Probed:

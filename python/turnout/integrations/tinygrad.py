@@ -18,9 +18,8 @@ except ImportError as error:
     raise ImportError(f"{error}; run `pip install 'turnout[tinygrad]'`") from error
 
 from turnout._layers.moe import Experts, MoE
-from turnout.tile import Kernel, _driver, _parameters
-from turnout.tile._kernel import launch_grid
-from turnout.tile._parameters import Kind, Parameter
+from turnout.tile import Kernel, _driver, _kernel
+from turnout.tile._kernel import Kind, Parameter, launch_grid
 
 __all__ = ["as_torch", "custom_kernel", "forward"]
 
@@ -55,7 +54,7 @@ def _check_for_tinygrad(parameters: Sequence[Parameter], arguments: Sequence[Any
     after_integer = False
     for parameter, value in zip(parameters, arguments, strict=True):
         if parameter.kind is Kind.VALUE and parameter.dtype in (torch.int32, torch.int64):
-            _parameters.pack_value(parameter, value)
+            _kernel.pack_value(parameter, value)
             after_integer = True
             if capturing:
                 raise RuntimeError(
@@ -91,7 +90,7 @@ def custom_kernel(
     if not isinstance(kernel, Kernel):
         raise TypeError(f"kernel is of type {type(kernel)}; pass what turnout.tile.compile returns")
     parameters = kernel._parameters
-    _parameters.check_count(kernel.name, parameters, arguments)
+    _kernel.check_count(kernel.name, parameters, arguments)
     _check_for_tinygrad(parameters, arguments)
     blocks = launch_grid(grid, threads)
     tensors = [value.contiguous() for value in arguments if isinstance(value, Tensor)]

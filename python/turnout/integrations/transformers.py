@@ -9,34 +9,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from turnout._base.arguments import check_tensor
-from turnout._layers.state import check_state
-from turnout._model.activations import activation_of
-from turnout._model.packing import (
-    PackedLinear,
-    PackedProjection,
-    RoutedExperts,
-    StagedExperts,
-    SwitchExperts,
-    install,
-    pack_experts,
-)
-from turnout._model.routers import forward_in_own_type
-from turnout._model.saving import mark_packed, refuse_to_save
-from turnout._model.sites import OwnActivation, find_sites
+from turnout._base.pickling import saved_names
+from turnout._model.packing import activation_of, install, mark_packed, pack_experts, refuse_to_save
+from turnout._model.sites import find_sites
 
-__all__ = [
-    "Llama4Block",  # noqa: F822
-    "OwnActivation",
-    "PackedLinear",
-    "PackedProjection",
-    "RoutedExperts",
-    "StagedExperts",
-    "SwitchExperts",
-    "check_state",
-    "forward_in_own_type",
-    "refuse_to_save",
-    "replace_experts",
-]
+__all__ = ["replace_experts"]
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -48,6 +25,8 @@ def __getattr__(name: str) -> Any:
         return Llama4Block
     if name == "_refuse_to_save":  # Its name in the files of release 0.1.
         return refuse_to_save
+    if name in saved_names:
+        return saved_names[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

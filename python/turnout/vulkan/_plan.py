@@ -12,8 +12,8 @@ from torch import Tensor
 
 from turnout._base.arguments import check_tensor
 from turnout._layers.routing import Plan
-from turnout.vulkan._device import default_device, int32_buffer, require_slangpy
-from turnout.vulkan._passes import MAX_EXPERTS, BufferPlan, Sizes, chunk_count, passes_for
+from turnout.vulkan import _passes
+from turnout.vulkan._passes import BufferPlan, Sizes, import_slangpy, int32_buffer
 
 if TYPE_CHECKING:
     from slangpy import Buffer, CommandEncoder, Device
@@ -58,9 +58,7 @@ def plan(
     device, in `out` if given, and the call does not wait. With an `encoder` the passes are only
     recorded, for the caller to submit.
     """
-    require_slangpy()
-    import slangpy
-
+    slangpy = import_slangpy()
     if isinstance(ids, Tensor):
         _refuse("a tensor", shape=shape, dtype=dtype, out=out, encoder=encoder)
         return _plan_tensor(check_tensor("ids", ids), num_experts, device)
@@ -86,19 +84,18 @@ def _plan_buffer(
     device = ids.device
     out = out or BufferPlan(*(int32_buffer(device, length) for length in sizes.lengths))
     commands = encoder or device.create_command_encoder()
-    passes_for(device).record(commands, out, ids, sizes, chunk_count(sizes))
+    _passes.passes_for(device).record(commands, out, ids, sizes, _passes.chunk_count(sizes))
     if encoder is None:
         device.submit_command_buffer(commands.finish())
     return out
 
 
 def _plan_tensor(ids: Tensor, num_experts: int, device: Device | None) -> Plan:
-    import slangpy
-
+    slangpy = import_slangpy()
     sizes = _check_sizes(ids.shape, ids.dtype, num_experts)
     if not isinstance(device, slangpy.Device | None):
         raise TypeError(f"device is {device!r}; pass a slangpy.Device, or leave it out")
-    buffer = int32_buffer(device or default_device(), sizes.routes * sizes.id_words)
+    buffer = int32_buffer(device or _passes.default_device(), sizes.routes * sizes.id_words)
     if sizes.routes:
         buffer.copy_from_numpy(ids.cpu().contiguous().numpy())
     parts = (torch.tensor(part.to_numpy().view("int32")) for part in _plan_buffer(buffer, sizes))
@@ -132,7 +129,7 @@ def _check_sizes(shape: Sequence[int], dtype: torch.dtype, num_experts: int) -> 
         raise ValueError(
             f"ids has {tokens * top_k} routes, and Vulkan takes {_MAX_ROUTES}; split the batch"
         )
-    experts = _integer("num_experts", num_experts, 1, MAX_EXPERTS)
+    experts = _integer("num_experts", num_experts, 1, _passes.MAX_EXPERTS)
     return Sizes(tokens * top_k, top_k, experts, _ID_WORDS[dtype])
 
 
@@ -146,8 +143,7 @@ def _check_child(
 
 
 def _check_buffer(name: str, buffer: Buffer, words: int, usage: str, device: Device) -> None:
-    import slangpy
-
+    slangpy = import_slangpy()
     _check_child(name, buffer, slangpy.Buffer, device)
     if buffer.size < 4 * words:
         raise ValueError(f"{name} has {buffer.size} bytes; this plan needs {4 * words}")

@@ -1,5 +1,5 @@
 // Spells a kernel's parameters as integers in a symbol's name, where `turnout.tile` reads them.
-// python/turnout/tile/_parameters.py has the same codes.
+// python/turnout/tile/_kernel.py has the same codes.
 #pragma once
 
 #include "turnout/tile/types.h"

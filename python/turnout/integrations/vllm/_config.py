@@ -6,15 +6,20 @@ such a config, as every worker does. The hooks pass any other model on to vLLM.
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch
+from torch import Tensor
 from vllm.config import LoadConfig, ModelConfig, VllmConfig
 from vllm.logger import init_logger
 from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.mamba import mamba_mixer2
 from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
     resolve_quant_method,
@@ -22,18 +27,69 @@ from vllm.model_executor.layers.quantization.base_config import (
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.weight_utils import get_quant_config
 from vllm.model_executor.models.utils import WeightsMapper
+from vllm.transformers_utils import repo_utils
 from vllm.transformers_utils.config import get_safetensors_params_metadata
-from vllm.transformers_utils.repo_utils import (
-    file_or_path_exists,
-    get_hf_file_bytes,
-    try_get_local_file,
-)
 
+from turnout import _native
 from turnout._checkpoint import CheckpointError, methods
 from turnout._checkpoint.files import read_json
-from turnout.integrations.vllm import _patches, _refusals
-from turnout.integrations.vllm._moe import TurnoutMoEMethod
-from turnout.integrations.vllm._tensors import Mxfp4, Source
+from turnout.integrations.vllm import _refusals
+from turnout.integrations.vllm._moe import Mxfp4, Source, TurnoutMoEMethod
+
+_input_dtype = mla_attention._get_kv_b_proj_input_dtype
+_dequantize = mla_attention.get_and_maybe_dequant_weights
+_mamba_loader = mamba_mixer2.mamba_v2_sharded_weight_loader
+
+
+def _input_dtype_unless_int8(kv_b_proj: Any, use_fp8_prefill: bool) -> Any:
+    """MLA casts a cached context to the weight's type, but the INT8 method takes 16 bits."""
+    dtype = _input_dtype(kv_b_proj, use_fp8_prefill)
+    return kv_b_proj.params_dtype if dtype == torch.int8 else dtype
+
+
+def _dequantize_with_unit_scale(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """MLA gets the weights for decoding by multiplying an identity matrix, for most methods.
+
+    A static input scale would round or clip the ones. With a scale of 1 they are exact.
+    """
+    scale = getattr(layer, "input_scale", None)
+    if scale is None:
+        return _dequantize(layer, *args, **kwargs)
+    calibrated = scale.data
+    scale.data = torch.ones_like(calibrated)
+    try:
+        return _dequantize(layer, *args, **kwargs)
+    finally:
+        scale.data = calibrated
+
+
+def _mamba_loader_with_scalars(*args: Any, **kwargs: Any) -> Any:
+    """With one group, Mamba cuts every tensor of `in_proj` among the ranks, even a lone scale."""
+    cut = _mamba_loader(*args, **kwargs)
+
+    def load(param: Tensor, loaded_weight: Tensor) -> None:
+        if loaded_weight.numel() == 1:
+            param.data.copy_(loaded_weight.reshape(()))
+        else:
+            cut(param, loaded_weight)
+
+    return load
+
+
+@contextmanager
+def _patching_dense_layers() -> Iterator[None]:
+    """Around a load, patches three faults that vLLM 0.35.0 has with its own 8-bit dense layers.
+
+    Each would make a model that is served with the plugin wrong, or crash it. None changes a layer
+    that works without it. The first patch stays afterwards, because requests need it.
+    """
+    mla_attention._get_kv_b_proj_input_dtype = _input_dtype_unless_int8
+    with (
+        patch.object(mla_attention, "get_and_maybe_dequant_weights", _dequantize_with_unit_scale),
+        patch.object(mamba_mixer2, "mamba_v2_sharded_weight_loader", _mamba_loader_with_scalars),
+    ):
+        yield
+
 
 EXPERT = re.compile(r"\bexperts\.\d+\.")  # In the name of a routed expert's tensor.
 
@@ -64,11 +120,12 @@ def _load_with_turnout(load: Callable[[], Any], loader: Any, source: Source) -> 
         return resolve_quant_method(quant_config, layer, prefix)
 
     def on_sleep(level: int) -> None:
-        _refusals.check_sleep(level)
+        if level == 2:  # It discards the dense weights, and only a reload would bring them back.
+            _refusals.refuse("sleep level 2", "use level 1")
         type(loader).on_sleep(loader, level)
 
     with (
-        _patches.applied(),
+        _patching_dense_layers(),
         patch.object(RoutedExperts, "_get_quant_method", method),
         patch.object(linear, "resolve_quant_method", linear_method),
         patch.object(
@@ -108,9 +165,10 @@ class TurnoutModelConfig(ModelConfig):
     def _folder(self) -> Path:
         """Where the reader finds a separate quantization config. A Hub model's is fetched."""
         for name in () if Path(self.model).is_dir() else methods.CONFIG_FILES:
-            if file_or_path_exists(self.model, name, self.revision):
-                get_hf_file_bytes(name, self.model, self.revision)
-                if isinstance(path := try_get_local_file(self.model, name, self.revision), Path):
+            if repo_utils.file_or_path_exists(self.model, name, self.revision):
+                repo_utils.get_hf_file_bytes(name, self.model, self.revision)
+                path = repo_utils.try_get_local_file(self.model, name, self.revision)
+                if isinstance(path, Path):
                     return path.parent
         return Path(self.model)
 
@@ -176,7 +234,8 @@ def _load(loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") ->
     if not isinstance(model_config, TurnoutModelConfig):
         return load()
     _refusals.check(vllm_config, model_config)
-    _refusals.check_device(loader.load_config.device or vllm_config.device_config.device)
+    # Only a worker may ask the driver, which also finds a build that has no GPU kernels.
+    _native.describe(loader.load_config.device or vllm_config.device_config.device)
     return _load_with_turnout(load, loader, model_config.turnout_source)
 
 

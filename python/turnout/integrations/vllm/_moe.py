@@ -1,36 +1,101 @@
-"""The method for vLLM's routed experts."""
+"""The method for vLLM's routed experts, which takes their tensors from vLLM's loader."""
 
 import functools
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from turnout._checkpoint import CheckpointError
-from turnout._checkpoint.projection import Projection
+from turnout._checkpoint import CheckpointError, methods
+from turnout._checkpoint.files import Tensors
+from turnout._checkpoint.projection import Projection, Stored, with_compute
 from turnout._layers.moe import Experts
 from turnout._model.packing import pack_experts
 from turnout._model.sites import Expert, Site
 from turnout._parallel.split import output_step, split_down, take_outputs
 from turnout._weights.quantized import QuantizedWeight
-from turnout.integrations.vllm import _activations, _refusals
-from turnout.integrations.vllm._function import split_roles
-from turnout.integrations.vllm._tensors import SUFFIXES, Source
+from turnout.integrations.vllm import _function, _refusals
+
+# Every suffix that a projection's tensors have in some format, but for its bias.
+SUFFIXES = (
+    *methods._SIGNS,
+    *("weight", "weight_shape", "weight_zero_point", "weight_global_scale", "weight_scale_2"),
+    *("g_idx", "weight_g_idx"),
+    *("input_scale", "input_zero_point", "input_global_scale", "activation_scale"),
+)
+
+
+@dataclass
+class _Held:
+    path: Path
+    tensors: Mapping[str, Tensor]
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+
+    def read(self, name: str, index: None) -> Tensor:
+        return self.tensors[name]
+
+
+class _HeldTensors(Tensors):
+    def __init__(self, model: Path, tensors: Mapping[str, Tensor]) -> None:
+        held: Any = _Held(model, tensors)
+        self.table, self.unread, self._files = model, set(tensors), dict.fromkeys(tensors, held)
+
+
+class Mxfp4:
+    """Experts in MXFP4, one matrix each, beside dense layers in some other format."""
+
+    def read(self, stored: Stored) -> Projection:
+        codes = "weight_packed" if stored.has("weight_packed") else "weight"
+        return Projection(stored.fp4("mxfp4", codes, "weight_scale"))
+
+
+@dataclass
+class Source:
+    """What the plugin knows of the checkpoint. It decodes tensors with Turnout's own readers."""
+
+    model: Path
+    method_name: str | None
+    method: methods.Method | None
+    only_experts: bool = False  # The files are known to quantize nothing else.
+
+    def decode(
+        self,
+        stem: str,
+        tensors: Mapping[str, Tensor],
+        shape: tuple[int, int],
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> Projection:
+        """The whole projection [out, in], on the CPU, with the compute type for `device`."""
+        held = _HeldTensors(self.model, {f"{stem}.{key}": value for key, value in tensors.items()})
+        stored = Stored(held, stem, *shape)
+        projection = methods.read_projection(self.method, stored)
+        if stored.has("bias"):
+            projection.bias = stored.read("bias", (), shape[:1])
+        for name in sorted(held.unread):
+            held.fail(name, "has no place in the format that the config describes; correct it")
+        return with_compute(stem, projection, "auto", device, dtype)
 
 
 class _LayerSite(Site):
     """What packing needs to know, from a vLLM layer."""
 
     def __init__(self, layer: Any) -> None:
-        name, moe = _activations.name_of(layer.activation), layer.moe_config
+        name, moe = _function.name_of(layer.activation), layer.moe_config
         clamps = layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
         softcaps = moe.activation_situ_beta, moe.activation_situ_linear_beta
-        self.activation = activation = _activations.translate(name, *clamps, softcaps)
-        vars(self)["activate"] = functools.partial(_activations.evaluate, activation)
+        self.activation = activation = _function.translate(name, *clamps, softcaps)
+        vars(self)["activate"] = functools.partial(_function.evaluate, activation)
         self.path, self.count = layer.layer_name, layer.local_num_experts
-        self.gated = _activations.is_gated(name)
+        self.gated = _function.is_gated(name)
         self.roles = ("gate", "up", "down") if self.gated else ("up", "down")
         self.hidden, self.inner = moe.hidden_dim, moe.intermediate_size
         self.weights_on_input = layer.apply_router_weight_on_input
@@ -53,6 +118,12 @@ def _keep_share(expert: Expert, rank: int, size: int) -> None:
 
 
 class TurnoutMoEMethod(FusedMoEMethodBase):
+    """vLLM would cut each tensor into equal parts, which can fall inside a group or a word.
+
+    So parameters here hold nothing: their loaders keep the whole tensors, which vLLM has only
+    mapped from the file, and the cut is made after decoding.
+    """
+
     def __init__(self, moe: Any, source: Source) -> None:
         super().__init__(moe)
         self._source = source
@@ -119,7 +190,7 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
             codes, scales, bias = (self._stacks[name][index] for name in names)
             return QuantizedWeight("mxfp4", codes, scales), bias
 
-        parts = split_roles(_activations.name_of(layer.activation), *read("w13"))
+        parts = _function.split_roles(_function.name_of(layer.activation), *read("w13"))
         expert = {role: Projection(parts[role], parts[f"{role}_bias"]) for role in ("gate", "up")}
         return expert | {"down": Projection(*read("w2"))}
 
@@ -169,4 +240,4 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
 
 def _is_interleaved(layer: Any) -> bool:
     """Then vLLM's halves of w13 are not gate and up."""
-    return _activations.name_of(layer.activation) == "swigluoai"
+    return _function.name_of(layer.activation) == "swigluoai"

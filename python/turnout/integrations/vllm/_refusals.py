@@ -8,8 +8,6 @@ from torch import nn
 from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 from vllm.platforms import current_platform
 
-from turnout import _native
-
 # These hand the checkpoint's tensors to the model. The others fill in parameters of vLLM's shapes.
 _LOAD_FORMATS = (
     *("auto", "hf", "safetensors", "pt", "npcache", "mistral"),
@@ -57,19 +55,8 @@ def check(config: Any, model_config: Any) -> None:
         refuse(feature, remedy)
 
 
-def check_device(device: torch.device | str) -> None:
-    """Only a worker may ask the driver, which also finds a build that has no GPU kernels."""
-    _native.describe(device)
-
-
 def refuse_reload(*_: Any, **__: Any) -> NoReturn:
     refuse("reloading weights", "start vLLM again with the new checkpoint")
-
-
-def check_sleep(level: int) -> None:
-    """Level 2 discards the dense weights, and only a reload would bring them back."""
-    if level == 2:
-        refuse("sleep level 2", "use level 1")
 
 
 class NoReload(nn.Module, WeightReloadValidator):
