@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "cpu/backend.h"
-#include "cpu/rows.h"
 #include "cpu/threads.h"
 
 namespace turnout::cpu {

@@ -19,7 +19,7 @@ struct DotBase {
   using Accumulator = AccumulatorType;
   using Partial = PartialType;
 
-  /// The smallest group. layout.cpp asserts that integer codes have none below 32.
+  /// The smallest group. prepack.cpp asserts that integer codes have none below 32.
   static constexpr int fewest_inputs = std::is_same_v<Partial, Floats> ? smallest_group : 32;
 
   /// Hooks on the accumulators of the two channels whose 4-bit codes share a byte. See avx512.cpp.
