@@ -12,7 +12,7 @@ import torch
 from support.checks import assert_equal
 
 import turnout
-from turnout.tile import _cache, _headers, _nvrtc
+from turnout.tile import _compile, _headers, _nvrtc
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -217,7 +217,7 @@ def test_the_default_folder_is_the_users_own(tmp_path, monkeypatch):
     assert len(list((tmp_path / "turnout/tile").iterdir())) == 1
     assert (tmp_path / "turnout/tile").stat().st_mode & 0o077 == 0
     monkeypatch.delenv("XDG_CACHE_HOME")
-    assert _cache.default_folder() == Path.home() / ".cache/turnout/tile"
+    assert _compile.default_folder() == Path.home() / ".cache/turnout/tile"
 
 
 @pytest.mark.parametrize(

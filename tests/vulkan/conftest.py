@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from turnout.vulkan._passes import default_device
+from turnout.vulkan._plan import default_device
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import torch
 from support.checks import assert_same_bits
 
 from turnout import _reference, vulkan
-from turnout.vulkan._passes import Sizes, int32_buffer, open_device, passes_for
+from turnout.vulkan._plan import Sizes, int32_buffer, open_device, passes_for
 
 slangpy = pytest.importorskip("slangpy")
 
@@ -77,7 +77,7 @@ def test_a_second_device(device):
         with pytest.raises(ValueError, match="another device"):
             vulkan.plan(upload(device, ids), 3, shape=(1, 3), **foreign)
     other.close()
-    assert other not in vulkan._passes._compiled
+    assert other not in vulkan._plan._compiled
 
 
 def test_bad_arguments_name_the_remedy(device):

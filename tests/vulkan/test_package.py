@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from turnout import vulkan
-from turnout.vulkan import _passes
+from turnout.vulkan import _plan
 
 ROOT = Path(__file__).parents[2]
 
@@ -78,8 +78,8 @@ for error in (ImportError, RuntimeError):
     [("_THREADS", "threads in a workgroup"), ("_STORAGE_BUFFERS", "storage buffers")],
 )
 def test_a_device_below_the_shaders_needs_is_refused(device, monkeypatch, need, name):
-    monkeypatch.setattr(_passes, need, 2**32)
-    monkeypatch.setattr(_passes, "_compiled", {})
+    monkeypatch.setattr(_plan, need, 2**32)
+    monkeypatch.setattr(_plan, "_compiled", {})
     with pytest.raises(RuntimeError, match=rf"allows \d+ {name}, and the plan's shader needs"):
         vulkan.plan(torch.tensor([[0]]), 1)
 

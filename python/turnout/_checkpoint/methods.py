@@ -1,8 +1,8 @@
 """Finds a checkpoint's quantization method, and reads one projection in whichever it uses.
 
-The config of compressed-tensors is read here, and written in encoding.py, without that package. It
-needs Python 3.11, vLLM pins a release of its own, and its errors name no file and no remedy. The
-tests check both directions against it.
+The config of compressed-tensors is read here, and written in _tools/layouts.py, without that
+package. It needs Python 3.11, vLLM pins a release of its own, and its errors name no file and no
+remedy. The tests check both directions against it.
 """
 
 from collections.abc import Callable
@@ -15,20 +15,20 @@ from torch import Tensor
 from turnout._base.arguments import FLOAT_TYPES
 from turnout._checkpoint import CheckpointError
 from turnout._checkpoint.files import read_json
-from turnout._checkpoint.projection import (
-    BLOCK,
-    E4M3,
-    Projection,
-    Stored,
-    ceil_div,
-    flip_sign,
-    unpack_words,
-)
+from turnout._checkpoint.projection import BLOCK, E4M3, Projection, Stored, ceil_div, flip_sign
 from turnout._checkpoint.settings import Patterns, Settings
 from turnout._weights.quantized import QuantizedWeight, format_table
 
 WORDS = (torch.int32,)
 BITS, GROUP_SIZE = "bits w_bit wbits", "group_size q_group_size"
+
+
+def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` fields of each row of int32 words, lowest first, as bytes."""
+    fields = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
+    if bits == 4:
+        fields = torch.stack((fields & 15, fields >> 4), dim=-1).flatten(1)
+    return fields[:, :count]
 
 
 class Gptq:

@@ -155,14 +155,6 @@ def flip_sign(values: Tensor) -> Tensor:
     return (values.view(torch.uint8) ^ 128).view(other)
 
 
-def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
-    """The first `count` fields of each row of int32 words, lowest first, as bytes."""
-    fields = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
-    if bits == 4:
-        fields = torch.stack((fields & 15, fields >> 4), dim=-1).flatten(1)
-    return fields[:, :count]
-
-
 def _compute_types(weight: QuantizedWeight) -> tuple[str, ...]:
     per_channel = not weight.group_size and weight.zeros is None
     computes = weight._rules.computes.items()

@@ -151,6 +151,7 @@ class Collectives:
         self, exchange: Exchange, device: torch.device, serial: int, splits: tuple[Splits, ...]
     ) -> None:
         """Given earlier `splits`, the host reads nothing, as a CUDA graph needs."""
+        check_in_step(exchange.group)
         self._exchange, self._device, self._serial = exchange, device, serial
         self.splits, self._reads_on_host = splits, not splits
         self._started, self._is_done = 0, False

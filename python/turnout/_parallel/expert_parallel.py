@@ -15,14 +15,7 @@ from turnout._base.arguments import FLOAT_TYPES, as_rows, as_rows_of, check_stor
 from turnout._dispatch import autocast
 from turnout._layers.moe import Experts, check_shared, formats_in, shared_output
 from turnout._layers.state import InferenceModule
-from turnout._parallel.exchange import (
-    Collectives,
-    Exchange,
-    Splits,
-    check_group,
-    check_in_step,
-    on_every_rank,
-)
+from turnout._parallel.exchange import Collectives, Exchange, Splits, check_group, on_every_rank
 from turnout._weights.formats import FLOAT_FORMATS
 
 _CODES = {"int8": (torch.int8, 127.0), "fp8": (torch.float8_e4m3fn, 448.0)}
@@ -175,7 +168,7 @@ def _quantization_of(experts: nn.Module) -> tuple[str, int] | None:
     return experts.compute, quantization.group or experts.hidden_size
 
 
-def _check_options(num_experts: int, capacity: int | None, shared: nn.Module | None) -> None:
+def _check_options(num_experts: int, capacity: int | None) -> None:
     if not isinstance(num_experts, int):
         raise TypeError(f"num_experts is {num_experts!r}; pass an int")
     if capacity is not None and not isinstance(capacity, int):
@@ -184,8 +177,6 @@ def _check_options(num_experts: int, capacity: int | None, shared: nn.Module | N
         raise ValueError(
             f"capacity is {capacity}; pass the most tokens that one rank has in a call"
         )
-    if shared is not None and not isinstance(shared, nn.Module):
-        raise TypeError(f"shared is of type {type(shared).__name__}; pass an nn.Module")
 
 
 def _check_configs(configs: Sequence[_RankConfig], num_experts: int) -> None:
@@ -238,7 +229,7 @@ class ExpertParallel(InferenceModule):
                     f"local_experts is of type {type(local_experts).__name__}; pass a "
                     "turnout.Experts"
                 )
-            _check_options(num_experts, capacity, shared)
+            _check_options(num_experts, capacity)
             check_shared(shared, None, local_experts.hidden_size)
             settings = {
                 "num_experts": num_experts,
@@ -423,7 +414,6 @@ class ExpertParallel(InferenceModule):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """As `Experts`, with global ids. Every rank must call, even with zero tokens."""
-        check_in_step(self._exchange.group)
         call = Collectives(
             self._exchange, self._destinations.device, self._serial, self._fixed_splits
         )

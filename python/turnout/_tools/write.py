@@ -17,17 +17,15 @@ from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
 
 from turnout._base.arguments import choose
 from turnout._checkpoint import CheckpointError, text
-from turnout._checkpoint.encoding import FILE_FORMATS, Scheme
 from turnout._checkpoint.files import NOT_FINITE, is_finite, read_json
 from turnout._model.checkpoint import Checkpoint
 from turnout._model.load import Loader, open_checkpoint
 from turnout._model.sites import Expert, Site
 from turnout._tools import smoothing
-from turnout._tools.companions import find_companions
-from turnout._tools.layouts import Layout, choose_layout
+from turnout._tools.layouts import FILE_FORMATS, Layout, Scheme, choose_layout
 from turnout._tools.progress import Report
 from turnout._tools.rounding import RelativeError, round_weight
-from turnout._tools.target import Originals, Target, restrict, weight_files
+from turnout._tools.target import Originals, Target, find_companions, restrict, weight_files
 from turnout._weights.quantized import format_table
 
 

@@ -6,7 +6,7 @@ import ast
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -235,13 +235,6 @@ class QuantizedWeight:
         vars(result).update({name: change(tensor) for name, tensor in self._tensors().items()})
         return result
 
-    @classmethod
-    def _unchecked(cls, **fields: Any) -> QuantizedWeight:
-        """For tensors that Turnout itself wrote."""
-        result = object.__new__(cls)
-        vars(result).update(fields)
-        return result
-
 
 Weight = Tensor | QuantizedWeight
 
@@ -287,9 +280,11 @@ class Spec(NamedTuple):
         }
         if self.format in FLOAT_FORMATS:
             return tensors["weight"]
-        return QuantizedWeight._unchecked(
-            format=self.format, group_size=self.group_size, in_features=self.in_features, **tensors
+        result = object.__new__(QuantizedWeight)  # Unchecked, since Turnout itself will fill it.
+        vars(result).update(
+            tensors, format=self.format, group_size=self.group_size, in_features=self.in_features
         )
+        return result
 
     def weight(self, tensors: Mapping[str, Tensor]) -> Weight:
         """A checked weight from tensors that are named as in `tensors()`."""

@@ -13,7 +13,7 @@ from turnout._base.pickling import saved_names
 from turnout._model.packing import activation_of, install, mark_packed, pack_experts, refuse_to_save
 from turnout._model.sites import find_sites
 
-__all__ = ["replace_experts"]
+__all__ = ["Llama4Block", "replace_experts", *saved_names]  # noqa: F822
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -1,16 +1,66 @@
-"""From a source to a Kernel, through the cache."""
+"""From a source to a Kernel, through a cache on disk.
 
+Nothing locks: a cached file appears whole, and a damaged one is ignored.
+"""
+
+import contextlib
 import hashlib
 import json
 import os
 import re
+import tempfile
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from turnout.tile import _cache, _headers, _nvrtc
+from turnout.tile import _headers, _nvrtc
 from turnout.tile._kernel import Kernel
+from turnout.tile._nvrtc import Binary
+
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "turnout/tile")
+
+
+def _checksum(key: str, body: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + body).digest()
+
+
+def _read_cached(folder: Path, key: str) -> Binary | None:
+    try:
+        data = (folder / key).read_bytes()
+    except OSError:
+        return None
+    body = data[_CHECKSUM_BYTES:]
+    if data[:_CHECKSUM_BYTES] != _checksum(key, body):
+        return None
+    texts, _, cubin = body.partition(b"\n")
+    return Binary(cubin, *json.loads(texts))
+
+
+def _write_cached(folder: Path, key: str, binary: Binary) -> None:
+    body = json.dumps([binary.symbol, binary.signature, binary.log]).encode() + b"\n" + binary.cubin
+    partial = None
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, partial = tempfile.mkstemp(suffix=".partial", dir=folder)
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(_checksum(key, body) + body)
+        os.replace(partial, folder / key)
+    except OSError as error:
+        if partial is not None:
+            with contextlib.suppress(OSError):
+                os.unlink(partial)
+        warnings.warn(
+            f"the kernel is compiled but not cached, because {folder} cannot be written "
+            f"({error.strerror}); pass another cache_dir, or set XDG_CACHE_HOME",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
 
 T = TypeVar("T")
 
@@ -84,17 +134,17 @@ def compile(
     text += _SIGNATURE
     folders = [*beside, Path(_headers.include_dir()), *(Path(f).absolute() for f in include_dirs)]
     flags = [*_OPTIONS, *options]
-    cache = _cache.default_folder() if cache_dir is None else Path(cache_dir)
+    cache = default_folder() if cache_dir is None else Path(cache_dir)
 
     includes = _headers.digest_of_includes(text, folders)
     inputs = [_CACHE_FORMAT, _nvrtc.version(), _nvrtc.ARCHITECTURE, flags, name, text, includes]
     key = hashlib.sha256(json.dumps(inputs).encode()).hexdigest()
-    binary = _cache.read(cache, key)
+    binary = _read_cached(cache, key)
     if binary is None:
         binary = _nvrtc.build(text, file_name, name, [*flags, *(f"-I{f}" for f in folders)])
         # If a header was saved meanwhile, nobody knows which of its versions the compiler read.
         if includes is not None and includes == _headers.digest_of_includes(text, folders):
-            _cache.write(cache, key, binary)
+            _write_cached(cache, key, binary)
     for line in _SLOW.findall(binary.log):
         if binary.symbol in line or "function" not in line:
             warnings.warn(f"{name} will be slow: {line}", RuntimeWarning, stacklevel=2)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from turnout._base.arguments import check_tensor
 from turnout.tile import _driver
-from turnout.tile._cache import Binary
+from turnout.tile._nvrtc import Binary
 
 # In the order of `type_code` in turnout/tile/detail/signature.h.
 _TYPES = (

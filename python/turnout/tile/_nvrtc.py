@@ -5,10 +5,10 @@ import importlib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from turnout.tile._cache import Binary
 from turnout.tile._headers import include_dir
 
 _DIAGNOSTIC = re.compile(
@@ -19,6 +19,14 @@ _DIAGNOSTIC = re.compile(
 _CALLER = re.compile(r"at line (\d+)(?: of ([^\n]+))?$", re.M)
 _ASSERTION = re.compile(r'static assertion failed with "(.*)"')
 _MOST_ERRORS = 5
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    symbol: str
+    signature: str
+    log: str
 
 
 class CompileError(ValueError):

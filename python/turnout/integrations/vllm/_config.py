@@ -20,21 +20,18 @@ from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.mamba import mamba_mixer2
-from vllm.model_executor.layers.quantization.base_config import (
-    QuantizationConfig,
-    resolve_quant_method,
-)
+from vllm.model_executor.layers.quantization import base_config
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.weight_utils import get_quant_config
 from vllm.model_executor.models.utils import WeightsMapper
+from vllm.platforms import current_platform
 from vllm.transformers_utils import repo_utils
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
 from turnout import _native
 from turnout._checkpoint import CheckpointError, methods
 from turnout._checkpoint.files import read_json
-from turnout.integrations.vllm import _refusals
-from turnout.integrations.vllm._moe import Mxfp4, Source, TurnoutMoEMethod
+from turnout.integrations.vllm._moe import Mxfp4, Source, TurnoutMoEMethod, refuse, refuse_reload
 
 _input_dtype = mla_attention._get_kv_b_proj_input_dtype
 _dequantize = mla_attention.get_and_maybe_dequant_weights
@@ -117,24 +114,23 @@ def _load_with_turnout(load: Callable[[], Any], loader: Any, source: Source) -> 
         is_plain = source.only_experts and quant_config.online_quantization_config is None
         if is_plain and not EXPERT.search(prefix):
             return linear.UnquantizedLinearMethod()
-        return resolve_quant_method(quant_config, layer, prefix)
+        return base_config.resolve_quant_method(quant_config, layer, prefix)
 
     def on_sleep(level: int) -> None:
         if level == 2:  # It discards the dense weights, and only a reload would bring them back.
-            _refusals.refuse("sleep level 2", "use level 1")
+            refuse("sleep level 2", "use level 1")
         type(loader).on_sleep(loader, level)
 
+    mapper = staticmethod(_drop_dense_g_idx)
     with (
         _patching_dense_layers(),
         patch.object(RoutedExperts, "_get_quant_method", method),
         patch.object(linear, "resolve_quant_method", linear_method),
-        patch.object(
-            QuantizationConfig, "get_checkpoint_weight_mapper", staticmethod(_drop_dense_g_idx)
-        ),
+        patch.object(base_config.QuantizationConfig, "get_checkpoint_weight_mapper", mapper),
     ):
         model = load()
     if any(isinstance(getattr(m, "quant_method", None), TurnoutMoEMethod) for m in model.modules()):
-        model.load_weights, loader.on_sleep = _refusals.refuse_reload, on_sleep
+        model.load_weights, loader.on_sleep = refuse_reload, on_sleep
     else:
         _logger.warning(
             "--quantization turnout has no effect: %s has no routed experts in vLLM's common layer",
@@ -217,13 +213,54 @@ class TurnoutModelConfig(ModelConfig):
             self.quantization = None
 
 
+# These hand the checkpoint's tensors to the model. The others fill in parameters of vLLM's shapes.
+_LOAD_FORMATS = (
+    *("auto", "hf", "safetensors", "pt", "npcache", "mistral"),
+    *("fastsafetensors", "instanttensor", "runai_streamer"),
+)
+
+
+def _unsupported(config: Any, model: Any) -> Iterator[tuple[str, str]]:
+    capability, parallel = current_platform.get_device_capability(), config.parallel_config
+    if capability is not None and tuple(capability) != (9, 0):
+        gpu = f"a GPU of compute capability {capability.major}.{capability.minor}"
+        yield gpu, "use a Hopper GPU (H100, H200)"
+    if model.dtype not in (torch.bfloat16, torch.float16):
+        yield f"--dtype {str(model.dtype).removeprefix('torch.')}", "use bfloat16 or float16"
+    if model.hf_config.model_type == "gpt_oss" and model.turnout_source.method_name != "mxfp4":
+        format = model.turnout_source.method_name or "16 bits"
+        yield f"gpt-oss in {format}", "use a checkpoint whose quant_method is mxfp4"
+    if config.load_config.load_format not in _LOAD_FORMATS:
+        yield f"--load-format {config.load_config.load_format}", "use --load-format auto"
+    if parallel.use_all2all and parallel.all2all_backend != "allgather_reducescatter":
+        yield f"--all2all-backend {parallel.all2all_backend}", "use allgather_reducescatter"
+    online, offload = model.quantization_config, config.offload_config
+    for option, is_given in (
+        ("--enable-eplb", parallel.enable_eplb),
+        ("--enable-lora", config.lora_config),
+        ("--cpu-offload-gb", offload.uva.cpu_offload_gb),
+        ("--offload-group-size", offload.prefetch.offload_group_size),
+        ("--weight-transfer-config", config.weight_transfer_config),
+        ("--monokernel", config.kernel_config.monokernel),
+        ("--quantization-config with moe or targets", online and (online.moe or online.targets)),
+    ):
+        if is_given:
+            yield option, "leave that out"
+
+
+def check_supported(config: Any, model_config: Any) -> None:
+    """Refuses by name what the plugin cannot do, before anything is loaded or changed."""
+    for feature, remedy in _unsupported(config, model_config):
+        refuse(feature, remedy)
+
+
 _initialize, _load_model = VllmConfig.__post_init__, BaseModelLoader.load_model
 
 
 @functools.wraps(_initialize)
 def _check_and_initialize(config: Any) -> None:
     if isinstance(config.model_config, TurnoutModelConfig):
-        _refusals.check(config, config.model_config)
+        check_supported(config, config.model_config)
     _initialize(config)
 
 
@@ -233,7 +270,7 @@ def _load(loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") ->
     load = functools.partial(_load_model, loader, vllm_config, model_config, prefix)
     if not isinstance(model_config, TurnoutModelConfig):
         return load()
-    _refusals.check(vllm_config, model_config)
+    check_supported(vllm_config, model_config)
     # Only a worker may ask the driver, which also finds a build that has no GPU kernels.
     _native.describe(loader.load_config.device or vllm_config.device_config.device)
     return _load_with_turnout(load, loader, model_config.turnout_source)

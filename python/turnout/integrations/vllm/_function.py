@@ -179,12 +179,10 @@ def fused_experts(
 
     It packs `w1` and `w2` at every call, so build `turnout.Experts` for weights used twice.
     """
-    if expert_map is not None and global_num_experts not in (
-        -1,
-        len(check_tensor("expert_map", expert_map)),
-    ):
+    entries = None if expert_map is None else len(check_tensor("expert_map", expert_map))
+    if entries is not None and global_num_experts not in (-1, entries):
         raise ValueError(
-            f"global_num_experts is {global_num_experts}, but expert_map has {len(expert_map)} "
+            f"global_num_experts is {global_num_experts}, but expert_map has {entries} "
             "entries; give one for each global expert"
         )
     arguments = _arguments(w1, w2, name_of(activation), quant_config)

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.model_loader.reload.types import WeightReloadValidator
 
 from turnout._checkpoint import CheckpointError, methods
 from turnout._checkpoint.files import Tensors
@@ -19,7 +20,7 @@ from turnout._model.packing import pack_experts
 from turnout._model.sites import Expert, Site
 from turnout._parallel.split import output_step, split_down, take_outputs
 from turnout._weights.quantized import QuantizedWeight
-from turnout.integrations.vllm import _function, _refusals
+from turnout.integrations.vllm import _function
 
 # Every suffix that a projection's tensors have in some format, but for its bias.
 SUFFIXES = (
@@ -162,11 +163,13 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
         return_success: bool = False,
     ) -> bool:
         if hasattr(layer, "turnout"):
-            _refusals.refuse_reload()
+            refuse_reload()
         if shard_id is None and expert_id is None and self._source.method_name == "mxfp4":
             self._stacks[name] = loaded_weight.cpu()
             return True
-        if expert_id is None or shard_id not in ("w1", "w2", "w3") or _is_interleaved(layer):
+        # Under this activation, vLLM's halves of w13 are not gate and up.
+        is_interleaved = _function.name_of(layer.activation) == "swigluoai"
+        if expert_id is None or shard_id not in ("w1", "w2", "w3") or is_interleaved:
             raise CheckpointError(
                 f"{self._source.model}: {layer.layer_name} gets {name} in a form that the plugin "
                 "does not read; serve this checkpoint without --quantization turnout"
@@ -216,7 +219,7 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
         read = functools.partial(self._expert, layer, device)
         site = self._site
         layer.turnout = pack_experts(site, site.activation, read, range(site.count), device)
-        layer.turnout_no_reload = _refusals.NoReload()
+        layer.turnout_no_reload = NoReload()
         self._stacks.clear()
 
     def apply(
@@ -238,6 +241,19 @@ class TurnoutMoEMethod(FusedMoEMethodBase):
         return experts(x, table[inside].masked_fill(inside != topk_ids, -1), topk_weights)
 
 
-def _is_interleaved(layer: Any) -> bool:
-    """Then vLLM's halves of w13 are not gate and up."""
-    return _function.name_of(layer.activation) == "swigluoai"
+def refuse(feature: str, remedy: str) -> NoReturn:
+    raise ValueError(
+        f"--quantization turnout does not support {feature}; {remedy}, or serve without "
+        "--quantization turnout"
+    )
+
+
+def refuse_reload(*_: Any, **__: Any) -> NoReturn:
+    refuse("reloading weights", "start vLLM again with the new checkpoint")
+
+
+class NoReload(nn.Module, WeightReloadValidator):
+    """`reload_weights` asks each such module of a model before it changes anything."""
+
+    def validate_weight_reload(self) -> None:
+        refuse_reload()
