@@ -58,8 +58,7 @@ int call(Result (*function)(Reader&), Reader read, TVMFFIAny* result) noexcept {
 
 }  // namespace
 
-/// Exports a function to Python under `name`. Its body follows, and takes its arguments from
-/// `read`.
+/// Exports a function to Python. Its body follows, and takes its arguments from `read`.
 #define TURNOUT_BIND(Result, name)                                                              \
   static Result name(Reader&);                                                                  \
   extern "C" TURNOUT_API int __tvm_ffi_##name(void*, const TVMFFIAny* arguments, int32_t count, \

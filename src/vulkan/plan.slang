@@ -41,7 +41,7 @@ Span cut(uint length, uint pieces, uint index) {
   return {min(index * size, length), min(index * size + size, length)};
 }
 
-uint cell(Sizes sizes, uint chunk, uint expert) { return chunk * sizes.experts + expert; }
+uint counter_at(Sizes sizes, uint chunk, uint expert) { return chunk * sizes.experts + expert; }
 
 // Read as unsigned, a negative id is too large as well.
 uint expert_of(Sizes sizes, uint route) {
@@ -69,7 +69,7 @@ void count(uniform Sizes sizes, uint3 group: SV_GroupID, uint thread: SV_GroupIn
   GroupMemoryBarrierWithGroupSync();
 
   for (uint expert = thread; expert < sizes.experts; expert += threads) {
-    workspace[cell(sizes, group.x, expert)] = histogram[expert];
+    workspace[counter_at(sizes, group.x, expert)] = histogram[expert];
   }
 }
 
@@ -105,12 +105,12 @@ void scan(uniform Sizes sizes, uint3 group: SV_GroupID, uint thread: SV_GroupInd
 
   uint own = 0;
   for (uint chunk = chunks.begin; chunk < chunks.end; ++chunk) {
-    own += workspace[cell(sizes, chunk, expert)];
+    own += workspace[counter_at(sizes, chunk, expert)];
   }
   uint before = sum_before(own, thread, scan_experts);
   for (uint chunk = chunks.begin; chunk < chunks.end; ++chunk) {
-    let routes = workspace[cell(sizes, chunk, expert)];
-    workspace[cell(sizes, chunk, expert)] = before;
+    let routes = workspace[counter_at(sizes, chunk, expert)];
+    workspace[counter_at(sizes, chunk, expert)] = before;
     before += routes;
   }
   if (exists && part == scan_parts - 1) counts[expert] = before;
@@ -160,7 +160,7 @@ Rank rank_in_tile(uint expert, uint thread) {
   return rank;
 }
 
-// Adds each expert's offset to the chunk's cells, and returns the number of rows in use. Every
+// Adds each expert's offset to the chunk's counters, and returns the number of rows in use. Every
 // workgroup sums the counts for itself, which saves a pass.
 uint start_rows(Sizes sizes, uint chunk, uint thread) {
   let experts = cut(sizes.experts, threads, thread);
@@ -168,7 +168,7 @@ uint start_rows(Sizes sizes, uint chunk, uint thread) {
   for (uint expert = experts.begin; expert < experts.end; ++expert) own += counts[expert];
   uint offset = sum_before(own, thread, 1);
   for (uint expert = experts.begin; expert < experts.end; ++expert) {
-    workspace[cell(sizes, chunk, expert)] += offset;
+    workspace[counter_at(sizes, chunk, expert)] += offset;
     if (chunk == 0) offsets[expert] = offset;
     offset += counts[expert];
   }
@@ -194,12 +194,12 @@ void place(uniform Sizes sizes, uint3 group: SV_GroupID, uint thread: SV_GroupIn
     if (route < chunk.end) expert = expert_of(sizes, route);
     let rank = rank_in_tile(expert, thread);
 
-    AllMemoryBarrierWithGroupSync();  // The chunk's cells are up to date.
+    AllMemoryBarrierWithGroupSync();  // The chunk's counters are up to date.
     uint row = nothing;
-    if (expert != nothing) row = workspace[cell(sizes, group.x, expert)] + rank.before;
+    if (expert != nothing) row = workspace[counter_at(sizes, group.x, expert)] + rank.before;
     AllMemoryBarrierWithGroupSync();  // All have read them, so each expert's last route moves on.
     if (expert != nothing) {
-      if (rank.before + 1 == rank.total) workspace[cell(sizes, group.x, expert)] = row + 1;
+      if (rank.before + 1 == rank.total) workspace[counter_at(sizes, group.x, expert)] = row + 1;
       write_row(row, route / sizes.top_k, expert, route);
     }
 
