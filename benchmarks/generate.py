@@ -17,7 +17,8 @@ import transformers
 from torch import Tensor
 
 import turnout
-from turnout._checkpoint.text import TimedStreamer, default_text, load_tokenizer
+from turnout._checkpoint.streaming import TimedStreamer
+from turnout._checkpoint.text import default_text, load_tokenizer
 from turnout._model.checkpoint import Checkpoint
 
 PROMPT_TOKENS = 256

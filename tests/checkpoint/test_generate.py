@@ -17,7 +17,8 @@ from kit.models import tiny_model, tiny_tokenizer
 
 from turnout import CheckpointError
 from turnout._base import terminal as _terminal
-from turnout._checkpoint.text import encode_prompt, load_tokenizer
+from turnout._checkpoint.streaming import encode_prompt
+from turnout._checkpoint.text import load_tokenizer
 
 CODES = "\x1b]0;title\x07\x9b2J\r\x08"
 SPELT = r"\x1b]0;title\x07\x9b2J"

@@ -97,7 +97,8 @@ def generate(
     if not prompt.strip():
         raise ValueError("the prompt is empty; pass some text")
     require_transformers()
-    from turnout._checkpoint.text import TimedStreamer, answer, encode_prompt, load_tokenizer
+    from turnout._checkpoint.streaming import TimedStreamer, answer, encode_prompt
+    from turnout._checkpoint.text import load_tokenizer
     from turnout._model.load import Loader, check_formats, describe, open_checkpoint
 
     target, formats = _pick_device(device), (quantize and quantize.lower(), _pick_compute(compute))

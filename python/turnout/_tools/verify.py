@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._checkpoint import CheckpointError, reason, text
+from turnout._checkpoint import CheckpointError, reason, streaming, text
 from turnout._checkpoint.files import is_finite
 from turnout._checkpoint.projection import Projection
 from turnout._model.checkpoint import Checkpoint
@@ -163,7 +163,7 @@ def _prompt(checkpoint: Checkpoint, note: Callable[[str], None]) -> tuple[Any, T
     if text.has_tokenizer(checkpoint.folder):
         try:
             tokenizer = text.load_tokenizer(checkpoint.folder, checkpoint.model.config)
-            return tokenizer, text.encode_prompt(tokenizer, _PROMPT, raw=False)
+            return tokenizer, streaming.encode_prompt(tokenizer, _PROMPT, raw=False)
         except CheckpointError as error:
             is_standard = (checkpoint.folder / "tokenizer.json").exists()
             if is_standard and not isinstance(error, text.NeedsOwnCode):
@@ -188,7 +188,7 @@ def _run_trial(
         return
     try:
         if model.can_generate():
-            text.answer(model, tokenizer, ids, 2, 0, None)
+            streaming.answer(model, tokenizer, ids, 2, 0, None)
         else:
             decoder = ["decoder_input_ids"] * model.config.is_encoder_decoder
             model(**dict.fromkeys(["input_ids", *decoder], ids.to(device)))
@@ -261,7 +261,7 @@ def verify_checkpoint(
         report.line("No perplexity: that needs a decoder-only model with a tokenizer")
         return
     pieces = text.windows(sample, with_tokenizer, tokens)
-    text.check_vocabulary(checkpoint.model, torch.cat(pieces, dim=1))
+    streaming.check_vocabulary(checkpoint.model, torch.cat(pieces, dim=1))
     count = sum(piece.shape[1] for piece in pieces)
     title = text_file or "the Python language reference"
     report.line(f"Perplexity on {count:,} tokens of {title}:")
