@@ -194,7 +194,8 @@ class Experts:
         else:
             inner = self.activation(project(x, self.gate, self.gate_bias), up)
         if self.compute is not None:
-            inner = self._as_operand(inner.bfloat16(), self.down_static_scales, expert)
+            inner = inner.float() if self.compute == "int8_group" else inner.bfloat16()
+            inner = self._as_operand(inner, self.down_static_scales, expert)
         y = project(inner, self.down, self.down_bias)
         return y if self.weights_on_input else y * route_weight
 

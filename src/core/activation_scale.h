@@ -7,7 +7,8 @@
 // still makes the row's output NaN.
 //
 // With int8_group, every 32 inputs get a scale: their value of largest magnitude over -128. That
-// value then has the code -128 with no rounding error, and the others can use all 256 codes.
+// value then has the code -128 with no rounding error, and the others can use all 256 codes. Values
+// between the projections stay FP32.
 #pragma once
 
 #include <limits>

@@ -27,8 +27,10 @@ DType arithmetic_type_of(const LayerCall& call) {
   return call.options.x_scales.present() ? call.out.dtype : call.x.dtype;
 }
 
-/// The type between the projections. Float16 could overflow there, so it becomes float32.
+/// The type between the projections. Float16 could overflow there, so it becomes float32. Codes
+/// by group are so fine that rounding to bfloat16 first would add to their error.
 DType hidden_type_of(const Experts& experts, DType dtype) {
+  if (experts.down.compute == Compute::int8_group) return DType::float32;
   const bool narrow = dtype == DType::bfloat16 || experts.up.compute != Compute::native;
   return narrow ? DType::bfloat16 : DType::float32;
 }

@@ -194,12 +194,17 @@ TURNOUT_INLINE void write_runs(std::byte* row, const Gemm& gemm, int64_t first,
 
 inline void stage_runs(std::byte* row, const Gemm gemm, const Span& source) {
   store(row + gemm.scale_offset, 1.0F);
-  // Contiguous bfloat16 takes two loops. In one, each piece's codes would stall on its maximum and
-  // its division.
-  const int64_t whole = is_plain_bfloat16(source) ? gemm.inputs & -piece_inputs : 0;
-  const Bfloat16Values plain{source.data};
-  for (int64_t i = 0; i < whole; i += piece_inputs) write_run_scales(row, gemm, i, plain);
-  for (int64_t i = 0; i < whole; i += piece_inputs) write_runs(row, gemm, i, plain);
+  // Contiguous rows take two loops. In one, each piece's codes would stall on its maximum and its
+  // division.
+  const int64_t whole =
+      source.stride == 1 && source.dtype != DType::float16 ? gemm.inputs & -piece_inputs : 0;
+  const auto stage_whole = [&](const auto& plain) {
+    for (int64_t i = 0; i < whole; i += piece_inputs) write_run_scales(row, gemm, i, plain);
+    for (int64_t i = 0; i < whole; i += piece_inputs) write_runs(row, gemm, i, plain);
+  };
+  is_plain_bfloat16(source)
+      ? stage_whole(Bfloat16Values{source.data})
+      : stage_whole(StoredFloats{reinterpret_cast<const float*>(source.data), 0});
   alignas(cache_line) float values[piece_inputs];
   for (int64_t first = whole; first < gemm.inputs; first += piece_inputs) {
     read_piece(values, source, first, gemm.inputs);
