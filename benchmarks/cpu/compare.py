@@ -148,7 +148,8 @@ def transformers_side(weights: FloatWeights) -> Side:
 
     def run(x: Tensor, logits: Tensor) -> Tensor:
         scores, ids = logits.softmax(-1).topk(shape.top_k)
-        return next(layers)(x, ids, (scores / scores.sum(-1, keepdim=True)).to(x.dtype))
+        y: Tensor = next(layers)(x, ids, (scores / scores.sum(-1, keepdim=True)).to(x.dtype))
+        return y
 
     return Side("transformers grouped_mm", run)
 
