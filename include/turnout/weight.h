@@ -25,7 +25,7 @@ namespace turnout {
 /// unused half of an odd row's last byte is zero. int4 codes are unsigned. Without zero points, the
 /// zero is 8 for int4 and 0 for int8. One scale for a whole matrix is a view with stride 0.
 enum class Format : int32_t {
-  float32,  ///< CPU only.
+  float32,  ///< On a GPU only for one matrix with a float32 output, such as a router.
   bfloat16,
   float16,
   int4,

@@ -76,6 +76,8 @@ void check_activation(const Activation& activation) {
 void check_projections(const PackedWeight& up, const PackedWeight& down) {
   check_packed("up", up);
   check_packed("down", down);
+  refuse_float32_on_gpu("up", up);
+  refuse_float32_on_gpu("down", down);
   const auto found = {down.spec.experts, down.spec.out_features, down.spec.in_features};
   const auto needed = {up.spec.experts, up.spec.in_features, up.spec.out_features};
   if (!std::ranges::equal(found, needed)) {
@@ -124,9 +126,15 @@ void check_packed(const char* name, const PackedWeight& weight) {
          limits::int8_in_features,
          " could overflow an int32 accumulator, so split it along its inputs");
   }
-  if (spec.format == Format::float32 && runs_gpu_kernels(weight.device)) {
-    fail<TypeError>(name, " has type float32, which only the CPU runs; for a GPU, convert it to ",
-                    "bfloat16 or float16, or quantize it");
+  if (spec.experts > 1 || weight.gated || weight.in_place.present)
+    refuse_float32_on_gpu(name, weight);
+}
+
+void refuse_float32_on_gpu(const char* name, const PackedWeight& weight) {
+  if (weight.spec.format == Format::float32 && runs_gpu_kernels(weight.device)) {
+    fail<TypeError>(name,
+                    " has type float32, which only the CPU runs, except as one matrix with a ",
+                    "float32 output; for a GPU, convert it to bfloat16 or float16, or quantize it");
   }
 }
 

@@ -15,6 +15,9 @@ void check_spec(const char* name, const WeightSpec& spec);
 /// Everything about a packed weight but its memory.
 void check_packed(const char* name, const PackedWeight& weight);
 
+/// For every use of a weight but as a router, which a GPU takes in float32 too.
+void refuse_float32_on_gpu(const char* name, const PackedWeight& weight);
+
 /// The memory of a weight that has passed `check_packed`.
 void check_packed_data(CallCheck& check, const char* name, const PackedWeight& weight,
                        bool written = false);

@@ -98,10 +98,16 @@ struct Intermediates {
   size_t bytes;
 };
 
-size_t routed_bytes(const Experts& experts, int64_t tokens, int64_t top_k, DType out_type) {
+/// With `shared`, there is room to run that expert in the same launches: one more route a token,
+/// and for a small batch its own inner rows.
+size_t routed_bytes(const Experts& experts, int64_t tokens, int64_t top_k, DType out_type,
+                    const Experts* shared = nullptr) {
   check_routes(tokens, top_k);
   const Backend& backend = backend_for(experts.up.device);
-  return tokens == 0 ? 0 : backend.layer_workspace_bytes(experts, tokens, top_k, out_type);
+  if (tokens == 0) return 0;
+  if (shared == nullptr) return backend.layer_workspace_bytes(experts, tokens, top_k, out_type);
+  return backend.layer_workspace_bytes(experts, tokens, top_k + 1, out_type) +
+         backend.layer_workspace_bytes(*shared, std::min<int64_t>(tokens, 8), 1, out_type);
 }
 
 /// For a workspace that must also hold `step_bytes` for the routed experts.
@@ -194,7 +200,9 @@ size_t CheckedLayer::check_output(const TensorView& out, const Resources* expert
   out_ = out;
   check_.output("out", out_, {types, {x.shape[0], x.shape[1]}, "[tokens, hidden]"});
   check_type(quantized ? "out" : "x", quantized ? out.dtype : x.dtype, layer_, router_);
-  size_t routed = routed_bytes(layer_.experts, x.shape[0], routing_.top_k, out.dtype);
+  size_t routed =
+      routed_bytes(layer_.experts, x.shape[0], routing_.top_k, out.dtype,
+                   layer_.shared && experts_workspace == nullptr ? &*layer_.shared : nullptr);
   if (experts_workspace != nullptr) {
     const size_t reported = with_alignment_slack(std::exchange(routed, 0));
     experts_resources_ = check_.lend(*experts_workspace, reported);
@@ -259,7 +267,8 @@ size_t layer_workspace_bytes(const Layer& layer, int64_t tokens, DType x_type,
   if (const TypeSet types = output_types(x_type, up.device); !types.contains(out)) {
     fail<TypeError>("out_type is ", out, "; it must be ", types);
   }
-  const size_t routed = routed_bytes(layer.experts, tokens, layer.routing.top_k, out);
+  const size_t routed = routed_bytes(layer.experts, tokens, layer.routing.top_k, out,
+                                     layer.shared ? &*layer.shared : nullptr);
   const TensorView x_of_any_strides = {
       .dtype = x_type, .device = up.device, .rank = 2, .shape = {tokens, up.spec.in_features}};
   return workspace_bytes(layer, x_of_any_strides, router, routed);

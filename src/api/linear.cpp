@@ -38,6 +38,8 @@ void finish(CallCheck& check, const LinearCall& call, TypeSet out_types,
   check_packed_data(check, "weight", call.weight);
   check.output("out", call.out,
                {out_types, {rows, call.weight.spec.out_features}, "[rows, outputs]"});
+  if (call.offsets.present() || call.out.dtype != DType::float32)
+    refuse_float32_on_gpu("weight", call.weight);
   const Resources lent = check.lend(resources, bytes);
   check.check_overlaps();
   if (rows != 0) backend_for(call.weight.device).linear(call, lent);

@@ -54,6 +54,7 @@ void apply(Tuning& tuning, std::string_view text) {
     if (field == "swizzle_group") return setting.read(gemm.swizzle_group);
   }
   if (name == "plan_chunk_tokens") return setting.read(tuning.plan_chunk_tokens);
+  if (name == "router_tile") return setting.read(tuning.router_tile);
   if (name == "cluster") return setting.read(tuning.cluster);
   if (name == "input") return setting.read(tuning.input, input_names);
   if (name == "path") return setting.read(tuning.path, path_names);

@@ -32,6 +32,7 @@ struct GemmTuning {
 struct Tuning {
   GemmTuning up;  ///< Also the GEMM of `linear`.
   GemmTuning down;
+  int router_tile = 0;  ///< 8, 16 or 32 tokens for the router's own kernel, or more for the GEMM.
   int plan_chunk_tokens = 0;
   int cluster = 0;  ///< CTAs: 1 or 2.
   InputPath input = InputPath::automatic;

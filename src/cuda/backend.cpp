@@ -72,9 +72,10 @@ Experts as_computed(Experts experts) {
   return experts;
 }
 
-LayerCall as_computed(LayerCall call) {
-  call.experts = as_computed(call.experts);
-  return call;
+Branch as_computed(Branch branch) {
+  if (branch.router) branch.router = as_computed(*branch.router);
+  branch.experts.experts = as_computed(branch.experts.experts);
+  return branch;
 }
 
 class CudaBackend final : public Backend {
@@ -155,8 +156,14 @@ class CudaBackend final : public Backend {
   }
 
   void layer(const LayerCall& call, const Resources& resources) const override {
-    const GpuScope scope(call.x.device);
-    cuda::layer(as_computed(call), resources, scope.gpu);
+    whole_layer({.routed = {.experts = call, .experts_resources = resources}});
+  }
+
+  void whole_layer(const WholeLayerCall& call) const override {
+    const GpuScope scope(call.routed.experts.x.device);
+    WholeLayerCall computed = {.routed = as_computed(call.routed)};
+    if (call.shared) computed.shared = as_computed(*call.shared);
+    cuda::layer(computed, scope.gpu);
   }
 };
 

@@ -12,6 +12,7 @@ struct DecodeParams;
 struct DecodeKernel {
   void (*entry)(DecodeParams);
   int chunk_blocks;  ///< The blocks of a panel in one pipeline stage.
+  bool uses_mma_sync;
 };
 
 /// How activations reach a layer's GEMMs.

@@ -21,15 +21,23 @@ struct GemmShape {
   const GemmTuning& forced;
   /// 16-bit rows that take whole 16-byte stores, no bias, and no activation but SwiGLU.
   bool has_plain_epilogue = false;
+  bool splits_inputs = false;  ///< See router.h.
+  /// A shared expert of the same layout. It comes last, and has all tokens as rows beyond `rows`.
+  const PackedWeight* shared = nullptr;
   int64_t experts = weight.spec.experts;
   WeightLayout layout = weight_layout(weight);
+
+  int64_t shared_rows() const { return shared != nullptr ? tokens : 0; }
 };
 
 /// Which of the epilogue's paths serves a GEMM.
 enum class EpiloguePath : int32_t {
   general,
-  linear,  ///< Staged, with no activation, and the route weight first.
-  swiglu,  ///< Staged as bfloat16, with the default Activation.
+  linear,    ///< Staged, with no activation, and the route weight first.
+  weighted,  ///< The same as bfloat16, with the route weight last.
+  /// With the default Activation: staged as bfloat16, or for FP16 tokens into contiguous FP32 rows.
+  swiglu,
+  clamped_swiglu,  ///< Staged as bfloat16, with any gated SiLU.
 };
 
 /// out = activation(sum * factor * token scale + bias), with the route weight before or after.

@@ -1,22 +1,20 @@
-// The launches of one MoE layer: the decode kernel alone, or plan, up GEMM, down GEMM, combine.
+// The launches of one MoE layer: the router, and then the decode kernel alone, or plan, up GEMM,
+// down GEMM and combine.
 #include <algorithm>
+#include <utility>
 
+#include "core/limits.h"
 #include "core/tuning.h"
 #include "cuda/activations/combine.h"
 #include "cuda/activations/input.h"
 #include "cuda/common/runtime.h"
 #include "cuda/decode/launch.h"
 #include "cuda/operations.h"
+#include "cuda/router.h"
 #include "cuda/routing/plan.h"
 
 namespace turnout::cuda {
 namespace {
-
-/// With a fixed scale for each expert, a token is quantized once for each of its routes.
-bool quantizes_by_route(const Experts& experts) {
-  const TensorView& scales = experts.up_static_scales;
-  return scales.present() && scales.shape[0] > 1 && scales.strides[0] != 0;
-}
 
 struct Buffers {
   Matrix ids;
@@ -29,19 +27,20 @@ struct Buffers {
   Matrix outputs;
   size_t bytes = 0;
 
-  Buffers(void* base, const Experts& experts, int64_t tokens, int64_t top_k, DType dtype) {
-    const int64_t rows = tokens * top_k;
+  Buffers(void* base, const Experts& experts, int64_t tokens, int64_t slots, DType dtype) {
+    const int64_t rows = tokens * slots;
     const WeightSpec& down = experts.down.spec;
+    const int64_t most_experts = down.experts + 1;  // With a shared one.
     WorkspaceCutter workspace(base);
-    ids = {workspace.take<int32_t>(rows), DType::int32, top_k, 1};
-    weights = {workspace.take<float>(rows), DType::float32, top_k, 1};
-    chunk_counts = workspace.take<int32_t>(chunk_count_entries(tokens, down.experts));
+    ids = {workspace.take<int32_t>(rows), DType::int32, slots, 1};
+    weights = {workspace.take<float>(rows), DType::float32, slots, 1};
+    chunk_counts = workspace.take<int32_t>(chunk_count_entries(tokens, most_experts));
     plan.packed_token = workspace.take<int32_t>(rows);
     plan.packed_expert = workspace.take<int32_t>(rows);
     plan.inverse = workspace.take<int32_t>(rows);
     plan.packed_weight = workspace.take<float>(rows);
     plan.packed_rows = workspace.take<int32_t>(1);
-    plan.table = {workspace.take<RowTile>(most_row_tiles(rows, down.experts, 8)),
+    plan.table = {workspace.take<RowTile>(most_row_tiles(rows, most_experts, 8) + 1),
                   workspace.take<int32_t>(tile_counters)};
     inner = take_rows(workspace, inner_type(experts.down, dtype), rows, down.in_features);
     const DType down_type = operand_type(experts.down, dtype);
@@ -57,16 +56,16 @@ struct Buffers {
 
 class Layer {
  public:
-  Layer(const LayerCall& call, const Resources& resources, const Gpu& gpu)
+  Layer(const FusedCall& call, const Resources& resources, const Gpu& gpu)
       : family_(gpu.family),
         call_(call),
         experts_(call.experts),
         stream_(static_cast<cudaStream_t>(resources.stream)),
         tokens_(call.x.shape[0]),
-        rows_(tokens_ * call.routing.top_k),
-        buffers_(resources.workspace, experts_, tokens_, call.routing.top_k, call.out.dtype),
-        up_(shape_of(experts_.up, gpu, tuning().up)),
-        down_(shape_of(experts_.down, gpu, tuning().down)) {
+        rows_(tokens_ * call.slots()),
+        buffers_(resources.workspace, experts_, tokens_, call.slots(), call.out.dtype),
+        up_(shape_of(experts_.up, call.shared_up(), gpu, tuning().up)),
+        down_(shape_of(experts_.down, call.shared_down(), gpu, tuning().down)) {
     up_.has_plain_epilogue = experts_.up.gated && experts_.activation == Activation{} &&
                              !experts_.up_bias.present() && !experts_.gate_bias.present() &&
                              buffers_.inner.dtype == DType::bfloat16;
@@ -82,14 +81,21 @@ class Layer {
              .addend = matrix_of(call_.options.addend),
              .inverse = buffers_.plan.inverse,
              .tokens = static_cast<int32_t>(tokens_),
-             .top_k = call_.routing.top_k,
+             .top_k = call_.slots(),
              .channels = static_cast<int32_t>(experts_.down.spec.out_features)},
             stream_);
   }
 
  private:
-  GemmShape shape_of(const PackedWeight& weight, const Gpu& gpu, const GemmTuning& forced) const {
-    return {weight, operand_type(weight, call_.out.dtype), rows_, tokens_, gpu.sm_count, forced};
+  GemmShape shape_of(const PackedWeight& weight, const PackedWeight* shared, const Gpu& gpu,
+                     const GemmTuning& forced) const {
+    return {.weight = weight,
+            .operand = operand_type(weight, call_.out.dtype),
+            .rows = tokens_ * call_.routing.top_k,
+            .tokens = tokens_,
+            .sm_count = gpu.sm_count,
+            .forced = forced,
+            .shared = shared};
   }
 
   void convert_packed_rows(ConvertParams params, bool release_early) const {
@@ -115,12 +121,12 @@ class Layer {
     const bool routes = call_.logits.present();
     plan_layer({.ids = routes ? buffers_.ids : matrix_of(call_.ids),
                 .weights = routes ? buffers_.weights : matrix_of(call_.weights),
-                .route = routes ? route_params(call_.logits, call_.routing) : RouteParams{},
+                .route = call_.route(),
                 .expert_map = matrix_of(call_.options.expert_map),
                 .expert_map_size = call_.options.expert_map.shape[0],
                 .tokens = static_cast<int32_t>(tokens_),
-                .top_k = call_.routing.top_k,
-                .experts = static_cast<int32_t>(experts_.up.spec.experts),
+                .top_k = call_.slots(),
+                .experts = call_.all_experts(),
                 .chunk_counts = buffers_.chunk_counts,
                 .out = buffers_.plan,
                 .convert = by_route ? ConvertParams{} : input.convert},
@@ -177,7 +183,7 @@ class Layer {
   }
 
   const KernelFamily& family_;
-  const LayerCall& call_;
+  const FusedCall& call_;
   const Experts& experts_;
   cudaStream_t stream_;
   int64_t tokens_;
@@ -188,15 +194,90 @@ class Layer {
   LayerConfig config_ = {};
 };
 
-}  // namespace
-
-size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k, DType dtype) {
-  return std::max(Buffers(nullptr, experts, tokens, top_k, dtype).bytes,
-                  decode_workspace_bytes(experts, tokens, top_k, dtype));
+void run_experts(const FusedCall& call, const Resources& resources, const Gpu& gpu) {
+  if (!try_decode(call, resources, gpu)) Layer(call, resources, gpu).run();
 }
 
-void layer(const LayerCall& call, const Resources& resources, const Gpu& gpu) {
-  if (!try_decode(call, resources, gpu)) Layer(call, resources, gpu).run();
+/// Returns whether the last launch was the router's own kernel.
+bool write_logits(const WholeLayerCall& call, const Gpu& gpu) {
+  const Branch* const branches[] = {&call.routed, call.shared ? &*call.shared : nullptr};
+  const LinearCall* small[2] = {};
+  for (int i = 0; i < 2; ++i) {
+    if (branches[i] == nullptr) continue;
+    const std::optional<LinearCall>& router = branches[i]->router;
+    if (!router) continue;
+    const bool differs =
+        small[0] != nullptr && small[0]->weight.spec.format != router->weight.spec.format;
+    if (suits_router_kernel(*router, gpu) && !differs) {
+      small[i] = &*router;
+    } else {
+      linear(*router, branches[i]->router_resources, gpu, splits_inputs(router->weight));
+    }
+  }
+  if (small[0] == nullptr && small[1] == nullptr) return false;
+  run_routers(small[0], small[1], matrix_of(call.routed.experts.x), gpu,
+              static_cast<cudaStream_t>(call.routed.router_resources.stream));
+  return true;
+}
+
+bool have_one_layout(const PackedWeight& routed, const PackedWeight& shared) {
+  WeightSpec spec = shared.spec;
+  spec.experts = routed.spec.experts;
+  return spec == routed.spec && shared.compute == routed.compute && shared.gated == routed.gated &&
+         !shared.in_place.present && !routed.in_place.present;
+}
+
+/// The kernels find biases and static scales by a routed expert's index.
+bool has_only_weights(const Experts& experts) {
+  return !experts.up_bias.present() && !experts.gate_bias.present() &&
+         !experts.down_bias.present() && !experts.up_static_scales.present() &&
+         !experts.down_static_scales.present();
+}
+
+bool are_alike(const Experts& routed, const Experts& shared) {
+  return have_one_layout(routed.up, shared.up) && have_one_layout(routed.down, shared.down) &&
+         has_only_weights(routed) && has_only_weights(shared) &&
+         shared.activation == routed.activation &&
+         shared.weights_on_input == routed.weights_on_input;
+}
+
+/// Runs the shared expert in the routed ones' launches, if it can. Its bits are the same either
+/// way.
+bool try_together(FusedCall call, const Branch& shared, const Resources& resources,
+                  const Gpu& gpu) {
+  call.shared = &shared.experts.experts;
+  call.shared_is_alike = are_alike(call.experts, *call.shared);
+  call.options.addend = {};
+  if (shared.router) call.gate_logits = static_cast<const float*>(shared.router->out.data);
+  if (!call.logits.present()) return false;
+  if (try_decode(call, resources, gpu)) return true;
+  const int64_t tokens = call.x.shape[0];
+  if (!call.shared_is_alike || tokens * call.slots() > limits::routes ||
+      Buffers(nullptr, call.experts, tokens, call.slots(), call.out.dtype).bytes >
+          resources.workspace_bytes) {
+    return false;
+  }
+  Layer(call, resources, gpu).run();
+  return true;
+}
+
+}  // namespace
+
+size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t slots, DType dtype) {
+  return std::max(Buffers(nullptr, experts, tokens, slots, dtype).bytes,
+                  decode_workspace_bytes(experts, tokens, slots, dtype));
+}
+
+void layer(const WholeLayerCall& call, const Gpu& gpu) {
+  FusedCall routed = {call.routed.experts};
+  routed.follows_router = write_logits(call, gpu);
+  if (call.shared) {
+    if (try_together(routed, *call.shared, call.routed.experts_resources, gpu)) return;
+    FusedCall shared = {call.shared->experts};
+    shared.follows_router = std::exchange(routed.follows_router, false);
+    run_experts(shared, call.shared->experts_resources, gpu);
+  }
+  run_experts(routed, call.routed.experts_resources, gpu);
 }
 
 }  // namespace turnout::cuda

@@ -2,6 +2,7 @@
 #include "core/tuning.h"
 #include "cuda/activations/input.h"
 #include "cuda/operations.h"
+#include "cuda/router.h"
 #include "cuda/routing/plan.h"
 
 namespace turnout::cuda {
@@ -13,9 +14,15 @@ struct Buffers {
   Tokens room;
 };
 
+bool is_float32(const PackedWeight& weight) { return weight.spec.format == Format::float32; }
+
+bool reads_in_place(const TensorView& x, const PackedWeight& weight) {
+  return (is_float32(weight) ? has_whole_pieces : readable_in_place)(matrix_of(x), weight);
+}
+
 Buffers take_buffers(WorkspaceCutter& workspace, const TensorView& x, const PackedWeight& weight) {
   const int64_t rows = x.shape[0];
-  const int64_t converted = readable_in_place(matrix_of(x), weight) ? 0 : rows;
+  const int64_t converted = reads_in_place(x, weight) ? 0 : rows;
   return {.table = {workspace.take<RowTile>(most_row_tiles(rows, weight.spec.experts, 8)),
                     workspace.take<int32_t>(tile_counters)},
           .row_expert = workspace.take<int32_t>(converted),
@@ -30,15 +37,25 @@ size_t linear_workspace_bytes(const TensorView& x, const PackedWeight& weight) {
   return workspace.used_bytes();
 }
 
-void linear(const LinearCall& call, const Resources& resources, const Gpu& gpu) {
+void linear(const LinearCall& call, const Resources& resources, const Gpu& gpu,
+            bool splits_inputs) {
   auto* const stream = static_cast<cudaStream_t>(resources.stream);
   const PackedWeight& weight = call.weight;
   const int64_t rows = call.x.shape[0];
   WorkspaceCutter workspace(resources.workspace);
   const Buffers buffers = take_buffers(workspace, call.x, weight);
+  if (is_float32(weight)) {
+    const Input tokens =
+        reads_in_place(call.x, weight)
+            ? Input{.tokens = {.rows = matrix_of(call.x)}}
+            : converted_input(matrix_of(call.x), rows, {}, {}, weight, buffers.room);
+    convert_rows(tokens.convert, false, stream);
+    return run_routers(&call, nullptr, tokens.tokens.rows, gpu, stream);
+  }
   Input input = prepare_input(matrix_of(call.x), rows, matrix_of(call.options.x_scales),
                               matrix_of(call.options.static_scales), weight, buffers.room);
   GemmShape shape = {weight, input.tokens.rows.dtype, rows, rows, gpu.sm_count, tuning().up};
+  shape.splits_inputs = splits_inputs;
   shape.has_plain_epilogue =
       !call.options.bias.present() && can_stage(matrix_of(call.out), weight.spec.out_features);
   TileTable table = call.offsets.present() ? buffers.table : TileTable{};

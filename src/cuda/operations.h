@@ -11,10 +11,12 @@ namespace turnout::cuda {
 
 size_t linear_workspace_bytes(const TensorView& x, const PackedWeight& weight);
 
-void linear(const LinearCall& call, const Resources& resources, const Gpu& gpu);
+/// router.h says what `splits_inputs` means.
+void linear(const LinearCall& call, const Resources& resources, const Gpu& gpu,
+            bool splits_inputs = false);
 
-size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k, DType dtype);
+size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t slots, DType dtype);
 
-void layer(const LayerCall& call, const Resources& resources, const Gpu& gpu);
+void layer(const WholeLayerCall& call, const Gpu& gpu);
 
 }  // namespace turnout::cuda

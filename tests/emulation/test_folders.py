@@ -15,6 +15,7 @@ LAYERS = [
     "formats",
     "gemm.h",
     "family.h",
+    "fused_call.h",
     "decode",
     "sm90",
 ]

@@ -31,6 +31,8 @@ FORMATS = (
     *PAIRS,
     *(replace(INT4, compute=c, group_size=32) for c in (None, "int8", "fp8")),
     *(replace(INT4, compute=c, zeros=True) for c in (None, "int8", "fp8")),
+    replace(INT4, group_size=32, zeros=True),
+    replace(INT4, scale_type=torch.float32),
 )
 # Each takes another of the kernel's widths, and few fill it.
 ROW_COUNTS = (3, 0, 16, 29, 41, 64, 70, 95, 100, 127, 131, 160, 171, 190)
@@ -116,6 +118,25 @@ def routing(backend):
     return backend.once(turnout.route, logits, 6)
 
 
+def router(dtype, weight_type, **settings):
+    """Logits that lie 256 apart give every route the same weight, or none."""
+
+    def case(backend):
+        up, down = (integer_weight(FLOAT, (12, *s), dtype, largest=1) for s in ((8, 160), (160, 8)))
+        weight, x = (torch.randint(-1, 2, (rows, 160)).to(dtype) for rows in (12, 37))
+
+        def call(x, weight, up, down):
+            return turnout.MoE(weight, turnout.Experts(up, down, activation="relu"), 2)(x)
+
+        with forced(**settings):
+            y = backend.once(call, x, weight.to(weight_type) * 256, up, down)
+        routes = _reference.route(x.double() @ weight.double().T * 256, 2)
+        assert_rows_close(y, _reference.Experts(up, down, activation=torch.relu)(x, *routes), TIGHT)
+        return y
+
+    return case
+
+
 def planning(backend):
     with _native.tuning("plan_chunk_tokens=16"):
         return backend.once(lambda ids: tuple(turnout.plan(ids, 9)), torch.randint(-1, 10, (70, 3)))
@@ -130,6 +151,15 @@ def quantizing(name):
 CASES = {
     "route": routing,
     "plan": planning,
+    **{
+        f"router-{type_name(dtype)}-{type_name(weight_type)}-{tile}-{schedule}": router(
+            dtype, weight_type, router_tile=tile, schedule=schedule
+        )
+        for dtype in HALF_TYPES
+        for weight_type in (dtype, torch.float32)
+        for tile in (8, 16, 32, 64)
+        for schedule in SCHEDULES
+    },
     **{
         f"quantize-{name}": quantizing(name)
         for name in ("int4", "int8", "fp8", "fp8_block", "mxfp4", "nvfp4")

@@ -1,4 +1,4 @@
-"""The kernel that runs a few routes in one launch gives the bits of the separate kernels."""
+"""The kernel that runs a few tokens in one launch gives the bits of the separate kernels."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ GRIDS = {"emulated": (0, 5, 7, 23), "gpu": (0, 1, 265, 1000)}
 
 
 def layer_kernels(report):
-    return {kernel["kernel"] for kernel in report} - {"linear"}
+    return {kernel["kernel"] for kernel in report} - {"linear", "router"}
 
 
 def both_ways(backend, function, *arguments, grids=(0,), decodes=True, **options):
@@ -85,12 +85,24 @@ def test_each_activation(backend, activation):
     check(backend, layer, *layer.inputs(1))
 
 
-@pytest.mark.parametrize(("tokens", "top_k"), [(1, 32), (3, 10), (12, 2), (13, 2), (3, 11)])
-def test_routes_up_to_its_limit_and_past_it(backend, tokens, top_k):
-    layer = random_layer(INT4, shape=(4, 72, 40))
-    check(
-        backend, layer, *layer.inputs(tokens, top_k), decodes=tokens <= 12 and tokens * top_k <= 32
-    )
+@pytest.mark.parametrize("experts", [4, 90])
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "decodes"),
+    [(1, 32, True), (1, 33, False), (8, 16, True), (8, 17, False), (9, 2, False), (4, 32, True)],
+)
+def test_routes_up_to_its_limit_and_past_it(backend, tokens, top_k, decodes, experts):
+    layer = random_layer(INT4, shape=(experts, 72, 40))
+    check(backend, layer, *layer.inputs(tokens, top_k), decodes=decodes)
+
+
+@pytest.mark.sanitize
+@each_format(PAIRS)
+@each_half_type
+@pytest.mark.parametrize("tokens", [3, 8])
+def test_tokens_that_share_experts(backend, format, dtype, tokens):
+    layer = random_layer(format, dtype, shape=(6, 840, 328), biases=tokens == 3)
+    x, ids, weights = layer.inputs(tokens, 3, dtype)
+    check(backend, layer, x * 2.0 ** torch.arange(tokens)[:, None].to(dtype) / 16, ids, weights)
 
 
 @pytest.mark.parametrize("ids", [[[-1, 2], [9, 0]], [[-1, 4], [2, 2]], [[1, 0], [3, 1]]], ids=str)
@@ -134,14 +146,16 @@ def test_input_that_looks_unwritten_spoils_only_its_own_token(backend, format, d
 @pytest.mark.parametrize(
     "routing", [{}, {"scoring": "sigmoid", "num_groups": 4, "top_groups": 2, "scale": 2.5}], ids=str
 )
-def test_routing_and_a_shared_expert(backend, routing):
-    layer, shared = (random_layer(INT4, shape=(experts, 72, 40)) for experts in (40, 1))
+@pytest.mark.parametrize("shared_inner", [40, 48])
+def test_routing_and_a_shared_expert(backend, routing, shared_inner):
+    layer, shared = (random_layer(INT4, shape=s) for s in ((40, 72, 40), (1, 72, shared_inner)))
     router = torch.randn(40, 72).bfloat16()
     moe = backend.once(
         turnout.MoE, router, layer.build(backend), 3, shared.build(backend), **routing
     )
     x = torch.randn(40, 72).bfloat16()
-    assert_same_bits(both_ways(backend, moe, x[:3]), backend.once(moe, x)[:3])
+    y = both_ways(backend, moe, x[:3], grids=GRIDS[backend.kind])
+    assert_same_bits(y, backend.once(moe, x)[:3])
 
 
 @pytest.mark.gpu

@@ -83,8 +83,11 @@ def test_float32_on_the_cpu(backend, format):
 
 @pytest.mark.backends("emulated", "gpu")
 def test_float32_is_refused_on_a_gpu(backend):
-    with pytest.raises((TypeError, ValueError), match="float32"):
-        pack(backend, FLOAT, torch.randn(8, 8))
+    with pytest.raises(TypeError, match="float32"):
+        pack(backend, FLOAT, torch.randn(2, 8, 8))
+    router = pack(backend, FLOAT, torch.randn(8, 8))
+    with pytest.raises(TypeError, match="float32 output"):
+        backend.once(turnout.linear, torch.randn(2, 8).bfloat16(), router)
     packed = pack(backend, INT4, random_weight(INT4, (1, 8, 8))[0])
     with pytest.raises(TypeError, match="float32"):
         backend.once(turnout.linear, torch.randn(2, 8), packed)

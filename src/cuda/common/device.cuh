@@ -2,6 +2,7 @@
 // sm90/.
 #pragma once
 
+#include "turnout/tensor.h"
 #include "turnout/tile/ptx/arithmetic.h"
 #include "turnout/tile/ptx/barrier.h"
 #include "turnout/tile/ptx/copy.h"
@@ -30,6 +31,19 @@ using tile::detail::zero;
 TURNOUT_DEVICE void follow_previous_kernel() {
   ptx::wait_for_previous_kernel();
   ptx::launch_dependents();
+}
+
+TURNOUT_DEVICE float widen_bits(uint32_t bits, DType dtype) {
+  if (dtype == DType::float16) return ptx::widen_pair<tile::f16>(bits).low;
+  return __uint_as_float(dtype == DType::bfloat16 ? bits << 16 : bits);
+}
+
+/// The compiler cannot tell that this never changes, so what follows from it is not kept in
+/// registers from one part of the kernel to the next.
+TURNOUT_DEVICE int fresh_thread_index() {
+  uint32_t thread = threadIdx.x;
+  ptx::pin(thread);
+  return static_cast<int>(thread % 1024);
 }
 
 }  // namespace turnout::cuda

@@ -30,6 +30,16 @@ struct Matrix {
     return load_float(data, dtype, index(row, column));
   }
 
+  TURNOUT_HOST_DEVICE const void* address(int64_t row, int64_t column) const {
+    return static_cast<const uint8_t*>(data) + index(row, column) * element_bytes(dtype);
+  }
+
+  /// A float's bits, or zero if the matrix is absent. Nothing waits for them until `widen_bits`.
+  TURNOUT_HOST_DEVICE uint32_t bits(int64_t row, int64_t column) const {
+    if (!present()) return 0;
+    return dtype == DType::float32 ? at<uint32_t>(row, column) : at<uint16_t>(row, column);
+  }
+
   TURNOUT_HOST_DEVICE int64_t integer(int64_t row, int64_t column) const {
     return dtype == DType::int64 ? at<int64_t>(row, column) : at<int32_t>(row, column);
   }

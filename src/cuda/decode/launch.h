@@ -6,13 +6,14 @@
 
 #include "core/backend.h"
 #include "cuda/family.h"
+#include "cuda/fused_call.h"
 
 namespace turnout::cuda {
 
 /// 0 for a batch that is too large.
-size_t decode_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k, DType dtype);
+size_t decode_workspace_bytes(const Experts& experts, int64_t tokens, int64_t slots, DType dtype);
 
 /// False, with nothing launched, if the call is left to separate kernels.
-bool try_decode(const LayerCall& call, const Resources& resources, const Gpu& gpu);
+bool try_decode(const FusedCall& call, const Resources& resources, const Gpu& gpu);
 
 }  // namespace turnout::cuda

@@ -67,6 +67,11 @@ class BlockReader {
     return read<Pair>(layout.scale_at(group, pair()));
   }
 
+  /// The same for 16-bit scales, of any group size.
+  TURNOUT_DEVICE uint32_t narrow_scales(int span) const {
+    return read<uint32_t>(groups_->scale_offsets[span] + pair() * 4);
+  }
+
   TURNOUT_DEVICE tile::FloatPair scales(int span) const {
     const int offset = groups_->scale_offsets[span] + pair() * groups_->pair_bytes;
     const auto first = read<uint32_t>(offset);
@@ -79,9 +84,13 @@ class BlockReader {
   }
 
   /// The zero points of the thread's two rows, a byte each.
+  TURNOUT_DEVICE uint32_t stored_zeros(int span) const {
+    return read<uint16_t>(groups_->zero_offsets[span] + pair() * 2);
+  }
+
+  /// The same, or the format's own zero where none are stored.
   TURNOUT_DEVICE uint32_t zeros(int span) const {
-    return ptx::and_or(read<uint16_t>(groups_->zero_offsets[span] + pair() * 2), groups_->zero_mask,
-                       groups_->fixed_zeros);
+    return ptx::and_or(stored_zeros(span), groups_->zero_mask, groups_->fixed_zeros);
   }
 
  private:

@@ -80,7 +80,7 @@ class Chunk {
       for (int token = first_token_ + warp(); token < end_token_; token += params_.route_warps) {
         if (token + params_.route_warps < end_token_)
           prefetch_logits(job_.route, token + params_.route_warps);
-        Router(job_.route, reinterpret_cast<uint32_t*>(shared_ + first_key), token)
+        Router<8>(job_.route, reinterpret_cast<uint32_t*>(shared_ + first_key), token)
             .run(ids_, weights_, token);
       }
     }
@@ -216,6 +216,7 @@ class Chunk {
 
 __global__ void __launch_bounds__(scan_threads, 2)
     begin_plan(const __grid_constant__ Params params) {
+  if (blockIdx.x == 0 && threadIdx.x < tile::warp_threads) prefetch_bias(params.job.route);
   follow_previous_kernel();
   const int spare_cta = static_cast<int>(blockIdx.x) - params.chunks;
   if (spare_cta >= 0) return convert_in_cta(params.job.convert, spare_cta);
@@ -242,9 +243,10 @@ __global__ void __launch_bounds__(scan_threads, 2)
 }
 
 int chunk_tokens(const PlanJob& job) {
-  // A second launch costs about as much as a second pass over the CTA's warps.
-  const int pass =
-      job.route.logits.present() ? scan_warps : ceil_div(2 * scan_threads, std::max(job.top_k, 1));
+  // A second launch costs about as much as a second pass over the CTA's warps. Routing warps slow
+  // each other down, so they are spread over more SMs.
+  const int pass = job.route.logits.present() ? scan_warps / 2
+                                              : ceil_div(2 * scan_threads, std::max(job.top_k, 1));
   const int wanted = job.tokens <= 2 * pass ? 2 * pass : pass;
   const int forced = tuning().plan_chunk_tokens;
   return std::max(forced > 0 ? forced : wanted, ceil_div(job.tokens, max_chunks));

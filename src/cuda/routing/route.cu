@@ -31,6 +31,7 @@ RouteParams route_params(const TensorView& logits, const RouteOptions& options) 
           .experts = static_cast<int32_t>(logits.shape[1]),
           .top_k = options.top_k,
           .groups = options.num_groups,
+          .group_size = static_cast<int32_t>(logits.shape[1] / options.num_groups),
           .top_groups = options.top_groups,
           .scoring = options.scoring,
           .renormalize = options.renormalize,

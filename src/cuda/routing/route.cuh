@@ -1,6 +1,8 @@
 // One warp routes one token.
 #pragma once
 
+#include <cmath>
+
 #include "cuda/common/device.cuh"
 #include "cuda/routing/route.h"
 
@@ -9,26 +11,38 @@ namespace turnout::cuda {
 /// The expert of `id` after the expert map, or -1 if the route is skipped.
 template <class Params>
 TURNOUT_DEVICE int local_expert(const Params& job, int64_t id) {
+  const int routed = job.experts - (job.route.has_shared ? 1 : 0);
+  if (job.route.has_shared && id == job.route.experts) return routed;
   if (job.expert_map.present()) {
     id = id >= 0 && id < job.expert_map_size ? job.expert_map.integer(id, 0) : -1;
   }
-  return id >= 0 && id < job.experts ? static_cast<int>(id) : -1;
+  return id >= 0 && id < routed ? static_cast<int>(id) : -1;
 }
 
 /// A whole warp. Asks L2 for a token's first 1,024 logits.
 TURNOUT_DEVICE void prefetch_logits(const RouteParams& params, int64_t token) {
-  const Matrix& logits = params.logits;
   const int expert = static_cast<int>(threadIdx.x % 32) * 32;
-  if (expert >= params.experts) return;
-  ptx::prefetch_line(static_cast<const uint8_t*>(logits.data) +
-                     logits.index(token, expert) * element_bytes(logits.dtype));
+  if (expert < params.experts) ptx::prefetch_line(params.logits.address(token, expert));
 }
 
+/// A whole warp. The same for the bias.
+TURNOUT_DEVICE void prefetch_bias(const RouteParams& params) {
+  const int expert = static_cast<int>(threadIdx.x % 32) * 32;
+  if (params.bias.present() && expert < params.experts)
+    ptx::prefetch_line(params.bias.address(expert, 0));
+}
+
+/// A lane loads `Held` logits at once.
+template <int Held = 16>
 class Router {
  public:
   /// `keys` is this warp's own shared memory.
   TURNOUT_DEVICE Router(const RouteParams& params, uint32_t* keys, int64_t token)
-      : params_(params), keys_(keys), token_(token), lane_(static_cast<int>(threadIdx.x % 32)) {}
+      : params_(params),
+        keys_(keys),
+        token_(token),
+        lane_(static_cast<int>(threadIdx.x % 32)),
+        gate_logit_(params.gate_logits != nullptr ? params.gate_logits[token] : 0.0F) {}
 
   /// A lane's experts: those of slots `lane` and `lane + 32`.
   struct Choice {
@@ -39,7 +53,7 @@ class Router {
     rank_experts();
     if (params_.groups > 1) drop_groups();
     Choice choice = {};
-    take_best(keys_, params_.experts, params_.top_k, [&](int slot, int expert) {
+    take_best<true>(keys_, params_.experts, params_.top_k, [&](int slot, int expert) {
       if (slot == lane_) choice.experts[0] = expert;
       if (slot == lane_ + 32) choice.experts[1] = expert;
     });
@@ -48,14 +62,22 @@ class Router {
 
   TURNOUT_DEVICE tile::FloatPair weigh(const Choice& choice) const {
     float scores[2] = {};
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (lane_ + 32 * i < params_.top_k)
-        scores[i] = score(params_.logits.real(token_, choice.experts[i]));
+#pragma unroll 1
+    for (int slot = lane_; slot < params_.top_k; slot += 32) {
+      const float own = score(
+          widen_bits(params_.logits.bits(token_, slot < 32 ? choice.experts[0] : choice.experts[1]),
+                     params_.logits.dtype));
+      scores[0] = slot < 32 ? own : scores[0];
+      scores[1] = slot < 32 ? 0.0F : own;
     }
     const float divisor = params_.renormalize ? warp_sum(scores[0] + scores[1]) + 1e-20F : 1.0F;
     return {scores[0] / divisor * params_.scale,
             params_.top_k > 32 ? scores[1] / divisor * params_.scale : 0.0F};
+  }
+
+  TURNOUT_DEVICE float shared_weight() const {
+    if (params_.gate_logits == nullptr) return 1.0F;
+    return gate_logit_ != gate_logit_ ? 0.0F : logistic(gate_logit_);
   }
 
   /// Writes row `row` of int32 `ids` and float32 `weights`.
@@ -68,6 +90,10 @@ class Router {
       ids.at<int32_t>(row, lane_ + 32 * i) = choice.experts[i];
       weights.at<float>(row, lane_ + 32 * i) = i == 0 ? shares.low : shares.high;
     }
+    if (params_.has_shared && lane_ == 0) {
+      ids.at<int32_t>(row, params_.top_k) = params_.experts;
+      weights.at<float>(row, params_.top_k) = shared_weight();
+    }
     ptx::warp_sync();  // The next token reuses the keys.
   }
 
@@ -75,15 +101,16 @@ class Router {
   // Keys are floats in a form whose unsigned order is the ranking, with two more below them all.
   static constexpr uint32_t taken = 0;
   static constexpr uint32_t not_a_number = 1;
-  static constexpr uint32_t unknown = 0xFFFFFFFF;  ///< Above them all.
 
+  /// Free of branches. The sum makes -0 tie with 0. The maximum gives every NaN the greatest bits,
+  /// which then wrap around to `not_a_number`.
   static TURNOUT_DEVICE uint32_t encode(float value) {
-    if (value != value) return not_a_number;
-    const uint32_t bits = __float_as_uint(value + 0.0F);  // -0 ties with 0.
-    return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
+    const int bits = __float_as_int(ptx::max_nan(value + 0.0F, -INFINITY));
+    return (static_cast<uint32_t>(bits) ^ (static_cast<uint32_t>(bits >> 31) | 0x80000000)) + 2;
   }
 
   static TURNOUT_DEVICE float decode(uint32_t key) {
+    key -= 2;
     return __uint_as_float(key >> 31 != 0 ? key & 0x7FFFFFFF : ~key);
   }
 
@@ -93,11 +120,15 @@ class Router {
     return value;
   }
 
+  static TURNOUT_DEVICE float logistic(float logit) {
+    return ptx::reciprocal_approx(1.0F + ptx::exp2_approx(logit * -1.4426950408889634F));
+  }
+
   TURNOUT_DEVICE float score(float logit) const {
     if (logit != logit) return 0.0F;
     switch (params_.scoring) {
       case Scoring::softmax: return (logit == largest_ ? 1.0F : expf(logit - largest_)) * share_;
-      case Scoring::sigmoid: return 1.0F / (1.0F + expf(-logit));
+      case Scoring::sigmoid: return logistic(logit);
       default: return sqrtf(logit > 20.0F ? logit : log1pf(expf(logit)));
     }
   }
@@ -105,101 +136,145 @@ class Router {
   /// Lane l owns the keys l, l + 32, ..., so it needs no barrier to read them again.
   TURNOUT_DEVICE void rank_experts() {
     const int experts = params_.experts;
+    const bool is_sigmoid = params_.scoring == Scoring::sigmoid;
     uint32_t largest = taken;
-    for (int first = lane_; first < experts; first += 8 * 32) {
-      float logits[8];
-      load_eight(logits, params_.logits, params_.logits.index(token_, 0),
-                 params_.logits.column_stride, first);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (first + 32 * i >= experts) break;
-        keys_[first + 32 * i] = encode(logits[i]);
-        largest = max(largest, encode(logits[i]));
+#pragma unroll 1
+    for (int first = 0; first < experts; first += Held * 32) {
+      float logits[Held];
+      float bias[Held] = {};
+      load(logits, params_.logits, params_.logits.index(token_, 0), params_.logits.column_stride,
+           first);
+      if (is_sigmoid) {
+        if (params_.bias.present()) load(bias, params_.bias, 0, params_.bias.row_stride, first);
+        for_held(first, [&](int i) TURNOUT_INLINED { logits[i] = logistic(logits[i]) + bias[i]; });
       }
+      for_held(first, [&](int i) TURNOUT_INLINED {
+        const int expert = first + 32 * i + lane_;
+        keys_[expert] = encode(logits[i]) & static_cast<uint32_t>((expert - experts) >> 31);
+        largest = max(largest, keys_[expert]);
+      });
     }
+    if (is_sigmoid) return;
     if (params_.scoring == Scoring::softmax) {
       largest_ = decode(ptx::warp_max(largest));
       const bool by_logit = !params_.bias.present() && params_.groups == 1;
       // Renormalizing divides the softmax's denominator out again.
       if (by_logit && params_.renormalize) return;
       float sum = 0.0F;
+#pragma unroll 1
       for (int expert = lane_; expert < experts; expert += 32) sum += score(decode(keys_[expert]));
       share_ = 1.0F / warp_sum(sum);
       if (by_logit) return;
     }
-    for (int first = lane_; first < experts; first += 8 * 32) {
-      float bias[8] = {};
-      if (params_.bias.present()) load_eight(bias, params_.bias, 0, params_.bias.row_stride, first);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (first + 32 * i >= experts) break;
-        uint32_t& key = keys_[first + 32 * i];
-        if (key != not_a_number) key = encode(score(decode(key)) + bias[i]);
-      }
-    }
-  }
-
-  /// Experts `first`, `first + 32`, ..., with all loads in flight together.
-  TURNOUT_DEVICE void load_eight(float (&values)[8], const Matrix& from, int64_t start,
-                                 int64_t stride, int first) const {
-    const auto index = [&](int i) {
-      return start + min(first + 32 * i, params_.experts - 1) * stride;
+    const auto bias_of = [&](int expert) TURNOUT_INLINED {
+      return params_.bias.present() && expert < experts ? params_.bias.real(expert, 0) : 0.0F;
     };
-    if (from.dtype == DType::float32) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] = static_cast<const float*>(from.data)[index(i)];
-      return;
-    }
-    uint16_t codes[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) codes[i] = static_cast<const uint16_t*>(from.data)[index(i)];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      values[i] = from.dtype == DType::bfloat16 ? bf16_to_float(codes[i]) : fp16_to_float(codes[i]);
+    float next = bias_of(lane_);
+#pragma unroll 1
+    for (int expert = lane_; expert < experts; expert += 32) {
+      const float bias = next;
+      next = bias_of(expert + 32);
+      uint32_t& key = keys_[expert];
+      if (key != not_a_number) key = encode(score(decode(key)) + bias);
     }
   }
 
+  /// Calls `function(i)` for the values that a lane holds from expert `first` on, four at a time.
+  template <class Function>
+  TURNOUT_DEVICE void for_held(int first, Function function) const {
+#pragma unroll
+    for (int i = 0; i < Held; ++i) {
+      if (i % 4 == 0 && i > 0 && first + 32 * i >= params_.experts) break;
+      function(i);
+    }
+  }
+
+  /// Experts `first + lane`, `first + lane + 32`, ..., with all loads in flight together.
+  TURNOUT_DEVICE void load(float (&values)[Held], const Matrix& from, int64_t start, int64_t stride,
+                           int first) const {
+    const int left = params_.experts - first - lane_;
+    start += (first + lane_) * stride;
+    if (from.dtype == DType::float32 && stride == 1) {
+      const float* own = static_cast<const float*>(from.data) + start;
+      return for_held(
+          first, [&](int i) TURNOUT_INLINED { values[i] = 32 * i < left ? own[32 * i] : 0.0F; });
+    }
+    uint32_t words[Held] = {};
+    const bool is_wide = from.dtype == DType::float32;
+    const auto* own = static_cast<const uint16_t*>(from.data) + start * (is_wide ? 2 : 1);
+    for_held(first, [&](int i) TURNOUT_INLINED {
+      if (32 * i < left) words[i] = is_wide ? *reinterpret_cast<const uint32_t*>(own) : *own;
+      own += stride * (is_wide ? 64 : 32);
+    });
+    for_held(first, [&](int i) TURNOUT_INLINED { values[i] = widen_bits(words[i], from.dtype); });
+  }
+
+  /// With few groups, several lanes share each. All of a warp's loads go to different banks where
+  /// groups are runs of 32, because each group starts at another member.
   TURNOUT_DEVICE void drop_groups() const {
-    const int size = params_.experts / params_.groups;
-    uint32_t* group_keys = keys_ + params_.experts;
+    const int size = params_.group_size;
+    const int shift = max(__clz(params_.groups - 1) - 27, 0);
+    const int lanes = 1 << shift;
+    uint32_t* group_keys = keys_ + params_.padded_experts();
+    const auto for_members = [&](int group, auto visit) TURNOUT_INLINED {
+      const int start = (lane_ & -lanes) < size ? lane_ & -lanes : 0;
+#pragma unroll 4
+      for (int i = lane_ & (lanes - 1); i < size; i += lanes) {
+        visit(keys_[group * size + (start + i < size ? start + i : start + i - size)]);
+      }
+    };
     ptx::warp_sync();
-    for (int group = lane_; group < params_.groups; group += 32) {
+#pragma unroll 1
+    for (int first = 0; first < params_.groups; first += 32) {
+      const int group = first + (lane_ >> shift);
       uint32_t best = taken;
       uint32_t second = taken;
-      // Each lane starts at a different member, to avoid bank conflicts.
-      for (int i = 0, member = lane_ % size; i < size; ++i) {
-        const uint32_t key = keys_[group * size + member];
+      const auto meet = [&](uint32_t key) TURNOUT_INLINED {
         second = max(second, min(best, key));
         best = max(best, key);
-        member = member + 1 == size ? 0 : member + 1;
+      };
+      if (group < params_.groups) for_members(group, meet);
+#pragma unroll 1
+      for (int bit = 1; bit < lanes; bit *= 2) {
+        const uint32_t other_best = ptx::shuffle(best, lane_ ^ bit);
+        second = max(second, ptx::shuffle(second, lane_ ^ bit));
+        meet(other_best);
       }
-      group_keys[group] =
-          params_.best_two && size > 1 ? encode(decode(best) + decode(second)) : best;
+      if (group < params_.groups && (lane_ & (lanes - 1)) == 0) {
+        group_keys[group] =
+            params_.best_two && size > 1 ? encode(decode(best) + decode(second)) : best;
+      }
     }
-    take_best(group_keys, params_.groups, params_.top_groups, [](int, int) {});
     ptx::warp_sync();
-    for (int expert = lane_; expert < params_.experts; expert += 32) {
-      if (group_keys[expert / size] != taken) keys_[expert] = taken;
+    take_best<false>(group_keys, params_.groups, params_.top_groups, [](int, int) {});
+    ptx::warp_sync();
+#pragma unroll 1
+    for (int group = lane_ >> shift; group < params_.groups; group += 32) {
+      if (group_keys[group] == taken) continue;
+      for_members(group, [](uint32_t& key) TURNOUT_INLINED { key = taken; });
     }
+    ptx::warp_sync();
   }
 
-  /// A lane's two best keys, and where they are.
+  /// A lane's three best keys, and where the first two are.
   struct Leaders {
-    uint32_t key[2] = {taken, taken};
-    uint32_t where[2] = {};
+    uint32_t key[3] = {taken, taken, taken};
+    int where[2] = {};
   };
 
+  template <bool Padded>
   TURNOUT_DEVICE Leaders find_leaders(const uint32_t* keys, int count) const {
     Leaders best;
 #pragma unroll 1
     for (int first = lane_; first < count; first += 4 * 32) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint32_t where = first + 32 * i;
-        const uint32_t key = first + 32 * i < count ? keys[where] : taken;
+        const int where = first + 32 * i;
+        const uint32_t key = Padded || where < count ? keys[where] : taken;
         best.where[1] =
             key > best.key[0] ? best.where[0] : (key > best.key[1] ? where : best.where[1]);
         best.where[0] = key > best.key[0] ? where : best.where[0];
+        best.key[2] = max(best.key[2], min(best.key[1], key));
         best.key[1] = max(best.key[1], min(best.key[0], key));
         best.key[0] = max(best.key[0], key);
       }
@@ -208,22 +283,23 @@ class Router {
   }
 
   /// Marks the `wanted` best keys as taken, and reports each to every lane, best first. The keys
-  /// are searched again only once a lane has given up both its leaders.
-  template <class Report>
+  /// are searched again only once a lane's third key leads.
+  template <bool Padded, class Report>
   TURNOUT_DEVICE void take_best(uint32_t* keys, int count, int wanted, Report report) const {
+    constexpr int unknown = -1;
 #pragma unroll 1
     for (int slot = 0; slot < wanted;) {
-      Leaders best = find_leaders(keys, count);
+      Leaders best = find_leaders<Padded>(keys, count);
 #pragma unroll 1
       for (; slot < wanted; ++slot) {
-        const uint32_t overall = ptx::warp_max(best.key[0]);
-        if (overall == unknown) break;
-        const uint32_t winner = ptx::warp_min(best.key[0] == overall ? best.where[0] : 0xFFFFFFFF);
-        if (static_cast<int>(winner % 32) == lane_) {
+        const bool leads = best.key[0] == ptx::warp_max(best.key[0]);
+        const int winner = static_cast<int>(ptx::warp_min(leads ? best.where[0] + 1 : ~0U)) - 1;
+        if (winner == unknown) break;
+        if (leads && winner == best.where[0]) {
           keys[winner] = taken;
-          best = {{best.key[1], unknown}, {best.where[1], 0}};
+          best = {{best.key[1], best.key[2], taken}, {best.where[1], unknown}};
         }
-        report(slot, static_cast<int>(winner));
+        report(slot, winner);
       }
     }
   }
@@ -232,6 +308,7 @@ class Router {
   uint32_t* keys_;
   int64_t token_;
   int lane_;
+  float gate_logit_;
   float largest_ = 0.0F;
   float share_ = 1.0F;
 };

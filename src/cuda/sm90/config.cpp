@@ -26,7 +26,8 @@ constexpr int earlier_cta_bytes = sm_shared_bytes / 2 - 1024 - reserved_shared_b
 struct GemmProblem : GemmShape {
   explicit GemmProblem(const GemmShape& shape) : GemmShape(shape) {}
 
-  GemmKernels kernels = kernels_for(weight.spec.format, layout, operand);
+  GemmKernels kernels =
+      splits_inputs ? router_kernels(operand) : kernels_for(weight.spec.format, layout, operand);
 };
 
 int pick(int forced, int chosen) { return forced > 0 ? forced : chosen; }
@@ -43,10 +44,12 @@ double busy_rows(const GemmProblem& shape) {
 
 double expected_row_tiles(const GemmProblem& shape, int width) {
   const auto experts = static_cast<double>(shape.experts);
-  if (shape.experts == 1) return std::ceil(mean_rows(shape) / width);
+  const auto shared = static_cast<double>(ceil_div<int64_t>(shape.shared_rows(), width));
+  if (shape.experts == 1) return shared + std::ceil(mean_rows(shape) / width);
   const auto tokens = static_cast<double>(shape.tokens);
   const double hit = experts * (1 - std::pow(1 - std::min(mean_rows(shape) / tokens, 1.0), tokens));
-  return busy_rows(shape) <= width ? hit : static_cast<double>(shape.rows) / width + hit / 2;
+  return shared +
+         (busy_rows(shape) <= width ? hit : static_cast<double>(shape.rows) / width + hit / 2);
 }
 
 int channel_tiles(const GemmProblem& shape, const GemmKernel& kernel, int warpgroups) {
@@ -238,7 +241,8 @@ GemmConfig choose_config(const GemmShape& gemm, const TileTable& table, bool sta
                      std::to_string(most_stages) + " stages");
   }
   const int across = channel_tiles(shape, kernel, warpgroups);
-  const int64_t row_tiles = most_row_tiles(shape.rows, shape.experts, table.width);
+  const int64_t row_tiles = most_row_tiles(shape.rows, shape.experts, table.width) +
+                            ceil_div<int64_t>(shape.shared_rows(), table.width);
   SharedLayout shared = lay_out_shared(shape, kernel, warpgroups, width, stages);
   if (shares_sm) shared.bytes = budget;
   const int64_t most_ctas = int64_t{shape.sm_count} * ctas_per_sm / cluster_size;

@@ -32,9 +32,11 @@ struct GemmKernels {
 
 /// One for each file of instances/. `code` is the weights' type, and `tokens` the activations'.
 GemmKernels passthrough_kernels(DType code, bool block_scales);
+GemmKernels router_kernels(DType tokens);
 GemmKernels strided_kernels(DType code, Order order);
 GemmKernels byte_kernels(DType code, DType tokens);
-GemmKernels int4_kernels(DType tokens, const BlockLayout& block);
+GemmKernels int4_kernels(DType tokens);
+GemmKernels grouped_int4_kernels(const BlockLayout& block);
 GemmKernels int4_to_8_kernels(DType tokens, const BlockLayout& block);
 GemmKernels fp4_kernels(ScaleKind scale, DType tokens);
 

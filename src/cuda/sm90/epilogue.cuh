@@ -1,7 +1,7 @@
 // From a tile's accumulators to rows of output: scales, bias, activation, route weight, narrowing.
 //
 // The tensor cores idle meanwhile, and a warp issues only every second or third cycle, so every
-// instruction costs time. The two common cases are unrolled and free of branches. Everything else
+// instruction costs time. The common cases are unrolled. Everything else
 // goes through one small loop that does the same arithmetic.
 #pragma once
 
@@ -189,11 +189,22 @@ class Epilogue {
       bias_[i] = ptx::shuffle(lane_bias_, lane);
     }
     place_.sync();  // The tokens' scales are in place, and the last tile has left the staging.
-    if (epilogue_.path == EpiloguePath::linear) {
+    using enum EpiloguePath;
+    const EpiloguePath path = epilogue_.path;
+    if (path == linear) {
       const bool is_bf16 = Element::bytes == 2 ? !is_f16 : epilogue_.out.dtype == DType::bfloat16;
-      is_bf16 ? run_unrolled<false>(accumulators, true) : run_unrolled<false>(accumulators, false);
-    } else if (!is_f16 && epilogue_.path == EpiloguePath::swiglu) {
-      run_unrolled<true>(accumulators, true);
+      is_bf16 ? run_unrolled<linear>(accumulators, true)
+              : run_unrolled<linear>(accumulators, false);
+    } else if (path == swiglu) {
+      if constexpr (is_f16) {
+        run_float32_swiglu(accumulators);
+      } else {
+        run_unrolled<swiglu>(accumulators, true);
+      }
+    } else if (unrolls_variants && path == weighted) {
+      if constexpr (unrolls_variants) run_unrolled<weighted>(accumulators, true);
+    } else if (unrolls_variants && path == clamped_swiglu) {
+      if constexpr (unrolls_variants) run_unrolled<clamped_swiglu>(accumulators, true);
     } else {
       run_general(accumulators);
     }
@@ -207,6 +218,8 @@ class Epilogue {
   static constexpr bool has_spare_registers =
       panels == 1 || !Policy::in_registers || Policy::promote_steps == 0;
   static constexpr bool is_f16 = tile::same_type<Element, tile::f16>;
+  /// Biases and clamps come with bfloat16 models, and their cost shows only in prefill.
+  static constexpr bool unrolls_variants = panels > 1 && tile::same_type<Element, tile::bf16>;
   static constexpr bool integer_sums =
       tile::same_type<Element, tile::s8> && Policy::promote_steps == 0;
 
@@ -232,8 +245,8 @@ class Epilogue {
         place_.first_panel * panel_rows +
         static_cast<int>(lane / 16 % panels * panel_rows + place_.thread / 32 * 16 + lane % 16);
     if (Policy::has_factors && layout.factor_offset != 0 && row < layout.panels * panel_rows) {
-      lane_factor_ =
-          *reinterpret_cast<const float*>(params_.weights.data + layout.factor_at(expert_, row));
+      lane_factor_ = *reinterpret_cast<const float*>(params_.weights.data.of(expert_, layout) +
+                                                     layout.factor_at(0, row));
     }
     if (!epilogue_.bias.present() && !epilogue_.gate_bias.present()) return;
     const RowOrigin origin = row_origin(row, epilogue_.gated);
@@ -311,16 +324,17 @@ class Epilogue {
                         TURNOUT_INLINED { return fmaf(value, scale, bias_[row]); });
   }
 
-  template <bool Gated, class Accumulators>
+  template <EpiloguePath Path, class Accumulators>
   TURNOUT_DEVICE void run_unrolled(const Accumulators& accumulators, bool is_bf16) const {
-    const RowWriter<Schedule, Gated> writer(epilogue_, place_);
-    stage_from<0>(writer, accumulators, is_bf16);
+    constexpr bool gated = Path == EpiloguePath::swiglu || Path == EpiloguePath::clamped_swiglu;
+    const RowWriter<Schedule, gated> writer(epilogue_, place_);
+    stage_from<Path, 0>(writer, accumulators, is_bf16);
     const int last = (place_.rows - 1) & -chunk_tokens;
     writer.write(last, writer.fetch(last));
   }
 
   /// One chunk leaves for global memory while the next is worked out.
-  template <int First, bool Gated, class Accumulators>
+  template <EpiloguePath Path, int First, bool Gated, class Accumulators>
   TURNOUT_DEVICE void stage_from(const RowWriter<Schedule, Gated>& writer,
                                  const Accumulators& accumulators, bool is_bf16) const {
     typename RowWriter<Schedule, Gated>::Pieces previous = {};
@@ -328,14 +342,56 @@ class Epilogue {
     float values[count];
     take_chunk(values, accumulators, First / chunk_tokens, false);
     scale_and_shift(values, First);
-    if constexpr (Gated) activate_gated(values, Activation{});
+    if constexpr (Path == EpiloguePath::swiglu) activate_gated(values, Activation{});
+    if constexpr (Path == EpiloguePath::weighted) weigh(values, First);
+    if constexpr (Path == EpiloguePath::clamped_swiglu) {
+      Activation silu = epilogue_.activation;
+      silu.kind = ActivationKind::silu;  // So that no other function is compiled.
+      activate_gated(values, silu);
+    }
     if constexpr (First > 0) writer.write(First - chunk_tokens, previous);
     writer.stage(First, values, is_bf16);
     place_.sync();
     if constexpr (First + chunk_tokens < Schedule::max_width) {
       if (place_.rows > First + chunk_tokens)
-        stage_from<First + chunk_tokens>(writer, accumulators, is_bf16);
+        stage_from<Path, First + chunk_tokens>(writer, accumulators, is_bf16);
     }
+  }
+
+  /// Eight lanes hold consecutive channels, so each store fills its sectors.
+  template <class Accumulators>
+  TURNOUT_DEVICE void run_float32_swiglu(const Accumulators& accumulators) const {
+    const int channel = place_.first_panel * panel_rows / 2 + static_cast<int>(place_.thread / 4);
+    const int own_token = static_cast<int>(place_.thread % 4) * 2;
+    const auto stride = static_cast<uint32_t>(epilogue_.out.row_stride);
+    float* const to = &epilogue_.out.at<float>(place_.first_row + own_token, 0) + channel;
+    int rows[panels];  // From this thread's first token on.
+#pragma unroll
+    for (int panel = 0; panel < panels; ++panel) {
+      rows[panel] =
+          channel + panel * panel_rows / 2 < epilogue_.channels ? place_.rows - own_token : 0;
+    }
+#pragma unroll
+    for (int first = 0; first < Schedule::max_width; first += chunk_tokens) {
+      if (first >= place_.rows) break;
+      float values[count];
+      take_chunk(values, accumulators, first / chunk_tokens, false);
+      scale_and_shift(values, first);
+      activate_gated(values, Activation{});
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        const int panel = i / panel_values;
+        const int token = first + i % panel_values / 4 * 8 + i % 2;
+        if (i % 4 < 2 && token < rows[panel])
+          to[token * stride + panel * panel_rows / 2] = values[i];
+      }
+    }
+    place_.sync();  // All have read the scales before the next tile's overwrite them.
+  }
+
+  TURNOUT_DEVICE void weigh(float (&values)[count], int first) const {
+    map_with_tokens(values, storage().route_weight, first,
+                    [](float value, float weight, int) TURNOUT_INLINED { return value * weight; });
   }
 
   /// Registers cannot be indexed at run time, so a binary search picks the chunk's accumulators.
@@ -394,9 +450,7 @@ class Epilogue {
     } else if (epilogue_.activated) {
       apply_function<1>(values, epilogue_.activation);
     } else if (epilogue_.weight_last) {
-      map_with_tokens(values, storage().route_weight, first,
-                      [](float value, float weight, int)
-                          TURNOUT_INLINED { return value * weight; });
+      weigh(values, first);
     }
   }
 

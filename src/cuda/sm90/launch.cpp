@@ -11,13 +11,16 @@ namespace {
 EpiloguePath choose_path(const EpilogueParams& epilogue, DType tokens) {
   if (epilogue.out_scales.present()) return EpiloguePath::swiglu;
   const DType out = epilogue.out.dtype;
-  if (!epilogue.staged || epilogue.weight_last || (element_bytes(tokens) == 2 && out != tokens)) {
+  const bool is_silu = epilogue.gated && epilogue.activation.kind == ActivationKind::silu;
+  const bool is_swiglu = is_silu && epilogue.activation == Activation{};
+  if (is_swiglu && tokens == DType::float16 && out == DType::float32) return EpiloguePath::swiglu;
+  if (!epilogue.staged || (element_bytes(tokens) == 2 && out != tokens))
     return EpiloguePath::general;
-  }
-  if (!epilogue.activated) return EpiloguePath::linear;
-  const bool swiglu =
-      epilogue.gated && epilogue.activation == Activation{} && out == DType::bfloat16;
-  return swiglu ? EpiloguePath::swiglu : EpiloguePath::general;
+  if (!epilogue.activated && !epilogue.weight_last) return EpiloguePath::linear;
+  if (out != DType::bfloat16) return EpiloguePath::general;
+  if (!epilogue.activated) return EpiloguePath::weighted;
+  if (!is_silu) return EpiloguePath::general;
+  return is_swiglu ? EpiloguePath::swiglu : EpiloguePath::clamped_swiglu;
 }
 
 EpilogueParams complete_epilogue(const GemmJob& job) {
@@ -46,7 +49,7 @@ void run_gemm(const GemmJob& job, cudaStream_t stream) {
                              static_cast<int32_t>(weight.spec.in_features * bytes)};
 
   GemmParams params = {
-      .weights = {.data = static_cast<const uint8_t*>(weight.data),
+      .weights = {.data = {weight, job.shape.shared},
                   .layout = job.shape.layout,
                   .groups = group_reading(weight.spec.format, job.shape.layout),
                   // Weights that nobody reads again should not push activations out of L2.
@@ -113,8 +116,9 @@ GemmKernels kernels_for(Format format, const WeightLayout& layout, DType tokens)
                  ? passthrough_kernels(info.code_type, info.block_outputs > 1)
                  : byte_kernels(info.code_type, tokens);
     case Format::int4:
-      return layout.order == Order::nibbles_to_8 ? int4_to_8_kernels(tokens, layout.block)
-                                                 : int4_kernels(tokens, layout.block);
+      if (layout.order == Order::nibbles_to_8) return int4_to_8_kernels(tokens, layout.block);
+      return layout.block.scale_type == tokens ? grouped_int4_kernels(layout.block)
+                                               : int4_kernels(tokens);
     case Format::mxfp4:
     case Format::nvfp4: return fp4_kernels(info.scale, tokens);
     case Format::float32: break;

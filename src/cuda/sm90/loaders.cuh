@@ -47,8 +47,8 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
     // Math warps multiply whatever lies in the place of a missing panel, and store none of it.
     const int panels = min(tile_panels, layout.panels - first_panel);
     const int stage_bytes = panels * layout.block.bytes - (twins ? panels / 2 : 0) * scale_bytes;
-    const uint8_t* source =
-        params.weights.data + layout.block_at(tile.expert, first_panel + first_own, 0);
+    const uint8_t* source = params.weights.data.of(tile.expert, layout) +
+                            layout.block_at(0, first_panel + first_own, 0);
     const int expert = tile.expert;
     int block = 0;
     const auto load_blocks = [&](int count) TURNOUT_INLINED {

@@ -67,7 +67,7 @@ struct UnswappedStorage {
 };
 
 struct WeightParams {
-  const uint8_t* data = nullptr;
+  ExpertWeights data = {};
   WeightLayout layout = {};
   GroupReading groups = {};
   tile::Eviction eviction = tile::Eviction::normal;

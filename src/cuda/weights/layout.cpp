@@ -58,7 +58,8 @@ WeightLayout weight_layout(const PackedWeight& weight) {
              layout.block.is_symmetric_group()) {
     layout.recoding = Recoding::sign_code;
   }
-  layout.block_inputs = format.code_bits == 16 ? 64 : block_spans * span_inputs;
+  layout.block_inputs =
+      format.code_bits >= 16 ? 1024 / format.code_bits : block_spans * span_inputs;
   layout.blocks = static_cast<int32_t>(ceil_div<int64_t>(spec.in_features, layout.block_inputs));
   layout.panels = static_cast<int32_t>(
       ceil_div<int64_t>(spec.out_features * (weight.gated ? 2 : 1), panel_rows));

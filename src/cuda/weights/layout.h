@@ -1,8 +1,8 @@
 // The prepacked layout, shared by the packer and the kernels.
 //
 // An expert is [panel][block]. A panel is 64 packed rows, which are output channels. A block is
-// what one pipeline stage holds of a panel: 128 inputs (64 of a 16-bit weight) as codes, then their
-// scales and zero points. A span is 32 inputs of a block. If the format has a factor for each
+// what one pipeline stage holds of a panel: 128 inputs (128 bytes of a float weight) as codes, then
+// their scales and zero points. A span is 32 inputs of a block. If the format has a factor for each
 // channel, which the epilogue applies, the factors follow, and then one kept word for each row.
 #pragma once
 
@@ -86,6 +86,23 @@ struct WeightLayout {
 };
 
 WeightLayout weight_layout(const PackedWeight& weight);
+
+/// Where each expert's packed bytes start. A shared expert of the same layout counts as one more.
+struct ExpertWeights {
+  const uint8_t* routed = nullptr;
+  const uint8_t* shared = nullptr;
+  int32_t shared_index = -1;
+
+  ExpertWeights() = default;
+  ExpertWeights(const PackedWeight& weight, const PackedWeight* shared_weight)
+      : routed(static_cast<const uint8_t*>(weight.data)),
+        shared(shared_weight ? static_cast<const uint8_t*>(shared_weight->data) : nullptr),
+        shared_index(static_cast<int32_t>(weight.spec.experts)) {}
+
+  TURNOUT_HOST_DEVICE const uint8_t* of(int expert, const WeightLayout& layout) const {
+    return expert == shared_index ? shared : routed + expert * layout.expert_bytes;
+  }
+};
 
 /// How to read a block's scales and zero points, whatever their type, group size or absence,
 /// without a branch in the main loop.

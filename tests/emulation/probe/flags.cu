@@ -1,4 +1,5 @@
 // Probes ptx/flags.h.
+#include "turnout/tile/ptx/copy.h"
 #include "turnout/tile/ptx/flags.h"
 
 #include "probe.h"
@@ -20,6 +21,7 @@ __global__ void exchange(const Params params) {
   const uint32_t block = blockIdx.x;
   if (threadIdx.x != 0) return;
   ptx::prefetch_line(params.words);
+  ptx::prefetch_bytes(params.words, 16);
   params.words[block] = 100 + block;
   ptx::add_release(params.counters, 1);
   while (ptx::load_acquire(params.counters) != blocks) ptx::poll_again();

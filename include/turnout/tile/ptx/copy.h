@@ -70,6 +70,11 @@ TURNOUT_DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+/// One thread. Asks L2 for `bytes` bytes, with no effect on results. Both are multiples of 16.
+TURNOUT_DEVICE void prefetch_bytes(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 /// One thread. A hint, with no effect on results.
 TURNOUT_DEVICE void prefetch_tensor_map(const TensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");

@@ -12,6 +12,7 @@ struct KernelTuning {
   int wide_width = 128;  ///< The most tokens of a tile in the wide schedule.
   int chunk_blocks = 1;  ///< The blocks in a stage of the decode kernel: 1 or 2, up to 8 KB.
   bool dequantizes_lightly = true;  ///< Whether four fragments can be in flight, and not two.
+  bool decodes = true;              ///< Whether experts can have the format.
 };
 
 template <class F, int ChunkBlocks, bool DequantizesLightly>
@@ -41,10 +42,13 @@ GemmKernels kernels_of() {
   using Math = std::conditional_t<has_mma_sync<Policy>, MmaSyncMath<Policy>, WgmmaMath<Policy>>;
   GemmKernel unswapped = {};
   if constexpr (F::has_block_scales) unswapped = kernel_of<Policy, Unswapped>();
+  DecodeKernel decoder = {};
+  if constexpr (Tuning.decodes)
+    decoder = {decode<Policy, Math>, Policy::chunk_blocks, has_mma_sync<Policy>};
   return {.streaming = kernel_of<Policy, Streaming>(),
           .wide = kernel_of<Policy, Wide<Tuning.wide_width>>(),
           .unswapped = unswapped,
-          .decode = {decode<Policy, Math>, Policy::chunk_blocks},
+          .decode = decoder,
           .slabs = Policy::slabs,
           .has_block_scales = Policy::has_block_scales};
 }

@@ -33,7 +33,19 @@ struct Passthrough : FormatDefaults {
   };
 };
 
+/// Sums each block from zero, as router.h says.
+template <class T>
+struct SplitInputs : Passthrough<T> {
+  static constexpr int promote_steps = slab_steps;
+};
+
 }  // namespace
+
+GemmKernels router_kernels(DType tokens) {
+  constexpr KernelTuning tuning = {.decodes = false};
+  return tokens == DType::bfloat16 ? kernels_of<SplitInputs<tile::bf16>, tuning>()
+                                   : kernels_of<SplitInputs<tile::f16>, tuning>();
+}
 
 GemmKernels passthrough_kernels(DType code, bool block_scales) {
   constexpr KernelTuning wide = {.wide_width = 160};
