@@ -23,7 +23,8 @@ from torch import nn
 from turnout import _native, _reference
 from turnout._base.devices import default_device
 from turnout._bench import timing
-from turnout._bench.catalog import Shape, find_shape
+from turnout._bench.catalog import find_shape
+from turnout._bench.spec import Shape
 from turnout._model.sites import find_sites
 from turnout.integrations.transformers import replace_experts
 

@@ -27,7 +27,8 @@ from torch import Tensor
 
 import turnout
 from turnout import _native, _reference
-from turnout._bench.catalog import Shape, find_shape
+from turnout._bench.catalog import find_shape
+from turnout._bench.spec import Shape
 from turnout._bench.weights import FloatWeights, random_weights
 from turnout._bench.workload import random_logits
 

@@ -20,7 +20,7 @@ from torch import Tensor
 
 import turnout
 from turnout import _native, _reference
-from turnout._bench.catalog import Shape
+from turnout._bench.spec import Shape
 from turnout._bench.weights import FloatWeights
 
 SHAPE = Shape(8, 2, 2048, 768)

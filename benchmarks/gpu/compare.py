@@ -3,6 +3,7 @@
     python benchmarks/gpu/compare.py bench.json [more.json] [--summary] [--plot FILE]
 
 The best peer of a case is the fastest one in those files that gave the right answer.
+If the files hold real layers, only those are compared, and --plot draws each of them.
 """
 
 from __future__ import annotations
@@ -14,6 +15,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any, NamedTuple
+
+from turnout._bench import summary
+from turnout._bench.catalog import MODEL_ROUTING, Case
 
 NOISE = 1.05  # Differences under 5% do not repeat from run to run.
 
@@ -130,6 +134,38 @@ def save_plot(matches: list[Match], sizes: list[int], path: Path) -> None:
     save_figure(figure, path, dpi=90)
 
 
+def print_real_layers(cases: list[Case], only_means: bool) -> None:
+    for case in cases:
+        if case.error:
+            print(f"Failed, and left out: {case.impl} {case.model} {case.tokens}: {case.error}\n")
+    for header, *rows in summary.tables(cases):
+        print_table(header, rows)
+    if only_means:
+        return
+    found = {(r.case.model, r.case.tokens): r for r in summary.results(cases)}
+    names, sizes = dict.fromkeys(name for name, _ in found), sorted({size for _, size in found})
+    times = {key: f"{r.case.us:,.1f} ({r.over_roofline:.2f})" for key, r in found.items()}
+    gains = {key: f"{r.speedup:.2f} ({r.peer.impl})" for key, r in found.items() if r.peer}
+    for title, texts in (("µs (over roofline)", times), ("speed-up (best peer)", gains)):
+        if texts:
+            lines = ([name, *(texts.get((name, size), "-") for size in sizes)] for name in names)
+            print_table([title, *sizes], lines)
+
+
+def compare_real_layers(records: list[dict[str, Any]], options: argparse.Namespace) -> None:
+    cases = list({(key_of(record), record["impl"]): Case(**record) for record in records}.values())
+    print_real_layers(cases, options.summary)
+    if options.plot:
+        from turnout._bench import plot
+
+        if not summary.results(cases):
+            sys.exit("error: none of Turnout's cases passed, so there is nothing to plot")
+        try:
+            plot.save([case for case in cases if not case.error], options.plot)
+        except (OSError, ValueError) as failure:
+            sys.exit(f"error: {failure}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Compare with the best peers.")
     parser.add_argument("files", type=Path, nargs="+", help="a later file's cases replace others")
@@ -137,6 +173,9 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="draw time over roofline in this image")
     options = parser.parse_args()
     cases = [case for path in options.files for case in read_cases(path)]
+    if real := [case for case in cases if case["routing"] == MODEL_ROUTING]:
+        compare_real_layers(real, options)
+        return
     cases = [case for case in cases if case["routing"] == "uniform"]
     peers = fastest_peers(cases)
     ours = {key_of(c): c for c in cases if c["impl"] == "turnout" and key_of(c) in peers}

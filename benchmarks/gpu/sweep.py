@@ -1,6 +1,6 @@
 """Times cases of `turnout bench` under several tuning strings (see src/core/tuning.h).
 
-    python benchmarks/gpu/sweep.py --format int4 --tokens 1,8 "up.stages=4" "up.schedule=wide"
+    python benchmarks/gpu/sweep.py --layer qwen3-30b-int4 --tokens 1,8 "up.schedule=wide"
 
 Each line has a case's roofline and error, then microseconds by the rule [0] and under each
 string. `*` marks the fastest, and BITS an output that differs from the rule's.
@@ -18,10 +18,11 @@ from torch.profiler import ProfilerActivity, profile
 
 from turnout import _native, _reference
 from turnout._bench import catalog, roofline, timing
-from turnout._bench.cases import FormatWeights, measure
-from turnout._bench.weights import random_weights
-from turnout._bench.workload import Workload, expected_rows, make_workload
-from turnout._cli.bench import parse_device, parse_tokens, split_list
+from turnout._bench.cases import prepack
+from turnout._bench.spec import LayerSpec
+from turnout._bench.weights import LayerWeights, random_weights
+from turnout._bench.workload import Layer, Workload, expected_rows, make_workload
+from turnout._cli.bench import choose_layers, parse_device, parse_tokens, split_list
 
 
 def short_name(kernel: str) -> str:
@@ -60,21 +61,23 @@ def kernel_times(calls: Sequence[timing.Call]) -> str:
 
 
 def sweep_case(
-    weights: FormatWeights,
-    compute: str,
+    calls: Sequence[timing.Call],
     workload: Workload,
     expected: torch.Tensor,
     options: argparse.Namespace,
 ) -> str:
-    calls = weights.calls(compute, workload)
-    default_us, default = measure(calls, workload, weights.expert_bytes)
+    def measure() -> tuple[float, list[torch.Tensor]]:
+        between = not options.back_to_back
+        return timing.time_calls(calls, workload.x.device, workload.needs_flush, between)
+
+    default_us, default = measure()
     error = _reference.row_errors(workload.checked_outputs(default), expected).max().item()
     times, marks = {0: default_us}, {}
     details = [f"[0] {kernel_times(calls)}"] if options.kernels else []
     for index, text in enumerate(options.tunings, 1):
         try:
             with _native.tuning(text):
-                times[index], outputs = measure(calls, workload, weights.expert_bytes)
+                times[index], outputs = measure()
                 if options.kernels:
                     details.append(f"[{index}] {kernel_times(calls)}")
         except (ValueError, RuntimeError) as refusal:
@@ -86,26 +89,19 @@ def sweep_case(
     return "\n    ".join([f"err {error:.2%} | {' '.join(figures)}", *details])
 
 
-def sweep_model(model: str, options: argparse.Namespace) -> None:
-    device, shape = parse_device(options.device), catalog.find_shape(model)
-    formats = split_list(options.format) or ([] if options.all else ["int4"])
-    pairs = catalog.choose_pairs(formats, split_list(options.compute), options.all)
-    routings = split_list(options.routing) or ["uniform"]
-    catalog.check_names("--routing", routings, catalog.ROUTINGS)
+def sweep_layer(spec: LayerSpec, routings: list[str], options: argparse.Namespace) -> None:
     sizes = parse_tokens(split_list(options.tokens)) or catalog.STANDARD_TOKENS
-    source = random_weights(shape, device)
-    workloads = [make_workload(shape, t, routing, device) for routing in routings for t in sizes]
-    for format, compute in pairs:
-        weights = FormatWeights(source, format)
-        expected = expected_rows(weights.reference(), shape.top_k, workloads)
-        for workload, rows in zip(workloads, expected, strict=True):
-            bound = roofline.time_us(shape, workload, weights.expert_bytes, compute)
-            case = f"{model} {format}/{compute} {workload.tokens} {workload.routing}"
-            print(f"{case} roofline {bound:.0f}", end=" ")
-            try:
-                print(sweep_case(weights, compute, workload, rows, options), flush=True)
-            except (ValueError, RuntimeError) as failure:
-                print(f"FAILED: {str(failure).splitlines()[0]}", flush=True)
+    weights = LayerWeights(random_weights(spec.shape, parse_device(options.device)), spec)
+    workloads = [make_workload(weights, t, routing) for routing in routings for t in sizes]
+    copies: list[Layer] = []
+    for workload, rows in zip(workloads, expected_rows(weights, workloads), strict=True):
+        case = f"{spec.name} {spec.format}/{spec.compute_name} {workload.tokens} {workload.routing}"
+        print(f"{case} roofline {roofline.time_us(spec, workload):.1f}", end=" ")
+        try:
+            calls = workload.calls(copies, lambda: prepack(weights))
+            print(sweep_case(calls, workload, rows, options), flush=True)
+        except (ValueError, RuntimeError) as failure:
+            print(f"FAILED: {str(failure).splitlines()[0]}", flush=True)
 
 
 def main() -> None:
@@ -113,16 +109,24 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("tunings", nargs="*", help="tuning strings, each in quotes")
-    for name in ("model", "format", "compute", "tokens", "routing"):
+    for name in ("layer", "model", "format", "compute", "tokens", "routing"):
         parser.add_argument(f"--{name}", action="append", help="as in turnout bench")
-    parser.add_argument("--all", action="store_true", help="as in turnout bench")
+    for name in ("all", "back-to-back"):
+        parser.add_argument(f"--{name}", action="store_true", help="as in turnout bench")
     parser.add_argument("--device", help="as in turnout bench")
     parser.add_argument("--kernels", action="store_true", help="also time each kernel on a GPU")
     options = parser.parse_intermixed_args()
     for index, text in enumerate(options.tunings, 1):
         print(f"[{index}] {text}")
-    for model in split_list(options.model) or catalog.STANDARD_MODELS[: None if options.all else 1]:
-        sweep_model(model, options)
+    layer, model, compute, routing = map(
+        split_list, (options.layer, options.model, options.compute, options.routing)
+    )
+    formats = split_list(options.format) or ["int4"] * bool(
+        (model or compute or routing) and not options.all
+    )
+    layers, routings = choose_layers(layer, model, formats, compute, routing, options.all)
+    for spec in layers or catalog.find_layers(["standard"])[:1]:
+        sweep_layer(spec, routings, options)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The `turnout` command and the scripts in benchmarks/."""
 
+import dataclasses
 import errno
 import importlib
 import itertools
@@ -16,7 +17,9 @@ import torch
 
 import turnout
 from turnout import _cli, _native
-from turnout._bench import catalog, peers, timing, workload
+from turnout._bench import catalog, peers, roofline, timing, workload
+from turnout._bench.spec import Shape
+from turnout._bench.weights import LayerWeights, random_weights
 from turnout._cli.bench import parse_device
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -75,7 +78,7 @@ def test_bench_measures_every_combination(run, device):
     assert sorted(found) == sorted(combinations)
     assert len(cases()) - len(ours) == text.count("grouped_mm") == 6
     for case in cases():
-        assert case.keys() == FIELDS
+        assert case.keys() == FIELDS | ({"between_us"} if device == "cuda" else set())
         assert case["us"] > 0 and case["floor_us"] > 0
         assert (
             0.02 < case["rel_err"] < 0.11
@@ -88,7 +91,7 @@ def test_bench_measures_every_combination(run, device):
 @each_device
 @pytest.mark.parametrize("gated", [False, True])
 def test_the_baseline_runs_with_and_without_a_gate(run, monkeypatch, device, gated):
-    monkeypatch.setitem(catalog.MODELS, "tiny", catalog.Shape(4, 2, 64, 32, gated))
+    monkeypatch.setitem(catalog.MODELS, "tiny", Shape(4, 2, 64, 32, gated))
     options = f"--tokens 9 --device {device} --peer none --json cases.json"
     status, text = run(f"turnout bench --model tiny {options}")
     assert status == 0, text
@@ -165,29 +168,188 @@ def test_bench_passes_over_a_gpu_that_it_cannot_use(run, monkeypatch):
     assert "not a Hopper; --device cpu" in run("turnout bench --device cuda")[1]
 
 
-def plain_peer(gate_up, down, compute):
+def plain_peer(operands):
     """Runs what a peer is handed, and so checks the stacking and the padding."""
+    spec = operands.spec
 
-    def values(matrices):
-        if matrices.format == "bf16":
-            return matrices.codes.float()
-        group_size = 128 * (matrices.format == "int4")
-        return turnout.QuantizedWeight(*matrices[:3], group_size=group_size).dequantize()
+    def project(x, matrices):
+        y = x @ matrices.dequantize().mT
+        return y if matrices.bias is None else y + matrices.bias[:, None]
 
-    gate, up = values(gate_up).chunk(2, dim=1)
+    def every_expert(x, gate_up, down):
+        gate, up = project(x, gate_up).chunk(2, dim=-1)
+        if spec.oai:
+            gate, up = gate.clamp(max=7), up.clamp(-7, 7) + 1
+        return project(gate * torch.sigmoid(gate * (1.702 if spec.oai else 1)) * up, down)
 
-    def layer(x, logits, top_k):
-        best, ids = logits.topk(top_k)
-        inner = torch.nn.functional.silu(x.float() @ gate.mT) * (x.float() @ up.mT)
-        outputs = (inner @ values(down).mT)[ids, torch.arange(len(x))[:, None]]
-        return (outputs * best.softmax(-1)[..., None]).sum(1).to(x.dtype)
+    def layer(given, logits, config):
+        x = given.float()
+        if logits is None:
+            logits = x @ operands.router.float().T
+            logits += 0 if operands.router_bias is None else operands.router_bias
+        options = {"bias": operands.selection_bias, **spec.routing._asdict()}
+        ids, weights = turnout.route(logits, spec.shape.top_k, **options)
+        outputs = every_expert(x, operands.gate_up, operands.down)
+        y = (outputs[ids, torch.arange(len(x))[:, None]] * weights[..., None]).sum(1)
+        if operands.shared:
+            gate = (x @ operands.shared_gate.float().T).sigmoid() if spec.shared_gate else 1
+            y += gate * every_expert(x, *operands.shared)[0]
+        return y.to(given.dtype)
 
     return layer
 
 
-def add_peer(monkeypatch, name, prepare, load=lambda: "1.0"):
-    peer = peers.Peer(catalog.STANDARD_PAIRS, load, prepare, device_type="cpu")
+def add_peer(monkeypatch, name, prepare, load=lambda: "1.0", **options):
+    pairs = (*catalog.STANDARD_PAIRS, ("nvfp4", "bf16"))
+    peer = peers.Peer(pairs, load, prepare, device_type="cpu", **options)
     monkeypatch.setitem(peers.PEERS, name, peer)
+
+
+@pytest.fixture
+def small_layers(monkeypatch):
+    """Every real layer with all its traits, at a size that is quick and that peers must pad."""
+    for name, spec in catalog.LAYERS.items():
+        shape = Shape(32 if spec.routing.num_groups > 1 else 8, 3, 320, 192)
+        monkeypatch.setitem(catalog.LAYERS, name, dataclasses.replace(spec, shape=shape))
+    monkeypatch.setattr(workload, "layer_count", lambda tokens: 2)
+    monkeypatch.setattr(timing, "_CPU_TURN_S", 1e-9)
+
+
+def small_weights(name):
+    spec = catalog.LAYERS[name]
+    return LayerWeights(random_weights(spec.shape, torch.device("cpu")), spec)
+
+
+def test_every_real_layer_is_right_in_turnout_the_baseline_and_a_peer(
+    run, monkeypatch, small_layers
+):
+    add_peer(monkeypatch, "plain", plain_peer)
+    options = "--tokens 16 --device cpu --peer plain --json cases.json --plot cases.png"
+    status, text = run(f"turnout bench --layer standard,held-out {options}")
+    assert status == 0, text
+    impls = "torch-grouped_mm", "turnout", "plain"
+    assert [(c["model"], c["impl"]) for c in cases()] == list(
+        itertools.product(catalog.LAYERS, impls)
+    )
+    assert all(case.keys() == FIELDS and case["routing"] == "model" for case in cases()), text
+    assert all(0 < case["rel_err"] < 0.003 for case in cases() if case["impl"] == "plain")
+    assert "int4/fp16" in text and "of standard layers" in text and "of held-out layers" in text
+    assert Path("cases.png").read_bytes().startswith(b"\x89PNG")
+
+
+@each_device
+def test_real_layers_are_the_default(run, small_layers, device):
+    status, text = run(
+        f"turnout bench --tokens 2 --no-baseline --device {device} --json cases.json"
+    )
+    assert status == 0, text
+    expected = list(catalog.STANDARD_LAYERS)[: 1 if device == "cpu" else None]
+    assert [case["model"] for case in cases()] == expected
+
+
+@pytest.mark.gpu
+def test_back_to_back_subtracts_nothing(run, small_layers):
+    assert run("turnout bench --tokens 2 --no-baseline --back-to-back --json cases.json")[0] == 0
+    assert all(case.keys() == FIELDS for case in cases())
+
+
+@pytest.mark.parametrize(
+    ("layer", "part"),
+    [
+        ("qwen3.5-35b-int4", "shared"),
+        ("kimi-k2-tp8-int4-g32", "selection_bias"),
+        ("gpt-oss-20b-mxfp4", "router_bias"),
+    ],
+)
+def test_a_peer_that_skips_part_of_the_layer_fails(run, monkeypatch, small_layers, layer, part):
+    add_peer(monkeypatch, "lazy", lambda operands: plain_peer(operands._replace(**{part: None})))
+    status, text = run(
+        f"turnout bench --layer {layer} --tokens 8,16,32 --device cpu --no-baseline --peer lazy"
+    )
+    assert status == 0 and "lazy FAILED: a row is off by" in text
+
+
+def test_checked_tokens_are_far_from_a_tie(small_layers):
+    weights = small_weights("qwen3-30b-int4")
+    x = workload.tokens_without_near_ties(weights, 1000, torch.Generator().manual_seed(0))
+
+    def least_gap(x):
+        best = (x.double() @ weights.router.double().T).topk(4).values
+        return (best[:, 2] - best[:, 3]).min()
+
+    assert len(x) == 1000 and least_gap(x) > 0.02 > least_gap(torch.randn_like(x))
+
+
+def test_the_roofline_counts_the_router_and_the_shared_expert(monkeypatch, small_layers):
+    weights = small_weights("qwen3-next-fp8")
+    case = workload.make_workload(weights, 1, "model")
+    expert, router = 3 * 320 * 192, (8 + 1) * 320
+    monkeypatch.setattr(roofline, "read_bytes_per_second", lambda _: 1e6)
+    monkeypatch.setattr(roofline, "operations_per_second", lambda *_: 1e12)
+    scales = 3 * (3 * 2) * 4
+    assert roofline.time_us(weights.spec, case) == pytest.approx(
+        4 * (expert + scales) + 2 * router + 4 * 320
+    )
+    monkeypatch.setattr(roofline, "operations_per_second", lambda _, c: {"fp8": 2, "bf16": 1}[c])
+    assert roofline.time_us(weights.spec, case) == pytest.approx(1e6 * (4 * expert + 2 * router))
+
+
+def test_a_peer_gets_its_fastest_configuration_that_is_right(run, monkeypatch, small_layers):
+    clock = [0.0]
+    seconds = {"raises": 0, "slow": 3, "wrong": 1, "fast": 2, "slower": 4}
+
+    def prepare(operands):
+        def layer(x, logits, config):
+            assert config != "raises"
+            clock[0] += seconds[config]
+            return x if config == "wrong" else plain_peer(operands)(x, logits, config)
+
+        return layer
+
+    def now():
+        clock[0] += 1e-6
+        return clock[0]
+
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=now))
+    add_peer(monkeypatch, "tuned", prepare, configs=lambda spec, tokens: list(seconds))
+    assert (
+        run("turnout bench --tokens 2 --device cpu --no-baseline --peer tuned --json cases.json")[0]
+        == 0
+    )
+    assert (cases()[1]["config"], cases()[1]["us"]) == ("fast", pytest.approx(2e6, abs=2))
+
+
+def test_timers_take_turns_in_a_rotating_order():
+    order = []
+    timers = [types.SimpleNamespace(turn=lambda n=n: order.append(n) or [n]) for n in range(3)]
+    assert timing.take_turns(timers) == [0, 1, 2]
+    assert order == [0, 1, 2, 1, 2, 0, 2, 0, 1]
+
+
+def test_means_of_real_layers_take_the_best_right_peer_and_count_what_is_missing(run):
+    def case(model, tokens, impl, us, **more):
+        pair = {"format": "int4", "compute": "bf16", "routing": "model", "floor_us": 10}
+        return (
+            {"device": "gpu", "model": model, "tokens": tokens, "impl": impl, "us": us}
+            | pair
+            | more
+        )
+
+    made_up = [case("a", 1, "turnout", 20), case("a", 1, "fast", 40), case("a", 1, "slow", 90)]
+    made_up += [
+        case("b", 1, "turnout", 80),
+        case("b", 1, "slow", 640),
+        case("b", 1, "bad", 1, error="off"),
+    ]
+    made_up += [case("a", 8, "turnout", 30), case("b", 8, "turnout", 1, error="off")]
+    Path("cases.json").write_text(json.dumps(made_up))
+    status, text = run("gpu/compare.py cases.json --plot layers.png")
+    assert status == 0
+    assert "| time over roofline | 4.00 | 3.00 (1/2) |" in text
+    assert (
+        "| speed-up over the best peer | 4.00 | - |" in text and "| a | 2.00 (fast) | - |" in text
+    )
+    assert Path("layers.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_peer_gets_our_weights_in_every_format(run, monkeypatch):
@@ -208,7 +370,7 @@ def test_peers_that_are_missing_raise_or_err_are_marked_and_not_fatal(run, monke
 
     add_peer(monkeypatch, "missing", plain_peer, lambda: importlib.import_module("no_such_peer"))
     add_peer(monkeypatch, "raising", raising)
-    add_peer(monkeypatch, "wrong", lambda *_: lambda x, logits, top_k: x)
+    add_peer(monkeypatch, "wrong", lambda *_: lambda x, logits, config: x)
     add_peer(monkeypatch, "unasked", plain_peer)
     options = "--no-baseline --peer missing,raising,wrong --json cases.json --plot cases.png"
     status, text = run(f"turnout bench {TINY} --format int4 --tokens 3 --device cpu {options}")
@@ -231,7 +393,7 @@ def test_a_folder_named_vllm_is_not_taken_for_the_peer(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", peers.PEERS)
-def test_an_installed_peer_runs_and_is_right(run, name):
+def test_an_installed_peer_runs_and_is_right(run, small_layers, name):
     try:
         peers.PEERS[name].load()
     except ImportError as failure:
@@ -239,12 +401,17 @@ def test_an_installed_peer_runs_and_is_right(run, name):
     options = f"--tokens 70 --no-baseline --peer {name} --json cases.json"
     status, text = run(f"turnout bench --all --model 8x2x448x192 {options}")
     theirs = [case for case in cases() if case["impl"] != "turnout" and "error" not in case]
-    assert status == 0 and len(theirs) == len(peers.PEERS[name].pairs), text
+    assert status == 0, text
+    assert len(theirs) == len({*peers.PEERS[name].pairs} & {*catalog.STANDARD_PAIRS}), text
+    status, text = run(f"turnout bench --layer standard {options}")
+    assert status == 0 and "untested" not in text and "FAILED" not in text, text
 
 
 @pytest.mark.parametrize(
     ("options", "remedy"),
     [
+        ("--layer qwen", "held-out"),
+        ("--layer standard --format int4", "only one of the two"),
         ("--model qwen", "qwen3-30b-a3b"),
         ("--model 2x3x8x8", "lower the top-k"),
         ("--format int3", "nvfp4"),
@@ -269,11 +436,10 @@ def test_a_bad_option_gets_one_line_with_the_remedy(run, options, remedy):
 
 
 def test_routings_differ_in_skew_and_from_layer_to_layer():
-    shape, shares = catalog.Shape(32, 2, 8, 8), {}
+    shape, shares = Shape(32, 2, 8, 8), {}
     for routing in catalog.ROUTINGS:
-        ids = (
-            workload.make_workload(shape, 512, routing, torch.device("cpu")).logits.topk(2).indices
-        )
+        generator = torch.Generator().manual_seed(512)
+        ids = workload.random_logits(shape, 4, 512, routing, generator).topk(2).indices
         counts = torch.stack([layer.flatten().bincount(minlength=32) for layer in ids])
         assert len(set(counts.argmax(-1).tolist())) > 1
         shares[routing] = counts.amax(-1).float().mean() / 512
@@ -326,6 +492,11 @@ def test_sweep(run, device):
     assert status == 0
     assert "[0]" in text and "[1]" in text and "BITS" not in text and "FAILED" not in text
     assert ("@" in text) == (device == "cuda")
+
+
+def test_sweep_of_a_real_layer(run, small_layers):
+    status, text = run("gpu/sweep.py --layer deepseek-v3-tp8-fp8 --tokens 3 --device cpu")
+    assert status == 0 and "fp8_block/fp8 3 model roofline" in text and "FAILED" not in text
 
 
 @each_device

@@ -5,94 +5,56 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import statistics
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from turnout import _reference
-from turnout._bench import baseline, catalog, peers, roofline, timing
+from turnout._bench import baseline, peers, roofline, timing
 from turnout._bench.catalog import Case
-from turnout._bench.weights import FloatWeights, random_weights
+from turnout._bench.spec import LayerSpec, Shape
+from turnout._bench.weights import FloatWeights, LayerWeights, random_weights
 from turnout._bench.workload import Layer, Workload, expected_rows, make_workload
 from turnout._layers.moe import Experts, MoE
-from turnout._weights.quantized import quantize
 
-# Lack of memory, a refused argument or a device fault fails its case, and the run goes on.
+# Lack of memory or a refused argument fails its case, and the run goes on.
 _FAILURES = (RuntimeError, ValueError, TypeError, MemoryError)
-
-
-class FormatWeights:
-    """The weights in one format, with as many prepacked copies as a cold cache needs."""
-
-    def __init__(self, source: FloatWeights, format: str) -> None:
-        self.shape = source.shape
-        self.parts = {
-            name: weight if format == "bf16" else quantize(weight, format)
-            for name, weight in source.projections().items()
-        }
-        self.expert_bytes = sum(part.nbytes for part in self.parts.values()) // self.shape.experts
-        # The timed calls are given their logits, so the router's values are never read.
-        self._router = source.down.new_zeros(self.shape.experts, self.shape.hidden)
-        self._compute = ""
-        self._copies: list[Layer] = []
-
-    def reference(self) -> _reference.Experts:
-        up, down = self.parts["up"], self.parts["down"]
-        if self.shape.gated:
-            return _reference.Experts(up, down, self.parts["gate"])
-        return _reference.Experts(up, down, activation=torch.relu)
-
-    def calls(self, compute: str, workload: Workload) -> list[timing.Call]:
-        if compute != self._compute:
-            self._compute, self._copies = compute, []
-        return workload.calls(self._copies, lambda: self.prepack(compute), self.expert_bytes)
-
-    def prepack(self, compute: str) -> MoE:
-        experts = Experts(
-            self.parts["up"],
-            self.parts["down"],
-            self.parts.get("gate"),
-            activation="silu" if self.shape.gated else "relu",
-            compute=None if compute == "bf16" else compute,
-        )
-        return MoE(self._router, experts, self.shape.top_k)
-
-
-_MakeCalls = Callable[[FormatWeights, str, Workload], list[timing.Call]]
 
 
 @dataclass(frozen=True)
 class Request:
     device: torch.device
-    models: Sequence[str]
-    pairs: Sequence[tuple[str, str]]  # (format, compute)
+    layers: Sequence[LayerSpec]
     tokens: Sequence[int]
     routings: Sequence[str]
     baseline: bool
     peers: Sequence[str] = ()  # Keys of `peers.PEERS`, already loaded.
+    between: bool = True  # As in `timing.Timer`.
 
-    def peers_of(self, pair: tuple[str, str]) -> list[str]:
-        return [name for name in self.peers if pair in peers.PEERS[name].pairs]
+    def groups(self) -> Iterator[tuple[LayerSpec, list[str]]]:
+        """Each layer with the implementations that run it. The baseline has its own weights."""
+        for _, same_name in itertools.groupby(self.layers, lambda spec: spec.name):
+            specs = list(same_name)
+            if self.baseline:
+                yield specs[0].unquantized(), [baseline.NAME]
+            for spec in specs:
+                yield (
+                    spec,
+                    ["turnout", *(p for p in self.peers if spec.pair in peers.PEERS[p].pairs)],
+                )
 
     @property
     def case_count(self) -> int:
-        rows = self.baseline + sum(1 + len(self.peers_of(pair)) for pair in self.pairs)
-        return len(self.models) * rows * len(self.tokens) * len(self.routings)
+        return sum(len(impls) for _, impls in self.groups()) * len(self.tokens) * len(self.routings)
 
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-
-
-def measure(
-    calls: Sequence[timing.Call], workload: Workload, expert_bytes: int
-) -> tuple[float, list[Tensor]]:
-    """The microseconds of one layer with a cold cache, and every layer's output."""
-    device = workload.x.device
-    flush = timing.needs_flush(device, len(calls) * workload.experts_hit * expert_bytes)
-    return timing.time_calls(calls, device, flush)
 
 
 def reason(failure: BaseException) -> str:
@@ -100,76 +62,135 @@ def reason(failure: BaseException) -> str:
     return lines[0] if lines else type(failure).__name__
 
 
-def _peer_calls(
-    name: str, copies: list[Layer], weights: FormatWeights, compute: str, workload: Workload
-) -> list[timing.Call]:
-    padded, make = peers.prepare(name, weights.shape, weights.parts, compute, workload.x)
-    return replace(workload, x=padded).calls(copies, make, weights.expert_bytes)
+def prepack(weights: LayerWeights) -> MoE:
+    spec = weights.spec
+    activation = "oai" if spec.oai else "silu" if spec.shape.gated else "relu"
+    compute = None if spec.compute == "bf16" else spec.compute
+    options: dict[str, Any] = {"activation": activation, "compute": compute}
+    routed: dict[str, Any] = weights.routed | weights.biases
+    shared: dict[str, Any] = weights.shared
+    return MoE(
+        weights.router,
+        Experts(**routed, **options),
+        spec.shape.top_k,
+        Experts(**shared, **options) if shared else None,
+        router_bias=weights.router_bias,
+        shared_gate=weights.shared_gate,
+        bias=weights.selection_bias,
+        **spec.routing._asdict(),
+    )
 
 
-class _ModelRun:
-    """One model's cases. Whatever they share is made when the first of them needs it."""
+class _Entry(NamedTuple):
+    """An implementation that has run one case, and is ready to be timed."""
 
-    def __init__(self, request: Request, model: str, announce: Callable[[str], None]) -> None:
-        self._request, self._model, self._announce = request, model, announce
-        self._shape = catalog.find_shape(model)
+    case: Case
+    timer: timing.Timer
+
+
+class _Group:
+    """The cases of one layer. Whatever they share is made when the first of them needs it."""
+
+    def __init__(
+        self, request: Request, spec: LayerSpec, source: Callable[[Shape], FloatWeights]
+    ) -> None:
+        self._request, self._spec, self._source = request, spec, source
         self._batches = list(itertools.product(request.routings, request.tokens))
-        self._prepare = functools.lru_cache(maxsize=1)(self._prepare_format)
+        self._copies: dict[str, list[Layer]] = defaultdict(list)
 
     @functools.cached_property
-    def _source(self) -> FloatWeights:
-        self._announce(f"{self._model}: drawing weights")
-        return random_weights(self._shape, self._request.device)
+    def _weights(self) -> LayerWeights:
+        return LayerWeights(self._source(self._spec.shape), self._spec)
 
     @functools.cached_property
     def _workloads(self) -> list[Workload]:
-        device = self._request.device
-        return [make_workload(self._shape, t, routing, device) for routing, t in self._batches]
+        return [make_workload(self._weights, tokens, routing) for routing, tokens in self._batches]
 
-    def _prepare_format(self, format: str) -> tuple[FormatWeights, list[Tensor]]:
-        self._prepare.cache_clear()  # Frees the last format's copies before this one's are made.
-        source = self._source
-        self._announce(f"{self._model} {format}: quantizing, FP64 reference")
-        weights = FormatWeights(source, format)
-        return weights, expected_rows(weights.reference(), self._shape.top_k, self._workloads)
+    @functools.cached_property
+    def _expected(self) -> list[Tensor]:
+        return expected_rows(self._weights, self._workloads)
 
-    def cases(self) -> Iterator[Case]:
-        if self._request.baseline:
-            yield from self._row(("bf16", "bf16"), baseline.NAME, self._baseline_calls)
-        for pair in self._request.pairs:
-            yield from self._row(pair, "turnout", FormatWeights.calls)
-            for name in self._request.peers_of(pair):
-                yield from self._row(pair, name, functools.partial(_peer_calls, name, []))
-        self._prepare.cache_clear()
-        del self._prepare  # It refers back to this object, which would keep the weights alive.
-
-    def _baseline_calls(self, _: FormatWeights, __: str, workload: Workload) -> list[timing.Call]:
-        return baseline.calls(self._source, workload)
-
-    def _row(self, pair: tuple[str, str], impl: str, make_calls: _MakeCalls) -> Iterator[Case]:
-        device = device_name(self._request.device)
-        failures = _FAILURES if impl == "turnout" else Exception  # A peer may raise anything.
+    def cases(self, impls: list[str], announce: Callable[[str], None]) -> Iterator[Case]:
+        spec, device = self._spec, device_name(self._request.device)
+        pair = spec.format, spec.compute_name
         for index, (routing, tokens) in enumerate(self._batches):
-            case = Case(device, self._model, *pair, tokens, routing, impl)
-            try:
-                case = self._run(case, index, make_calls)
-            except failures as failure:
-                case = replace(case, error=reason(failure))
-            yield case
+            announce(f"{spec.name} {'/'.join(pair)} {tokens}: {', '.join(impls)}")
+            yield from self._batch(
+                [Case(device, spec.name, *pair, tokens, routing, impl) for impl in impls], index
+            )
 
-    def _run(self, case: Case, index: int, make_calls: _MakeCalls) -> Case:
-        weights, expected = self._prepare(case.format)
-        workload = self._workloads[index]
-        self._announce(f"{case.model} {case.format}/{case.compute} {case.tokens}: {case.impl}")
-        roofline_us = roofline.time_us(self._shape, workload, weights.expert_bytes, case.compute)
-        calls = make_calls(weights, case.compute, workload)
-        us, outputs = measure(calls, workload, weights.expert_bytes)
-        errors = _reference.row_errors(workload.checked_outputs(outputs), expected[index])
-        worst = errors.max().item()
-        case = replace(case, us=round(us, 2), floor_us=round(roofline_us, 2))
-        if math.isfinite(worst):
-            case = replace(case, rel_err=float(f"{worst:.3g}"))
-        allowed = _reference.ROW_TOLERANCE[None if case.compute == "bf16" else case.compute]
+    def _batch(self, cases: list[Case], index: int) -> list[Case]:
+        done, entries = {}, []
+        for case in cases:
+            failures = (
+                _FAILURES if case.impl == "turnout" else Exception
+            )  # A peer may raise anything.
+            try:
+                entries.append(self._best_entry(case, index))
+            except failures as failure:
+                self._check_device(case, failure)
+                done[case.impl] = replace(case, error=reason(failure))
+        for entry, us in zip(entries, timing.take_turns([e.timer for e in entries]), strict=True):
+            # Checked again, because the outputs are now those of the last timed run.
+            checked = entry.case if entry.case.error else self._checked(*entry, index)
+            done[checked.impl] = replace(checked, us=round(us, 2))
+        return [done[case.impl] for case in cases]
+
+    def _synchronize(self) -> None:
+        if self._request.device.type == "cuda":
+            torch.cuda.synchronize(self._request.device)
+
+    def _check_device(self, case: Case, cause: Exception) -> None:
+        """After a fault, CUDA refuses all work in this process, and later cases would be blamed."""
+        try:
+            self._synchronize()
+        except RuntimeError:
+            raise RuntimeError(
+                f"{case.impl} faulted on {case.model} at {case.tokens} tokens, which ends CUDA in "
+                f"this process: {reason(cause)}; run again without that layer or peer"
+            ) from cause
+
+    def _best_entry(self, case: Case, index: int) -> _Entry:
+        """The fastest configuration that is right. One that fails is passed over, unless all do."""
+        peer = peers.PEERS.get(case.impl)
+        configs = peer.configs(self._spec, case.tokens) if peer else []
+        if not configs:
+            return self._entry(case, index)
+        best: _Entry | None = None
+        best_us, failures = math.inf, []
+        for config in configs:
+            try:
+                entry = self._entry(replace(case, config=config), index)
+            except Exception as failure:
+                self._synchronize()  # After a fault this raises, and no other one is tried.
+                failures.append(reason(failure))
+                continue
+            us = math.inf if entry.case.error else statistics.median(entry.timer.turn())
+            if best is None or us < best_us:
+                best, best_us = entry, us
+        if best is None:
+            raise RuntimeError(failures[0])
+        return best
+
+    def _entry(self, case: Case, index: int) -> _Entry:
+        weights, workload, copies = self._weights, self._workloads[index], self._copies[case.impl]
+        floor_us = roofline.time_us(self._spec, workload)
+        if case.impl == "turnout":
+            calls = workload.calls(copies, lambda: prepack(weights))
+        elif case.impl == baseline.NAME:
+            calls = workload.calls(copies, lambda: baseline.make_layer(weights))
+        else:
+            calls = peers.calls(case.impl, case.config, weights, workload, copies)
+        timer = timing.Timer(calls, workload.x.device, workload.needs_flush, self._request.between)
+        between_us = timer.between_us and round(timer.between_us, 2)
+        case = replace(case, floor_us=round(floor_us, 2), between_us=between_us)
+        return _Entry(self._checked(case, timer, index), timer)
+
+    def _checked(self, case: Case, timer: timing.Timer, index: int) -> Case:
+        found = self._workloads[index].checked_outputs(timer.outputs)
+        worst = _reference.row_errors(found, self._expected[index]).max().item()
+        case = replace(case, rel_err=float(f"{worst:.3g}") if math.isfinite(worst) else None)
+        allowed = _reference.ROW_TOLERANCE[None if self._spec.compute == "bf16" else case.compute]
         if worst > allowed:
             return replace(case, error=f"a row is off by {worst:.2%}; {allowed:.1%} is allowed")
         return case
@@ -177,5 +198,14 @@ class _ModelRun:
 
 def run(request: Request, announce: Callable[[str], None]) -> Iterator[Case]:
     """Yields each case as it ends. One that fails says why in `error`, and the rest still run."""
-    for model in request.models:
-        yield from _ModelRun(request, model, announce).cases()
+
+    @functools.lru_cache(maxsize=1)
+    def source(shape: Shape) -> FloatWeights:
+        source.cache_clear()  # Frees the last shape's weights before these are drawn.
+        return random_weights(shape, request.device)
+
+    try:
+        for spec, impls in request.groups():
+            yield from _Group(request, spec, source).cases(impls, announce)
+    finally:
+        source.cache_clear()

@@ -1,27 +1,16 @@
-"""The models, formats and routings that the benchmark knows by name, and a result."""
+"""The layers, models, formats and routings that the benchmark knows by name, and a result."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
 
+import torch
+
+from turnout._bench.spec import LayerSpec, Routing, Shape
 from turnout._weights.quantized import quantized_formats
 
-
-class Shape(NamedTuple):
-    experts: int
-    top_k: int
-    hidden: int
-    inner: int
-    gated: bool = True
-
-    @property
-    def expert_weights(self) -> int:
-        return (3 if self.gated else 2) * self.hidden * self.inner
-
-
-# Only the shapes are the models' own: every gated layer runs SwiGLU, every other one ReLU.
+# Shapes alone. Timed from logits, every gated one runs SwiGLU, and every other one ReLU.
 MODELS = {
     "qwen3-30b-a3b": Shape(128, 8, 2048, 768),
     "mixtral-8x7b": Shape(8, 2, 4096, 14336),
@@ -66,7 +55,70 @@ MODELS = {
     "switch-base-8": Shape(8, 1, 768, 3072, gated=False),
 }
 
-ROUTINGS = ("uniform", "skewed", "same")
+ROUTINGS = ("uniform", "skewed", "same")  # Of random logits.
+MODEL_ROUTING = "model"  # The layer's own router, on hidden states.
+
+
+def _by_name(*layers: LayerSpec) -> dict[str, LayerSpec]:
+    return {layer.name: layer for layer in layers}
+
+
+_QWEN3 = MODELS["qwen3-30b-a3b"]
+
+# A name with tp8 is one of eight tensor-parallel ranks. INT4 has groups of 128 unless it says g32.
+STANDARD_LAYERS = _by_name(
+    LayerSpec("qwen3-30b-int4", _QWEN3, "int4"),
+    LayerSpec("qwen3-30b-awq-fp16", _QWEN3, "int4", dtype=torch.float16, zero_points=True),
+    LayerSpec("qwen3-30b-awq-g32", _QWEN3, "int4", group_size=32, zero_points=True),
+    LayerSpec("qwen3-30b-nvfp4", _QWEN3, "nvfp4"),
+    LayerSpec("qwen3-30b-fp8", _QWEN3, "fp8_block", "fp8"),
+    LayerSpec("qwen3.5-35b-int4", MODELS["qwen3.5-35b-a3b"], "int4", shared=True, shared_gate=True),
+    LayerSpec(
+        "qwen3-next-fp8",
+        MODELS["qwen3-next-80b"],
+        "fp8_block",
+        "fp8",
+        shared=True,
+        shared_gate=True,
+    ),
+    LayerSpec(
+        "deepseek-v3-tp8-fp8",
+        MODELS["deepseek-v3-tp8"],
+        "fp8_block",
+        "fp8",
+        routing=Routing("sigmoid", num_groups=8, top_groups=4, scale=2.5),
+        shared=True,
+    ),
+    LayerSpec(
+        "kimi-k2-tp8-int4-g32",
+        Shape(384, 8, 7168, 256),
+        "int4",
+        group_size=32,
+        routing=Routing("sigmoid", scale=2.827),
+        shared=True,
+    ),
+    LayerSpec("gpt-oss-20b-mxfp4", MODELS["gpt-oss-20b"], "mxfp4", oai=True),
+)
+
+# These show whether a rule carries over to other shapes, so no kernel may be tuned on them.
+HELD_OUT_LAYERS = _by_name(
+    LayerSpec(
+        "glm-4.5-air-awq",
+        MODELS["glm-4.5-air"],
+        "int4",
+        zero_points=True,
+        routing=Routing("sigmoid"),
+        shared=True,
+    ),
+    LayerSpec(
+        "minimax-m2-fp8", MODELS["minimax-m2"], "fp8_block", "fp8", routing=Routing("sigmoid")
+    ),
+    LayerSpec("qwen3-235b-nvfp4", MODELS["qwen3-235b-a22b"], "nvfp4"),
+    LayerSpec("gpt-oss-120b-mxfp4", MODELS["gpt-oss-120b"], "mxfp4", oai=True),
+)
+
+LAYERS = STANDARD_LAYERS | HELD_OUT_LAYERS
+LAYER_SETS = {"standard": STANDARD_LAYERS, "held-out": HELD_OUT_LAYERS}
 
 # Every combination of these is one of the 168 cases of `turnout bench --all`.
 STANDARD_MODELS = ("qwen3-30b-a3b", "mixtral-8x7b", "deepseek-v3-tp8", "gpt-oss-20b")
@@ -97,7 +149,7 @@ class Case:
     """One measurement."""
 
     device: str
-    model: str
+    model: str  # Or the name of a real layer.
     format: str
     compute: str
     tokens: int
@@ -107,6 +159,8 @@ class Case:
     floor_us: float | None = None  # The roofline. This is its name in the JSON.
     rel_err: float | None = None
     error: str | None = None
+    between_us: float | None = None  # The kernel between layers. `us` does not include it.
+    config: str | None = None  # The fastest of a peer's configurations, if it has several.
 
     @property
     def untested(self) -> bool:
@@ -114,13 +168,26 @@ class Case:
         return self.impl != "turnout" and self.us is None
 
     def record(self) -> dict[str, object]:
-        return {key: v for key, v in asdict(self).items() if key != "error" or v is not None}
+        optional = "error", "between_us", "config"
+        return {key: v for key, v in asdict(self).items() if key not in optional or v is not None}
 
 
 def check_names(option: str, names: Sequence[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             raise ValueError(f"{option} {name} is not known; use {', '.join(known)}")
+
+
+def find_layers(names: Sequence[str]) -> list[LayerSpec]:
+    """Real layers, by their own names or by those of their sets."""
+    check_names("--layer", names, [*LAYER_SETS, *LAYERS])
+    chosen = (each for name in names for each in LAYER_SETS.get(name, [name]))
+    return [LAYERS[name] for name in dict.fromkeys(chosen)]
+
+
+def layers_from_logits(models: Sequence[str], pairs: Sequence[tuple[str, str]]) -> list[LayerSpec]:
+    shapes = {model: find_shape(model) for model in models}
+    return [LayerSpec(m, shapes[m], *pair, from_logits=True) for m in models for pair in pairs]
 
 
 def find_shape(model: str) -> Shape:

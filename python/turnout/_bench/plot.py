@@ -1,4 +1,4 @@
-"""Draws time against batch size, one panel for each model and routing."""
+"""Draws cases against batch size: real layers over their roofline, and others in microseconds."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import geometric_mean
 
 from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from turnout._base.saving import save_file
-from turnout._bench.catalog import Case
+from turnout._bench import summary
+from turnout._bench.catalog import MODEL_ROUTING, Case
 
 
 def file_types() -> list[str]:
@@ -44,8 +46,48 @@ def _draw_panel(axes: Axes, cases: Sequence[Case]) -> None:
     axes.legend(fontsize="small")
 
 
+def _draw_ratios(axes: Axes, results: Sequence[summary.Result]) -> None:
+    """A geometric mean is drawn only where every layer has a figure, so that the lines compare."""
+    sizes = sorted({result.case.tokens for result in results})
+    layers = len({result.case.model for result in results})
+    for label, color in (("best peer", "tab:orange"), ("Turnout", "tab:blue")):
+        ratios: dict[int, list[float]] = defaultdict(list)
+        for result in results:
+            if factor := 1.0 if label == "Turnout" else result.speedup:
+                ratios[sizes.index(result.case.tokens)].append(factor * result.over_roofline)
+        means = {x: geometric_mean(ys) for x, ys in sorted(ratios.items()) if len(ys) == layers}
+        if means:
+            axes.plot(list(means), list(means.values()), marker="o", color=color, label=label)
+    axes.axhline(1, color="grey", linestyle=":", label="roofline")
+    axes.set_xticks(range(len(sizes)), [f"{size:,}" for size in sizes])
+    axes.set_ylim(bottom=0)
+    axes.grid(axis="y", alpha=0.3)
+
+
+def _save_real_layers(results: Sequence[summary.Result], path: Path) -> None:
+    names = list(dict.fromkeys(result.case.model for result in results))
+    rows = math.ceil(len(names) / 5)
+    figure = Figure(figsize=(11, 3.6 + 1.9 * rows), layout="constrained")
+    columns = min(len(names), 5)
+    grid = figure.add_gridspec(1 + rows, columns, height_ratios=[3.6] + [1.9] * rows)
+    axes = figure.add_subplot(grid[0, :], xlabel="tokens", ylabel="time over roofline")
+    axes.set_title(f"{results[0].case.device}: geometric mean of the layers below; lower is better")
+    _draw_ratios(axes, results)
+    axes.legend()
+    for index, name in enumerate(names):
+        axes = figure.add_subplot(grid[1 + index // columns, index % columns])
+        _draw_ratios(axes, [result for result in results if result.case.model == name])
+        axes.set_title(name, fontsize="medium")
+        axes.tick_params(labelsize="x-small")
+        axes.tick_params(axis="x", labelrotation=45)
+    save_figure(figure, path, dpi=100)
+
+
 def save(cases: Sequence[Case], path: Path) -> None:
     """`cases` is not empty, and none of them failed."""
+    if real := [r for r in summary.results(cases) if r.case.routing == MODEL_ROUTING]:
+        _save_real_layers(real, path)
+        return
     panels: dict[str, list[Case]] = defaultdict(list)
     for case in cases:
         panels[f"{case.model}, {case.routing} routing"].append(case)

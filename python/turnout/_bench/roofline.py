@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from turnout._bench.catalog import Shape
+from turnout._bench.spec import LayerSpec
 from turnout._bench.timing import cache_bytes
 from turnout._bench.workload import Workload
 
@@ -68,11 +68,13 @@ def operations_per_second(device: torch.device, compute: str) -> float:
     return max(_gemm_rate(device, dtype) for dtype in types)
 
 
-def time_us(shape: Shape, workload: Workload, expert_bytes: int, compute: str) -> float:
-    """The time to move the experts hit, input and output, or to multiply if that takes longer."""
-    device = workload.x.device
-    moved = workload.experts_hit * expert_bytes + 2 * workload.x.nbytes
-    operations = 2 * workload.tokens * shape.top_k * shape.expert_weights
-    return 1e6 * max(
-        moved / read_bytes_per_second(device), operations / operations_per_second(device, compute)
-    )
+def time_us(spec: LayerSpec, workload: Workload) -> float:
+    """The time to move the weights in use, input and output, or to multiply if that is longer."""
+    shape, device = spec.shape, workload.x.device
+    moved = workload.bytes_read + 2 * workload.x[0].nbytes
+    in_experts = 2 * workload.tokens * (shape.top_k + spec.shared) * shape.expert_weights
+    multiplying = in_experts / operations_per_second(device, spec.compute)
+    if not spec.from_logits:
+        in_router = 2 * workload.tokens * (shape.experts + spec.shared_gate) * shape.hidden
+        multiplying += in_router / operations_per_second(device, "bf16")
+    return 1e6 * max(moved / read_bytes_per_second(device), multiplying)

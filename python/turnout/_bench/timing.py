@@ -1,9 +1,8 @@
-"""Times layers with cold caches: back to back in a CUDA graph, or one by one on the CPU."""
+"""Times layers with cold caches: many in one CUDA graph, or one by one on the CPU."""
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import statistics
 import time
@@ -15,8 +14,9 @@ from torch import Tensor
 
 Call = Callable[[], Tensor]
 
-_GPU_BUDGET_MS = 40.0
-_CPU_BUDGET_S = 1.0
+_TURNS = 3
+_GPU_TURN_MS = 13.0
+_CPU_TURN_S = 0.25
 # Even a cache that evicts at random keeps under 1% of a cycle this many times its size.
 _CYCLE_OVER_CACHE = 5
 
@@ -38,19 +38,109 @@ def copies_for_cold_cache(device: torch.device, bytes_per_call: float, calls: in
     return min(1 << (needed - 1).bit_length(), calls)
 
 
-def time_calls(
-    calls: Sequence[Call], device: torch.device, flush: bool = False
-) -> tuple[float, list[Tensor]]:
-    """The median microseconds of one call, and what the timed calls returned.
+class Timer:
+    """Times `calls` as often as asked. `outputs` holds what the timed calls returned.
 
-    `flush` empties a GPU's L2 before each replay, for calls that read too little to evict it.
+    On a GPU, `flush` empties L2 before each replay, for calls that read too little to evict it.
+    `between` puts an ordinary kernel before each call, as attention is in a model, so that no
+    layer starts under the one before it by PDL. Its time is measured alone, and subtracted.
+    On the CPU, the cache is flushed before every call.
     """
-    with torch.no_grad():
+
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        device: torch.device,
+        flush: bool = False,
+        between: bool = False,
+    ) -> None:
+        # The graph holds only addresses, so the calls are kept for the tensors that they own.
+        self._calls, self._device, self._flush = calls, device, flush
+        self.between_us: float | None = None
         if device.type != "cuda":
-            return _time_on_cpu(calls, device)
-        with torch.cuda.device(device):
-            graph, outputs = capture(calls)
-            return _median_replay_ms(graph, device, flush) * 1e3 / len(calls), outputs
+            with torch.no_grad():
+                self.outputs = [call() for call in calls]
+            return
+        if between:
+            self.between_us = _between_us(device)
+            calls = [functools.partial(_after_ordinary_kernel, device, call) for call in calls]
+        with torch.no_grad(), torch.cuda.device(device):
+            self._graph, self.outputs = capture(calls)
+        (first_ms,) = self._replay(1)
+        self._replays = min(max(int(_GPU_TURN_MS / first_ms), 2), 17)
+
+    def turn(self) -> list[float]:
+        """A few samples of the microseconds of one call."""
+        if self._device.type == "cuda":
+            times = self._replay(self._replays)
+            return [ms * 1e3 / len(self._calls) - (self.between_us or 0) for ms in times]
+        passes: list[float] = []
+        while len(passes) < 5 and sum(passes) < _CPU_TURN_S:
+            passes.append(self._cpu_pass())
+        return [seconds * 1e6 / len(self._calls) for seconds in passes]
+
+    def _replay(self, count: int) -> list[float]:
+        # Nothing waits between replays, so the host's time to launch one stays hidden.
+        marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+        with torch.cuda.device(self._device):
+            self._graph.replay()  # Untimed: it keeps the GPU busy while the next one is launched.
+            for start, end in marks:
+                if self._flush:
+                    _flush_buffer(self._device).sum()
+                start.record()
+                self._graph.replay()
+                end.record()
+            torch.cuda.synchronize()
+        return [start.elapsed_time(end) for start, end in marks]
+
+    def _cpu_pass(self) -> float:
+        seconds = 0.0
+        with torch.no_grad():
+            for index, call in enumerate(self._calls):
+                _flush_buffer(self._device).sum()
+                start = time.perf_counter()
+                self.outputs[index] = call()
+                seconds += time.perf_counter() - start
+        return seconds
+
+
+def take_turns(timers: Sequence[Timer]) -> list[float]:
+    """Each timer's median microseconds. The order rotates, as a chip's clock drifts with load."""
+    samples: list[list[float]] = [[] for _ in timers]
+    for turn in range(_TURNS):
+        for place in range(len(timers)):
+            index = (turn + place) % len(timers)
+            samples[index] += timers[index].turn()
+    return [statistics.median(times) for times in samples]
+
+
+def time_calls(
+    calls: Sequence[Call], device: torch.device, flush: bool = False, between: bool = False
+) -> tuple[float, list[Tensor]]:
+    """The median microseconds of one call, and what the timed calls returned."""
+    timer = Timer(calls, device, flush, between)
+    return take_turns([timer])[0], timer.outputs
+
+
+@functools.cache
+def _scratch(device: torch.device) -> Tensor:
+    return torch.zeros(4096, device=device)
+
+
+def _ordinary_kernel(device: torch.device) -> Tensor:
+    """A short one, so that subtracting its time adds little noise."""
+    return _scratch(device).neg_()
+
+
+def _after_ordinary_kernel(device: torch.device, call: Call) -> Tensor:
+    _ordinary_kernel(device)
+    return call()
+
+
+@functools.cache
+def _between_us(device: torch.device) -> float:
+    """From a graph long enough that the start of a replay is no part of it."""
+    return time_calls([functools.partial(_ordinary_kernel, device)] * 256, device)[0]
 
 
 def needs_flush(device: torch.device, bytes_per_replay: float) -> bool:
@@ -80,39 +170,6 @@ def capture(calls: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
     return graph, outputs
 
 
-def _median_replay_ms(graph: torch.cuda.CUDAGraph, device: torch.device, flush: bool) -> float:
-    def replay(count: int) -> list[float]:
-        # Nothing waits between replays, so the host's time to launch one stays hidden.
-        marks = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
-        for start, end in marks:
-            if flush:
-                _flush_buffer(device).sum()
-            start.record()
-            graph.replay()
-            end.record()
-        torch.cuda.synchronize()
-        return [start.elapsed_time(end) for start, end in marks]
-
-    (first,) = replay(1)
-    return statistics.median(replay(min(max(int(_GPU_BUDGET_MS / first), 5), 51)))
-
-
 @functools.cache
 def _flush_buffer(device: torch.device) -> Tensor:
     return torch.ones(3 * cache_bytes(device) // 4, device=device)
-
-
-def _time_on_cpu(calls: Sequence[Call], device: torch.device) -> tuple[float, list[Tensor]]:
-    outputs = [calls[0]()] * len(calls)
-    passes: list[float] = []
-    for done in itertools.count(1):
-        seconds = 0.0
-        for index, call in enumerate(calls):
-            _flush_buffer(device).sum()
-            start = time.perf_counter()
-            outputs[index] = call()
-            seconds += time.perf_counter() - start
-        passes.append(seconds)
-        if done >= 15 or (done >= 3 and sum(passes) > _CPU_BUDGET_S):
-            break
-    return statistics.median(passes) * 1e6 / len(calls), outputs

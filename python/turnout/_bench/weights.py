@@ -1,14 +1,18 @@
-"""A model's random weights."""
+"""A layer's random weights, with the FP64 reference over them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from turnout._bench.catalog import Shape
+from turnout import _reference
+from turnout._bench.spec import LayerSpec, Shape
+from turnout._weights.quantized import Weight, quantize
 
+_SEED = 1 << 30  # Far from the seeds of the inputs, which are their token counts.
 _WINDOW_STEP = 4099  # A prime, so that no expert's row lines up with another expert's.
 
 
@@ -34,11 +38,92 @@ def _random_matrices(experts: int, rows: int, columns: int, generator: torch.Gen
     return draw.as_strided((experts, rows, columns), (_WINDOW_STEP, columns, 1)).contiguous()
 
 
-def random_weights(shape: Shape, device: torch.device) -> FloatWeights:
-    generator = torch.Generator(device).manual_seed(0)
+def random_weights(shape: Shape, device: torch.device, seed: int = 0) -> FloatWeights:
+    generator = torch.Generator(device).manual_seed(seed)
     up_rows = shape.inner * (2 if shape.gated else 1)
     return FloatWeights(
         shape,
         _random_matrices(shape.experts, up_rows, shape.hidden, generator),
         _random_matrices(shape.experts, shape.hidden, shape.inner, generator),
     )
+
+
+def _in_format(source: FloatWeights, spec: LayerSpec) -> dict[str, Weight]:
+    if spec.format == "bf16":
+        return dict(source.projections())
+    if spec.format == "nvfp4" and spec.shape.gated:
+        # Checkpoints give an expert's gate and up one global scale, and peers need that.
+        both, inner = quantize(source.gate_up, "nvfp4"), spec.shape.inner
+        halves = zip(both.codes.split(inner, 1), both.scales.split(inner, 1), strict=True)
+        gate, up = (replace(both, codes=c.contiguous(), scales=s.contiguous()) for c, s in halves)
+        return {"up": up, "down": quantize(source.down, "nvfp4"), "gate": gate}
+    return {
+        name: quantize(weight.to(spec.dtype), spec.format, spec.group_size, not spec.zero_points)
+        for name, weight in source.projections().items()
+    }
+
+
+def clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    gate = gate.clamp(max=7)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+
+
+class LayerWeights:
+    """Every tensor of one layer, in the portable form. What the layer lacks is None or empty."""
+
+    def __init__(self, source: FloatWeights, spec: LayerSpec) -> None:
+        shape, device = spec.shape, source.down.device
+        generator = torch.Generator(device).manual_seed(_SEED)
+
+        def draw(*size: int, std: float = 1.0) -> Tensor:
+            return (torch.randn(size, generator=generator, device=device) * std).to(spec.dtype)
+
+        self.spec, self.source = spec, source
+        self.routed = _in_format(source, spec)
+        self.shared: dict[str, Weight] = {}
+        if spec.shared:
+            self.shared = _in_format(
+                random_weights(shape._replace(experts=1), device, _SEED + 1), spec
+            )
+        self.biases = {
+            f"{name}_bias": draw(*weight.shape[:2])
+            for name, weight in self.routed.items()
+            if spec.oai
+        }
+        self.router = draw(shape.experts, shape.hidden, std=shape.hidden**-0.5)
+        self.shared_gate = (
+            draw(1, shape.hidden, std=shape.hidden**-0.5) if spec.shared_gate else None
+        )
+        # Large enough to change the routing of many tokens, and too small to skew the load much.
+        self.router_bias = draw(shape.experts, std=0.1) if spec.oai else None
+        is_sigmoid = spec.routing.scoring == "sigmoid"
+        self.selection_bias = draw(shape.experts, std=0.01).float() if is_sigmoid else None
+
+    def bytes_read(self, experts_hit: float) -> float:
+        """Of weights, in one call."""
+        routed = sum(part.nbytes for part in (*self.routed.values(), *self.biases.values()))
+        router = [] if self.spec.from_logits else [self.router, self.shared_gate]
+        always = sum(part.nbytes for part in (*self.shared.values(), *router) if part is not None)
+        return experts_hit * routed / self.spec.shape.experts + always
+
+    def reference_logits(self, x: Tensor) -> Tensor:
+        logits = x.double() @ self.router.double().T
+        return logits if self.router_bias is None else logits + self.router_bias
+
+    def reference_routes(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        options = self.spec.routing._asdict()
+        return _reference.route(logits, self.spec.shape.top_k, bias=self.selection_bias, **options)
+
+    def reference(self, x: Tensor, logits: Tensor) -> Tensor:
+        def experts(**tensors: Any) -> _reference.Experts:
+            if self.spec.oai or not self.spec.shape.gated:
+                tensors["activation"] = clamped_swiglu if self.spec.oai else torch.relu
+            return _reference.Experts(**tensors)
+
+        y = experts(**self.routed, **self.biases)(x, *self.reference_routes(logits))
+        if not self.shared:
+            return y
+        gate = torch.ones_like(y[:, :1])
+        if self.shared_gate is not None:
+            gate = (x.double() @ self.shared_gate.double().T).sigmoid()
+        return y + experts(**self.shared)(x, torch.zeros_like(gate), gate)

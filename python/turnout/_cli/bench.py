@@ -17,10 +17,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from turnout import _native
 from turnout._base.devices import default_device
 from turnout._base.saving import is_writable, save_file
-from turnout._bench import cases, catalog, peers, roofline
+from turnout._bench import cases, catalog, peers, roofline, summary
 from turnout._bench.baseline import NAME as BASELINE
 from turnout._bench.cases import Request
 from turnout._bench.catalog import Case
+from turnout._bench.spec import LayerSpec
 
 _ROW = "{:<15}{:>7}  {:<8}{:>11}{:>13}{:>7}{:>8}  {}"
 
@@ -76,10 +77,44 @@ def _check_outputs(json_path: Path | None, plot_path: Path | None) -> None:
         raise ValueError(f"--plot {plot_path} must end in one of .{', .'.join(file_types())}")
 
 
-def _heading(model: str) -> str:
-    shape = catalog.find_shape(model)
+def choose_layers(
+    layers: list[str],
+    models: list[str],
+    formats: list[str],
+    computes: list[str],
+    routings: list[str],
+    standard: bool,
+) -> tuple[list[LayerSpec], list[str]]:
+    """The layers and routings that the options ask for. No layers, if they name none."""
+    given = {"--model": models, "--format": formats, "--compute": computes, "--routing": routings}
+    from_logits = [option for option, values in given.items() if values] + ["--all"] * standard
+    if not from_logits:
+        return catalog.find_layers(layers), [catalog.MODEL_ROUTING]
+    if layers:
+        raise ValueError(
+            f"--layer {layers[0]} has its own shape, format and routing, but {from_logits[0]} "
+            "asks for cases from logits; give only one of the two"
+        )
+    catalog.check_names("--routing", routings, catalog.ROUTINGS)
+    formats = formats or ([] if standard or computes else ["bf16", "int4"])
+    pairs = catalog.choose_pairs(formats, computes, standard)
+    models = models or list(catalog.STANDARD_MODELS[: None if standard else 1])
+    return catalog.layers_from_logits(models, pairs), routings or ["uniform"]
+
+
+def _heading(spec: LayerSpec) -> str:
+    shape = spec.shape
+    traits = {
+        "from logits": spec.from_logits,
+        f"{spec.routing.scoring} routing": not spec.from_logits,
+        f"{spec.routing.num_groups} groups of experts": spec.routing.num_groups > 1,
+        "gated " * spec.shared_gate + "shared expert": spec.shared,
+        "biases, clamped SwiGLU": spec.oai,
+        "zero points": spec.zero_points,
+    }
     return (
-        f"\n{model}: {shape.top_k} of {shape.experts} experts, {shape.hidden} x {shape.inner}\n"
+        f"\n{spec.name}: {shape.top_k} of {shape.experts} experts, {shape.hidden} x {shape.inner}, "
+        f"{', '.join(trait for trait, has in traits.items() if has)}\n"
     ) + _ROW.format(
         "format/compute", "tokens", "routing", "µs", "roofline µs", "ratio", "error", ""
     )
@@ -91,7 +126,7 @@ def _row(case: Case, baseline_us: float | None) -> str:
         figures[:3] = f"{case.us:,.1f}", f"{case.floor_us:,.1f}", f"{case.us / case.floor_us:.2f}"
     if case.rel_err is not None:
         figures[3] = f"{case.rel_err:.2%}"
-    note = case.impl
+    note = f"{case.impl} {case.config}" if case.config else case.impl
     if case.untested:
         note += f" untested: {case.error}"
     elif case.error:
@@ -103,18 +138,27 @@ def _row(case: Case, baseline_us: float | None) -> str:
 
 def _print_peaks(request: Request) -> None:
     device = request.device
-    computes = dict.fromkeys(["bf16"] * request.baseline + [pair[1] for pair in request.pairs])
+    computes = dict.fromkeys(
+        ["bf16"] * request.baseline + [spec.compute for spec in request.layers]
+    )
     rates = (f"{c} {roofline.operations_per_second(device, c) / 1e12:,.2f} TOP/s" for c in computes)
     bandwidth = roofline.read_bytes_per_second(device) / 1e9
     print(f"peaks: read {bandwidth:,.0f} GB/s, {', '.join(rates)}", flush=True)
 
 
-def _choose_peers(names: list[str], baseline: bool, pairs: list[tuple[str, str]]) -> list[str]:
-    catalog.check_names("--peer", names, [*peers.PEERS, "none"])
+def _print_means(done: list[Case]) -> None:
+    if between_us := next((case.between_us for case in done if case.between_us), None):
+        print(f"\nThe {between_us} µs of an ordinary kernel before each layer were subtracted.")
+    for table in summary.tables(done):
+        print()
+        for label, *figures in table:
+            print(f"{label:<{len(table[0][0])}}" + "".join(f"{text:>14}" for text in figures))
+
+
+def _choose_peers(names: list[str], baseline: bool, layers: list[LayerSpec]) -> list[str]:
+    pairs = {spec.pair for spec in layers}
     wanted = names or list(peers.PEERS) * baseline
-    return [
-        name for name, peer in peers.PEERS.items() if name in wanted and {*pairs} & {*peer.pairs}
-    ]
+    return [name for name, peer in peers.PEERS.items() if name in wanted and pairs & {*peer.pairs}]
 
 
 def _load_peers(names: list[str], device: torch.device) -> list[str]:
@@ -167,7 +211,7 @@ def _run(request: Request, new_json: Path | None) -> list[Case]:
             request, lambda s: progress.update(task, description=s, refresh=True)
         ):
             if not done or done[-1].model != case.model:
-                console.out(_heading(case.model))
+                console.out(_heading(next(s for s in request.layers if s.name == case.model)))
             batch = (case.model, case.tokens, case.routing)
             console.out(_row(case, baselines.get(batch)))
             if case.impl == BASELINE and not case.error:
@@ -181,6 +225,13 @@ def _run(request: Request, new_json: Path | None) -> list[Case]:
 
 
 def bench(
+    layer: Annotated[
+        list[str] | None,
+        typer.Option(
+            help=f"Real layers: {', '.join([*catalog.LAYER_SETS, *catalog.LAYERS])}.",
+            show_default="standard, or on a CPU its first layer",
+        ),
+    ] = None,
     model: Annotated[
         list[str] | None,
         typer.Option(help="A model's name, or its shape as ExKxHxI.", show_default="qwen3-30b-a3b"),
@@ -203,7 +254,7 @@ def bench(
         typer.Option(help="uniform, skewed (Zipf) or same (experts).", show_default="uniform"),
     ] = None,
     standard: Annotated[
-        bool, typer.Option("--all", help="The 168 standard cases; other options narrow them.")
+        bool, typer.Option("--all", help="The 168 cases from logits; options narrow them.")
     ] = False,
     device: Annotated[
         str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="a usable GPU, or cpu")
@@ -215,33 +266,42 @@ def bench(
         list[str] | None,
         typer.Option(help=f"Only these peers: {', '.join(peers.PEERS)}, or none."),
     ] = None,
+    back_to_back: Annotated[
+        bool, typer.Option("--back-to-back", help="On a GPU, put no other kernel between layers.")
+    ] = False,
     json_path: Annotated[Path | None, typer.Option("--json", help="Write the cases here.")] = None,
     plot_path: Annotated[Path | None, typer.Option("--plot", help="Draw them here.")] = None,
 ) -> None:
-    """Time one MoE layer on random weights, from router logits to output, and check its error.
+    """Time MoE layers on random weights with a cold cache, and check their error.
+
+    Real layers run from hidden states, with the model's router, format, biases and shared expert.
+    With --model, --format, --compute, --routing or --all, a plain layer runs from router logits.
 
     Options take lists: --tokens 1,8,64. The exit status is 1 if any of Turnout's cases fails.
     """
-    models = split_list(model) or catalog.STANDARD_MODELS[: None if standard else 1]
-    for name in models:
-        catalog.find_shape(name)
-    routings = split_list(routing) or ["uniform"]
-    catalog.check_names("--routing", routings, catalog.ROUTINGS)
-    formats = split_list(format) or ([] if standard or compute else ["bf16", "int4"])
-    pairs = catalog.choose_pairs(formats, split_list(compute), standard)
+    layers, routings = choose_layers(
+        split_list(layer),
+        split_list(model),
+        split_list(format),
+        split_list(compute),
+        split_list(routing),
+        standard,
+    )
     sizes = parse_tokens(split_list(tokens)) or catalog.STANDARD_TOKENS[: None if standard else 4]
     _check_outputs(json_path, plot_path)
-    wanted = _choose_peers(split_list(peer), baseline, pairs)
+    catalog.check_names("--peer", split_list(peer), [*peers.PEERS, "none"])
     target = parse_device(device)
+    layers = layers or catalog.find_layers(["standard"])[: None if target.type == "cuda" else 1]
+    wanted = _choose_peers(split_list(peer), baseline, layers)
 
     print(_native.describe(target), flush=True)
     with torch.cuda.device(target if target.type == "cuda" else -1):  # Peers use the current GPU.
-        request = Request(
-            target, models, pairs, sizes, routings, baseline, _load_peers(wanted, target)
-        )
+        loaded = _load_peers(wanted, target)
+        request = Request(target, layers, sizes, routings, baseline, loaded, not back_to_back)
         _print_peaks(request)
         # An existing file is replaced only at the end, so a stopped run leaves it as it was.
         done = _run(request, None if json_path and json_path.exists() else json_path)
+    _print_means(done)
     passed = [case for case in done if not case.error]
     try:
         if json_path:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from turnout._bench.peers import vllm
-from turnout._bench.peers.matrices import BLOCK, Layer, Matrices
+from turnout._bench.peers.matrices import BLOCK, Matrices, Operands, RoutedExperts
 
 
 @functools.cache
@@ -32,16 +32,17 @@ def _gemm(rows: tuple[Tensor, Tensor], weight: Matrices, layout: Tensor, **optio
     return out
 
 
-def _layer(gate_up: Matrices, down: Matrices, x: Tensor, logits: Tensor, top_k: int) -> Tensor:
+def _experts(
+    gate_up: Matrices, down: Matrices, x: Tensor, ids: Tensor, weights: Tensor, config: str | None
+) -> Tensor:
     """The kernels that vLLM's own DeepGEMM layer launches on Hopper."""
     from vllm.model_executor.layers.fused_moe import deep_gemm_utils
     from vllm.model_executor.layers.quantization.utils import fp8_utils
     from vllm.utils.deep_gemm import mk_alignment_scope
 
-    ids, weights = vllm.route(x, logits, top_k)
     quantized = fp8_utils.per_token_group_quant_fp8(x, BLOCK, use_ue8m0=False)
     codes, scales, ends, inverse, alignment = deep_gemm_utils.deepgemm_moe_permute(
-        *quantized, ids, logits.shape[1], None, None, use_psum_layout=True
+        *quantized, ids, len(down.codes), None, None, use_psum_layout=True
     )
     with mk_alignment_scope(alignment):
         inner = fp8_utils.silu_mul_per_token_group_quant_fp8_colmajor(
@@ -56,5 +57,5 @@ def _layer(gate_up: Matrices, down: Matrices, x: Tensor, logits: Tensor, top_k: 
     return y
 
 
-def prepare(gate_up: Matrices, down: Matrices, compute: str) -> Layer:
-    return functools.partial(_layer, gate_up, down)
+def prepare(operands: Operands) -> RoutedExperts:
+    return functools.partial(_experts, operands.gate_up, operands.down)

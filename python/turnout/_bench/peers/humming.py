@@ -9,49 +9,77 @@ import torch
 from torch import Tensor
 
 from turnout._bench.peers import vllm
-from turnout._bench.peers.matrices import BLOCK, Layer, Matrices
+from turnout._bench.peers.matrices import BLOCK, Matrices, Operands, RoutedExperts
+from turnout._bench.spec import LayerSpec
 
 _WEIGHTS: dict[str, dict[str, object]] = {
-    "int4": {"dtype": "uint4", "group_size": BLOCK},
+    "int4": {"dtype": "uint4"},
     "int8": {"dtype": "uint8"},
     "fp8": {"dtype": "float8e4m3"},
     "fp8_block": {"dtype": "float8e4m3", "group_size": BLOCK, "group_size_n": BLOCK},
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+    "nvfp4": {
+        "dtype": "float4e2m1",
+        "group_size": 16,
+        "scale_dtype": "float8e4m3",
+        "scale_2_type": "tensor",
+    },
 }
-_INPUT_TYPES = {"bf16": "bfloat16", "int8": "int8", "fp8": "float8e4m3"}
-_SWIGLU = {
-    "activation_type": "binary_split",
-    "activation_impl": "b * __fdividef(a, 1.f + __expf(-a))",
-}
+_INPUT_TYPES = {"bf16": "bfloat16", "fp16": "float16", "int8": "int8", "fp8": "float8e4m3"}
+_SWIGLU = "b * __fdividef(a, 1.f + __expf(-a))"
+_CLAMPED_SWIGLU = (
+    "(fmaxf(fminf(b, 7.f), -7.f) + 1.f)"
+    " * __fdividef(fminf(a, 7.f), 1.f + __expf(-1.702f * fminf(a, 7.f)))"
+)
 
 
 def load() -> str:
     return f"{vllm.load()}, Humming {importlib.import_module('humming').__version__}"
 
 
+def _tensors(matrices: Matrices) -> dict[str, Tensor]:
+    """By the names, and in the types, of a Humming checkpoint."""
+    codes, scales = matrices.codes.view(torch.uint8), matrices.scales
+    if matrices.format == "int8":
+        codes = codes ^ 0x80  # Its integers are unsigned, with their zero in the middle.
+    if matrices.format == "mxfp4":
+        scales = scales.view(torch.float8_e8m0fnu)
+    tensors = {"weight": codes.view(torch.int32), "weight_scale": scales}
+    if matrices.zeros is not None:
+        points = matrices.zeros.mT  # A word holds those of eight outputs.
+        words = (points[..., ::2] | points[..., 1::2] << 4).contiguous().view(torch.int32)
+        tensors["zero_point"] = words.mT
+    if matrices.global_scales is not None:
+        tensors["weight_scale_2"] = matrices.global_scales
+    if matrices.bias is not None:
+        tensors["bias"] = matrices.bias
+    return tensors
+
+
 class _Gemm:
-    def __init__(self, matrices: Matrices, compute: str) -> None:
+    def __init__(self, matrices: Matrices, spec: LayerSpec) -> None:
         from humming.config import GemmType
         from humming.layer import HummingLayer
         from humming.tune import get_heuristics_config
 
         group_size = BLOCK if matrices.format == "fp8_block" else 0
+        weight_config = dict(_WEIGHTS[matrices.format])
+        if matrices.format == "int4":
+            weight_config["group_size"] = matrices.group_size
+            weight_config["has_zero_point"] = matrices.zeros is not None
         with matrices.codes.device:
             self._layer = HummingLayer(
                 shape_n=matrices.codes.shape[1],
                 shape_k=matrices.inputs,
-                weight_config=dict(_WEIGHTS[matrices.format]),
-                input_config={"dtype": _INPUT_TYPES[compute], "group_size": group_size},
+                weight_config=weight_config,
+                input_config={"dtype": _INPUT_TYPES[spec.compute_name], "group_size": group_size},
                 num_experts=len(matrices.codes),
                 pad_n_to_multiple=256,
-                torch_dtype=torch.bfloat16,
+                pad_k_to_multiple=BLOCK,
+                has_bias=matrices.bias is not None,
+                torch_dtype=spec.dtype,
             )
-        codes, scales = matrices.codes.view(torch.uint8), matrices.scales
-        if matrices.format == "int8":
-            codes = codes ^ 0x80  # Its integers are unsigned, with their zero in the middle.
-        if matrices.format == "mxfp4":
-            scales = scales.view(torch.float8_e8m0fnu)
-        self._layer.load_from_tensors({"weight": codes.view(torch.int32), "weight_scale": scales})
+        self._layer.load_from_tensors(_tensors(matrices))
         self._layer.transform()
         self._tunings = get_heuristics_config(
             self._layer.humming_config, gemm_type=GemmType.INDEXED
@@ -82,16 +110,18 @@ class _Gemm:
         )
 
 
-def prepare(gate_up: Matrices, down: Matrices, compute: str) -> Layer:
-    first, second = _Gemm(gate_up, compute), _Gemm(down, compute)
+def prepare(operands: Operands) -> RoutedExperts:
+    spec = operands.spec
+    first, second = _Gemm(operands.gate_up, spec), _Gemm(operands.down, spec)
+    formula = _CLAMPED_SWIGLU if spec.oai else _SWIGLU
+    activation = {"activation_type": "binary_split", "activation_impl": formula}
 
-    def layer(x: Tensor, logits: Tensor, top_k: int) -> Tensor:
-        ids, weights = vllm.route(x, logits, top_k)
+    def experts(x: Tensor, ids: Tensor, weights: Tensor, config: str | None) -> Tensor:
         routes = ids.numel()
         heights = [gemm.tuning(routes)["block_shape"][0] for gemm in (first, second)]
-        rows = {height: vllm.align(ids, height, logits.shape[1]) for height in set(heights)}
+        rows = {height: vllm.align(ids, height, spec.shape.experts) for height in set(heights)}
         inner = first(x, rows[heights[0]], routes, {})
-        outputs = second(inner, rows[heights[1]], routes, _SWIGLU)
-        return vllm.combine(outputs.view(len(x), top_k, -1), weights)
+        outputs = second(inner, rows[heights[1]], routes, activation)
+        return vllm.combine(outputs.view(*ids.shape, -1), weights)
 
-    return layer
+    return experts
