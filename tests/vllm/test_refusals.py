@@ -77,7 +77,7 @@ def takes_only_hopper(rank, size, folder):
     config.load_config.device = "cuda"  # Which this process cannot use.
     with started(config) as load, pytest.raises(RuntimeError, match=r"CUDA|GPU") as error:
         load()
-    assert "check_device" in [entry.name for entry in error.traceback]
+    assert "describe" in [entry.name for entry in error.traceback]
 
 
 def test_gpus(ranks, folder):
