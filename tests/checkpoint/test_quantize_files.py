@@ -16,8 +16,8 @@ import transformers
 from kit import folders
 
 import turnout
+from turnout._checkpoint.target import Target
 from turnout._tools import write
-from turnout._tools.target import Target
 
 SHARD, INDEX = "model-00001-of-00001.safetensors", "model.safetensors.index.json"
 TOKENIZER = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}

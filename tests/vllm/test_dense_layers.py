@@ -15,7 +15,7 @@ pytest.importorskip("transformers", reason="the checkpoints are written with tra
 import transformers
 from kit import folders, formats, models
 
-from turnout._tools.layouts import Scheme
+from turnout._checkpoint.encode import Scheme
 
 DEEPSEEK = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 BLOCK_FP8 = formats.block_fp8()[0] | {"activation_scheme": "dynamic"}, formats.block_fp8()[1]

@@ -22,7 +22,7 @@ import turnout
 pytest.importorskip("transformers", reason="the checkpoints are written with transformers")
 from kit import folders, formats, models
 
-from turnout._tools.layouts import Scheme, encode
+from turnout._checkpoint.encode import Scheme, encode
 
 LAYOUTS = {"one": (1, False), "tensor": (2, False), "experts": (2, True)}
 

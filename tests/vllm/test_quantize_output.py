@@ -14,9 +14,9 @@ pytest.importorskip("transformers", reason="the checkpoints are written with tra
 from kit import folders, models
 from typer.testing import CliRunner
 
+from turnout._checkpoint.encode import Scheme
 from turnout._cli import app
 from turnout._model.packing import RoutedExperts
-from turnout._tools.layouts import Scheme
 
 CACHE = re.compile(r"attn\.([qkv]|prob)_(scale|zero_point)$")
 CHANGES = {

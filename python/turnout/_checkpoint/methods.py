@@ -1,6 +1,6 @@
 """Finds a checkpoint's quantization method, and reads one projection in whichever it uses.
 
-The config of compressed-tensors is read here, and written in _tools/layouts.py, without that
+The config of compressed-tensors is read here, and written in encode.py, without that
 package. It needs Python 3.11, vLLM pins a release of its own, and its errors name no file and no
 remedy. The tests check both directions against it.
 """

@@ -25,7 +25,7 @@ from turnout._checkpoint import CheckpointError, methods, reason
 from turnout._checkpoint.files import AGAIN, INDEX, Tensors
 from turnout._checkpoint.projection import Projection, Stored, ceil_div, check_scales
 from turnout._model import skeleton
-from turnout._model.sites import Expert, Site, find_sites
+from turnout._model.sites import ROLE_NAMES, Expert, Site, find_sites
 from turnout._weights.quantized import QuantizedWeight, Weight
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download", "subfolder")
@@ -162,11 +162,6 @@ class Source:
         return tensors
 
 
-ROLE_NAMES = {
-    "gate": ("gate_proj", "w1"),
-    "up": ("up_proj", "w3", "wi"),
-    "down": ("down_proj", "w2", "wo"),
-}
 # A tensor with one of these suffixes counts as its projection's `.weight` when names are matched.
 _PARTS = re.compile(r"\.(qweight|qzeros|scales|weight_packed|weight_scale|weight_scale_inv)$")
 # Tables that models now compute, and the scales of an 8-bit cache, which stays in 16 bits here.

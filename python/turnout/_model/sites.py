@@ -13,6 +13,11 @@ from turnout._checkpoint.projection import Projection
 
 Expert = dict[str, Projection]  # By role: "gate" if there is one, "up" and "down".
 
+ROLE_NAMES = {
+    "gate": ("gate_proj", "w1"),
+    "up": ("up_proj", "w3", "wi"),
+    "down": ("down_proj", "w2", "wo"),
+}
 LLAMA4, SWITCH = "Llama4TextExperts", "SwitchTransformersExperts"
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 

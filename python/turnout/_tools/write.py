@@ -1,77 +1,30 @@
 """Quantizes the experts of a checkpoint into a new one."""
 
-import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import huggingface_hub
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
-from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME
+from transformers.utils import CONFIG_NAME
 
 from turnout._base.arguments import choose
 from turnout._checkpoint import CheckpointError, text
+from turnout._checkpoint.encode import FILE_FORMATS, Scheme
 from turnout._checkpoint.files import NOT_FINITE, is_finite, read_json
+from turnout._checkpoint.shards import Shards, write_json
+from turnout._checkpoint.target import Originals, Target, find_companions, restrict, weight_files
 from turnout._model.checkpoint import Checkpoint
+from turnout._model.layouts import Layout, choose_layout
 from turnout._model.load import Loader, open_checkpoint
 from turnout._model.sites import Expert, Site
 from turnout._tools import smoothing
-from turnout._tools.layouts import FILE_FORMATS, Layout, Scheme, choose_layout
 from turnout._tools.progress import Report
 from turnout._tools.rounding import RelativeError, round_weight
-from turnout._tools.target import Originals, Target, find_companions, restrict, weight_files
 from turnout._weights.quantized import format_table
-
-
-def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-
-
-class Shards:
-    """Writes tensors in shards, with their index. Holds one shard in memory at a time."""
-
-    def __init__(self, folder: Path, shard_bytes: int) -> None:
-        self.folder, self.shard_bytes = folder, shard_bytes
-        self.total_bytes = self._held_bytes = 0
-        self._held: dict[str, Tensor] = {}
-        self._written: list[list[str]] = []
-
-    def add(self, tensors: dict[str, Tensor]) -> None:
-        """These go in one shard, for readers that expect a weight beside its scales."""
-        size = sum(tensor.nbytes for tensor in tensors.values())
-        if self._held and self._held_bytes + size > self.shard_bytes:
-            self._flush()
-        for name, tensor in tensors.items():
-            self._held[name] = tensor.clone(memory_format=torch.contiguous_format)
-        self._held_bytes += size
-        self.total_bytes += size
-
-    def _flush(self) -> None:
-        path = self.folder / f"{len(self._written)}.part"
-        try:
-            save_file(self._held, path, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"a shard could not be written ({error}); free some space") from error
-        self._written.append(list(self._held))
-        self._held, self._held_bytes = {}, 0
-
-    def finish(self) -> None:
-        self._flush()
-        count, weight_map = len(self._written), dict[str, str]()
-        for number, names in enumerate(self._written):
-            file = f"model-{number + 1:05}-of-{count:05}.safetensors"
-            (self.folder / f"{number}.part").rename(self.folder / file)
-            weight_map |= dict.fromkeys(names, file)
-        index = {"metadata": {"total_size": self.total_bytes}, "weight_map": weight_map}
-        write_json(self.folder / SAFE_WEIGHTS_INDEX_NAME, index)
-        for file in set(weight_map.values()):  # safetensors ignores the umask.
-            shutil.copymode(self.folder / SAFE_WEIGHTS_INDEX_NAME, self.folder / file)
 
 
 @dataclass
@@ -85,7 +38,7 @@ class Recipe:
     device: torch.device
 
     def __post_init__(self) -> None:
-        choose("--format", self.format, FILE_FORMATS)
+        choose("--format", self.format, dict.fromkeys(FILE_FORMATS.keys() - {"nvfp4"}))
         if self.format != "int4" and not (self.group_size is None and self.symmetric):
             raise ValueError("--group-size and --asymmetric apply only to --format int4")
         sizes = format_table()[self.format].group_sizes
@@ -195,7 +148,8 @@ def _write_model(
     config = read_json(source.config_file)
     for field in ("transformers_weights", "configuration_files"):  # These name the source's files.
         config.pop(field, None)
-    write_json(folder / CONFIG_NAME, config | {"quantization_config": layout.config(extras)})
+    matrices = [name for name in extras if len(source.tensors.shape(name)) == 2]
+    write_json(folder / CONFIG_NAME, config | {"quantization_config": layout.config(matrices)})
     return shards.total_bytes
 
 

@@ -1,11 +1,11 @@
-"""How quantized experts lie in the files, chosen so that transformers reads them or raises."""
+"""How quantized layers lie in the files, chosen so that transformers reads them or raises."""
 
 import copy
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum, auto
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,74 +13,23 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from turnout._checkpoint.projection import BLOCK, Projection, pack_halves
-from turnout._model.checkpoint import ROLE_NAMES, Checkpoint
-from turnout._model.sites import Expert, Site
+from turnout._checkpoint.encode import Scheme, config_of
+from turnout._checkpoint.projection import BLOCK, Projection
+from turnout._model.sites import ROLE_NAMES, Expert, Site
 from turnout._weights.quantized import QuantizedWeight
 
-FILE_FORMATS = {
-    "int4": "pack-quantized",
-    "int8": "int-quantized",
-    "fp8": "float-quantized",
-    "fp8_block": "float-quantized",
-    "mxfp4": "mxfp4-pack-quantized",
-}
 
+class Source(Protocol):
+    """The model that is written, with the names that its tensors have in files."""
 
-def _words(packed_bytes: Tensor) -> Tensor:
-    padded = torch.nn.functional.pad(packed_bytes, (0, -packed_bytes.shape[1] % 4))
-    return padded.flatten().contiguous().view(torch.int32).view(len(padded), -1)
-
-
-def encode(weight: QuantizedWeight) -> dict[str, Tensor]:
-    """As compressed-tensors has it on disk, by the suffix of each tensor's name."""
-    if weight.format == "mxfp4":
-        return {"weight_packed": weight.codes, "weight_scale": weight.scales}
-    if weight.format != "int4":
-        return {"weight": weight.codes, "weight_scale": weight.scales}
-    tensors = {
-        "weight_packed": _words(weight.codes),
-        "weight_scale": weight.scales,
-        "weight_shape": torch.tensor(weight.shape),
-    }
-    if weight.zeros is not None:
-        tensors["weight_zero_point"] = _words(pack_halves(weight.zeros.T)).T
-    return tensors
-
-
-@dataclass(frozen=True)
-class Scheme:
-    format: str
-    group_size: int  # Of int4 only.
-    symmetric: bool
-
-    def config(self, ignore: list[str]) -> dict[str, Any]:
-        bits = 4 if self.format.endswith("4") else 8
-        number = {"num_bits": bits, "type": "int" if self.format.startswith("int") else "float"}
-        weights = number | {"symmetric": self.symmetric, "dynamic": False, "strategy": "channel"}
-        inputs = number | {"symmetric": True, "dynamic": True, "strategy": "token"}
-        if self.format == "fp8_block":
-            weights |= {"strategy": "block", "block_structure": [128, 128]}
-            inputs |= {"strategy": "group", "group_size": 128}
-        elif self.format == "mxfp4":
-            weights |= {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
-        elif self.group_size:
-            weights |= {"strategy": "group", "group_size": self.group_size}
-        group = {
-            "targets": ["Linear"],
-            "weights": weights,
-            "input_activations": inputs if bits == 8 else None,
-            "output_activations": None,
-            "format": FILE_FORMATS[self.format],
-        }
-        return {
-            "quant_method": "compressed-tensors",
-            "format": FILE_FORMATS[self.format],
-            "quantization_status": "compressed",
-            "config_groups": {"group_0": group},
-            "ignore": ignore,
-            "kv_cache_scheme": None,
-        }
+    @property
+    def model(self) -> Any: ...
+    @property
+    def sites(self) -> list[Site]: ...
+    @property
+    def others(self) -> dict[str, Tensor]: ...
+    def name(self, key: str) -> str: ...
+    def expert_key(self, site: Site, index: int, role: str) -> str | None: ...
 
 
 class Place(Enum):
@@ -132,10 +81,11 @@ def _needs_plain_weights(model: Any, site: Site) -> bool:
     return False
 
 
+_NUMBERED = re.compile(r"\d\.")
 _ONLY_MXFP4 = "vLLM and transformers read gpt-oss only from --format mxfp4"
 
 
-def _is_gpt_oss(source: Checkpoint) -> bool:
+def _is_gpt_oss(source: Source) -> bool:
     """vLLM and transformers read the `mxfp4` method only for this class of experts."""
     return all(site.kind == "GptOssExperts" for site in source.sites)
 
@@ -150,8 +100,11 @@ class Layout:
 
     name = "compressed-tensors"
 
-    def __init__(self, source: Checkpoint, scheme: Scheme, stock: Stock) -> None:
-        self.source, self.scheme, self._stock = source, scheme, stock
+    def __init__(
+        self, source: Source, scheme: Scheme, stock: Stock, dense: Mapping[str, Scheme]
+    ) -> None:
+        """`scheme` is the experts'. `dense` has the other quantized modules, by their paths."""
+        self.source, self.scheme, self._stock, self.dense = source, scheme, stock, dense
         self._leaves = {
             (site.path, role): self._choose_leaf(site, role)
             for site in source.sites
@@ -183,7 +136,10 @@ class Layout:
         places, scheme, model = self.places(), self.scheme, self.source.model
         if Place.NOWHERE in places:
             return f"it has no rule for such experts in {model.config.model_type}"
-        if scheme.format in ("int4", "mxfp4") and _needs_plain_weights(model, self.source.sites[0]):
+        if self._embeddings():
+            return "it does not take quantized embeddings"
+        is_packed = "pack" in scheme.file_format
+        if is_packed and _needs_plain_weights(model, self.source.sites[0]):
             return f"its {model.config.model_type} does not take experts in 4 bits"
         widths, is_block = _widths(self.source), scheme.format == "fp8_block"
         is_ragged = any(width % BLOCK for width in widths)
@@ -191,8 +147,8 @@ class Layout:
             return f"it decodes experts in fp8_block only if {BLOCK} divides their widths"
         if Place.STACK not in places:
             return None
-        if scheme.format == "int8":
-            return "it does not decode experts in int8"
+        if scheme.format in ("int8", "nvfp4"):
+            return f"it does not decode experts in {scheme.format}"
         if not scheme.symmetric:
             return "it does not decode experts with zero points"
         return None
@@ -203,12 +159,14 @@ class Layout:
         if not (obstacle := self.obstacle()):
             return f"Load it with turnout.from_pretrained, stock transformers, or {engines}."
         refusal = f"Stock transformers will refuse it, as {obstacle}"
+        if self._embeddings():
+            return f"Load it with turnout.from_pretrained. {refusal}, and so may vLLM."
         if _is_gpt_oss(self.source):
             return f"Load it with turnout.from_pretrained. {refusal}: {_ONLY_MXFP4}."
         return f"Load it with turnout.from_pretrained, or {engines}. {refusal}."
 
     def _encode(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        return encode(weight)
+        return self.scheme.encode(weight)
 
     def tensors(self, site: Site, experts: Iterable[Expert]) -> Iterator[dict[str, Tensor]]:
         """By name, in groups that belong in one shard."""
@@ -220,6 +178,18 @@ class Layout:
                 group |= {f"{stem}.{suffix}": tensor for suffix, tensor in parts.items()}
             yield group
 
+    def dense_tensors(self, path: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+        """By name. A bias is not among them."""
+        stem = self._dense_stem(path)
+        return {f"{stem}.{end}": part for end, part in self.dense[path].encode(weight).items()}
+
+    def _dense_stem(self, path: str) -> str:
+        return self.source.name(f"{path}.weight").removesuffix(".weight")
+
+    def _embeddings(self) -> list[str]:
+        module_at = self.source.model.get_submodule
+        return [path for path in self.dense if isinstance(module_at(path), nn.Embedding)]
+
     def _unquantized(self, extras: list[str]) -> list[str]:
         """Linear layers and routers, as both the model and the file name them."""
         source = self.source
@@ -227,11 +197,16 @@ class Layout:
             key
             for key, like in source.others.items()
             if like.dim() == 2
+            and key.rpartition(".")[0] not in self.dense
             and not isinstance(source.model.get_submodule(key.rpartition(".")[0]), nn.Embedding)
         ]
-        extras = [name for name in extras if len(source.tensors.shape(name)) == 2]
         names = (*keys, *map(source.name, keys), *extras)
         return sorted({name.rpartition(".")[0] for name in names})
+
+    def _experts_module(self) -> str:
+        """A pattern for the start of any expert's name."""
+        leaves = {"experts", *(site.path.rpartition(".")[2] for site in self.source.sites)}
+        return rf"(.*\.)?({'|'.join(map(re.escape, sorted(leaves)))})"
 
     def _outside_experts(self) -> str:
         """A pattern for all other modules.
@@ -239,12 +214,35 @@ class Layout:
         They have other names, and there are other heads, when a model is loaded through another
         class, such as a multimodal model's text part. No list of names covers those.
         """
-        leaves = {"experts", *(site.path.rpartition(".")[2] for site in self.source.sites)}
-        return rf"(?!(.*\.)?({'|'.join(map(re.escape, sorted(leaves)))})(\.|$)).+"
+        return rf"(?!{self._experts_module()}(\.|$)).+"
+
+    def _mixed_config(self, unquantized: list[str]) -> dict[str, Any]:
+        """Patterns and classes stand for lists of names, which differ from reader to reader."""
+        leaves = "|".join(leaf for names in ROLE_NAMES.values() for leaf in names)
+        groups = [self.scheme.group([rf"re:{self._experts_module()}\.(.*[._])?\d+\.({leaves})$"])]
+        embeddings = self._embeddings()
+        for rank, (scheme, _) in enumerate(Counter(self.dense.values()).most_common()):
+            paths = [
+                p for p, own in self.dense.items() if own == scheme and (rank or p in embeddings)
+            ]
+            names = sorted({*paths, *map(self._dense_stem, paths)})
+            groups.append(scheme.group(names if rank else ["Linear", *names]))
+
+        def ending(name: str) -> str:
+            return ".".join(name.split(".")[-2:])
+
+        taken = {ending(name) for path in self.dense for name in (path, self._dense_stem(path))}
+        endings = {ending(name) for name in unquantized if not _NUMBERED.search(ending(name))}
+        patterns = [rf"re:(.*\.)?{re.escape(each)}$" for each in sorted(endings - taken)]
+        return config_of(groups, unquantized + patterns)
 
     def config(self, extras: list[str]) -> dict[str, Any]:
-        """`extras` are the tensors that were copied though the model has no place for them."""
-        config = self.scheme.config([*self._unquantized(extras), f"re:{self._outside_experts()}"])
+        """`extras` are the matrices that were copied though the model has no place for them."""
+        unquantized = self._unquantized(extras)
+        if self.dense:
+            config = self._mixed_config(unquantized)
+        else:
+            config = self.scheme.config([*unquantized, f"re:{self._outside_experts()}"])
         if obstacle := self.obstacle():
             # transformers, alone among readers, takes a nested config in place of the outer one.
             # It rejects this one before it reads a tensor, and its error quotes the group's name.
@@ -257,10 +255,11 @@ class Layout:
             # vLLM would skip these experts in silence. It refuses a layer whose projections are in
             # groups that differ, even if only in a note.
             group = config["config_groups"]["group_0"]
-            config["config_groups"]["group_1"] = group | {
+            odd = group | {
                 "targets": [r"re:.*\.experts\.\d+\.gate_proj$"],
                 "weights": group["weights"] | {"observer_kwargs": {"note": _ONLY_MXFP4}},
             }
+            config["config_groups"] = {"gate": odd} | config["config_groups"]
         return config
 
 
@@ -319,14 +318,18 @@ class Mxfp4Layout(Layout):
         return {"quant_method": self.name, "modules_to_not_convert": self._unquantized(extras)}
 
 
-def _widths(source: Checkpoint) -> set[int]:
+def _widths(source: Source) -> set[int]:
     return {width for site in source.sites for width in (site.hidden, site.inner)}
 
 
-def choose_layout(source: Checkpoint, scheme: Scheme) -> Layout:
+def choose_layout(
+    source: Source, scheme: Scheme, dense: Mapping[str, Scheme] | None = None
+) -> Layout:
     """compressed-tensors, unless transformers reads only another."""
-    arguments = source, scheme, Stock(source.model, source.sites)
+    arguments = source, scheme, Stock(source.model, source.sites), dense or {}
     layout = Layout(*arguments)
+    if dense:  # The others have one format for the whole model.
+        return layout
     if scheme.format == "mxfp4" and _is_gpt_oss(source):
         return Mxfp4Layout(*arguments)
     # transformers 5.17 takes the size of the fp8 method's blocks from the ratio of two shapes.
