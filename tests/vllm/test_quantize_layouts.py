@@ -12,7 +12,7 @@ pytest.importorskip("transformers", reason="the checkpoints are written with tra
 from kit import folders, models
 from typer.testing import CliRunner
 
-from turnout._cli import app
+from turnout._cli import make_app
 
 WIDE = {"moe_intermediate_size": 256}
 CHANGES = {
@@ -25,7 +25,7 @@ CHANGES = {
 def quantized(folder, family, format):
     models.tiny_model(family, **CHANGES.get(family, WIDE)).bfloat16().save_pretrained(folder / "in")
     arguments = ["quantize", str(folder / "in"), str(folder / "out"), "--format", format]
-    assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
+    assert CliRunner().invoke(make_app(), arguments, catch_exceptions=False).exit_code == 0
     return folder / "in", folder / "out"
 
 

@@ -15,7 +15,7 @@ from kit import folders, models
 from typer.testing import CliRunner
 
 from turnout._checkpoint.encode import Scheme
-from turnout._cli import app
+from turnout._cli import make_app
 from turnout._model.packing import RoutedExperts
 
 CACHE = re.compile(r"attn\.([qkv]|prob)_(scale|zero_point)$")
@@ -60,7 +60,7 @@ def quantized(folder, family, format):
     model = models.tiny_model(family, **CHANGES.get(family, {}))
     model.bfloat16().save_pretrained(folder / "original")
     arguments = ["quantize", str(folder / "original"), str(folder / "out"), "--format", format]
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    result = CliRunner().invoke(make_app(), arguments, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return folder / "original", folder / "out"
 

@@ -1,0 +1,34 @@
+"""`turnout verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from turnout._base.terminal import escaping_output
+from turnout._checkpoint import require_transformers
+from turnout._cli.options import Compute, Device, Model, pick_compute, pick_device
+from turnout._tools.progress import reporting
+
+
+@escaping_output()
+def verify(
+    model: Model,
+    against: Annotated[
+        str | None, Option(help="The original model: compare weights and perplexity.")
+    ] = None,
+    text: Annotated[
+        Path | None,
+        Option(help="A text file for perplexity. By default, Python's reference.", dir_okay=False),
+    ] = None,
+    tokens: Annotated[int, Option(min=2, help="How much of that text to use.")] = 2048,
+    compute: Compute = "auto",
+    device: Device = "auto",
+) -> None:
+    """Check every tensor of a checkpoint, run it briefly, and say what is wrong."""
+    require_transformers()
+    from turnout._tools.verify import verify_checkpoint
+
+    options = tokens, pick_compute(compute), pick_device(device)
+    with reporting() as report:
+        verify_checkpoint(model, against, text, *options, report)
