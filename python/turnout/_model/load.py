@@ -6,20 +6,26 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils.logging import tqdm
 
 from turnout._base.arguments import FLOAT_TYPES, choose
 from turnout._checkpoint.files import NOT_FINITE, is_finite
 from turnout._checkpoint.projection import Projection, with_compute
 from turnout._layers.moe import PackedModule
-from turnout._model import packing, skeleton
+from turnout._model import dense, packing, skeleton
 from turnout._model.checkpoint import Checkpoint
 from turnout._model.sites import Expert, Site, routing_tensors, run_in_float32
 from turnout._weights.quantized import compute_numbers, quantize, quantized_formats
+
+
+def _progress(steps: Any, title: str) -> Any:
+    """A bar on a terminal, unless transformers' own bars are turned off."""
+    return tqdm(steps, desc=title, leave=False, disable=None)
 
 
 @dataclass
@@ -28,6 +34,18 @@ class Loader:
     device: torch.device
     format: str | None = None
     compute: str | None = None
+    dense_format: str | None = None
+
+    @cached_property
+    def _dense_keys(self) -> set[str]:
+        """Of the dense layers to quantize."""
+        paths = [site.path for site in self.checkpoint.sites]
+        return set(dense.dense_weights(self.checkpoint.model, paths) if self.dense_format else ())
+
+    def _quantized(self, key: str, weight: Tensor, *format: Any) -> Projection:
+        if not is_finite(weight := weight.detach().to(self.device)):
+            self.checkpoint.tensors.fail(self.checkpoint.name(key), NOT_FINITE)
+        return Projection(quantize(weight, *format))
 
     def _with_compute(self, name: str, projection: Projection) -> Projection:
         return with_compute(name, projection, self.compute, self.device, self.checkpoint.dtype)
@@ -59,6 +77,8 @@ class Loader:
     ) -> Tensor | packing.PackedLinear:
         """A tensor outside the experts, on the device: packed if quantized, else of `dtype`."""
         value, path = self.checkpoint.read_other(key), key.rpartition(".")[0]
+        if key in self._dense_keys and isinstance(value, Tensor):
+            value = self._quantized(key, value, self.dense_format)
         if isinstance(value, Projection):
             if type(self.checkpoint.model.get_submodule(path)) is nn.Linear:
                 return packing.pack_linear(
@@ -86,6 +106,24 @@ class Loader:
                 else:
                     del model.all_tied_weights_keys[key]
 
+    def _install(self, path: str, linear: packing.PackedLinear) -> None:
+        if (bias := self.checkpoint.model.get_submodule(path).bias) is not None:
+            linear._add_tensor("bias", bias[None], self.device)
+        self.checkpoint.model.set_submodule(path, linear)
+
+    def _quantize_tied_head(self, path: str) -> None:
+        """It stays as it is if the embedding could not read it, as it would then be held twice."""
+        model, dtype, key = self.checkpoint.model, self.checkpoint.dtype, f"{path}.weight"
+        head = model.get_submodule(path)
+        if type(head) is not nn.Linear or (tables := dense.tables_of(model, head)) is None:
+            return
+        source = self.checkpoint.tied_to(key) or key
+        projection = self._quantized(source, head.weight, *packing.TIED_FORMAT)
+        projection = with_compute(path, projection, self.compute and "auto", self.device, dtype)
+        linear = packing.pack_linear(projection, dtype, self.device)
+        self._install(path, linear)
+        packing.share_head(model, tables, linear)
+
     def load_others(self) -> None:
         checkpoint, model = self.checkpoint, self.checkpoint.model
         checkpoint.check_sizes()
@@ -97,7 +135,8 @@ class Loader:
         }
         routing = {key: router for key, router in routing.items() if router not in quantized}
         linears, ties, widened = {}, {}, set()
-        for key, like in checkpoint.others.items():
+        head = dense.tied_head(model)
+        for key, like in _progress(checkpoint.others.items(), "Loading dense weights"):
             if not checkpoint.has(key) and (source := checkpoint.tied_to(key)):
                 ties[key] = source
                 continue
@@ -112,17 +151,19 @@ class Loader:
                 widened.add(router)
         self._tie(ties)
         for path, linear in linears.items():
-            if (bias := model.get_submodule(path).bias) is not None:
-                linear._add_tensor("bias", bias[None], self.device)
-            model.set_submodule(path, linear)
+            self._install(path, linear)
+        # `turnout quantize --dense` leaves a tied table in floating point, for other readers.
+        if head and (self.dense_format or getattr(model.config, "quantize_tied_head", False)):
+            self._quantize_tied_head(head)
         for key, buffer in list(model.named_non_persistent_buffers()):
             self._set(key, buffer.to(self.device))
         for router in widened:
             run_in_float32(model.get_submodule(router))
+        dense.speed_up_float_layers(model)
 
     def _load_weights(self) -> None:
         self.load_others()
-        for site in self.checkpoint.sites:
+        for site in _progress(self.checkpoint.sites, "Packing experts"):
             packing.install(self.checkpoint.model, site, self.pack_experts(site, range(site.count)))
 
     @torch.inference_mode(False)
@@ -145,8 +186,10 @@ class Loader:
         return model.eval()
 
 
-def check_formats(format: str | None, compute: str | None) -> None:
-    choose("quantize", format, dict.fromkeys((None, *quantized_formats())))
+def check_formats(format: str | None, compute: str | None, dense_format: str | None = None) -> None:
+    formats = dict.fromkeys((None, *quantized_formats()))
+    choose("quantize", format, formats)
+    choose("quantize_dense", dense_format, formats)
     choose("compute", compute, dict.fromkeys(("auto", *compute_numbers())))
 
 

@@ -21,8 +21,8 @@ from turnout._layers.moe import Experts, PackedModule
 from turnout._layers.routing import plan
 from turnout._layers.state import InferenceModule, check_state
 from turnout._model.sites import LLAMA4, SWITCH, Expert, Site
-from turnout._weights.packed import Layout, PackedWeight, fill_at_once, layout_of
-from turnout._weights.quantized import as_stack, spec_of
+from turnout._weights.packed import Layout, PackedWeight, fill_at_once, layout_of, unpack
+from turnout._weights.quantized import QuantizedWeight, as_stack, spec_of
 
 in_saved_models(check_state)
 
@@ -124,6 +124,61 @@ class PackedLinear(Replacement, PackedProjection):
         if self.order is not None:
             x = x.index_select(-1, self.order[0])
         return linear(x, self.packed(), self.bias, static_scales=self.input_scale)
+
+
+# A tied head is also the embedding, which suffers more from 4 bits than any other weight. With
+# grouped scales every back end packs each panel of its rows apart, so one can be read alone.
+TIED_FORMAT = "int8", 128
+_PANEL_ROWS = 64
+_PANELS_AT_ONCE = 64
+
+
+@in_saved_models
+class TiedEmbedding(Replacement):
+    """Takes its rows from a packed head, so that the table is held once."""
+
+    head: PackedLinear
+
+    def __init__(self, embedding: nn.Embedding, head: PackedLinear) -> None:
+        super().__init__()
+        self.num_embeddings, self.embedding_dim = embedding.weight.shape
+        self.padding_idx = embedding.padding_idx
+        vars(self)["head"] = head  # Not a child, or a state would hold it twice.
+
+    @property
+    def weight(self) -> Tensor:
+        return self.head.weight
+
+    def _rows(self, ids: Tensor) -> Tensor:
+        data, layout = self.head._packed("_weight"), self.head._layouts["_weight"]
+        panels = data.view(-(-self.num_embeddings // _PANEL_ROWS), -1)
+        chosen = panels.index_select(0, ids // _PANEL_ROWS)
+        (stack,) = unpack(chosen, layout.changed(out_features=_PANEL_ROWS))
+        assert isinstance(stack, QuantizedWeight)
+        rows = torch.arange(len(ids), device=ids.device), ids % _PANEL_ROWS
+        return stack._map(lambda tensor: tensor[rows]).dequantize().to(self.head.dtype)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, ids: Tensor) -> Tensor:
+        flat = ids.flatten()
+        if not len(flat):
+            return ids.new_empty((*ids.shape, self.embedding_dim), dtype=self.head.dtype)
+        # The last panel has rows of padding, which index_select would not refuse.
+        flat = flat.masked_fill(flat >= self.num_embeddings, -1)
+        rows = torch.cat([self._rows(part) for part in flat.split(_PANELS_AT_ONCE)])
+        return rows.view(*ids.shape, self.embedding_dim)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, from the head"
+
+
+def share_head(model: Any, tables: dict[str, nn.Embedding], head: PackedLinear) -> None:
+    for path, table in tables.items():
+        model.set_submodule(path, TiedEmbedding(table, head))
+    # transformers would tie them again by assigning parameters, which neither has any more.
+    for module in model.modules():
+        if hasattr(module, "all_tied_weights_keys"):
+            module._tied_weights_keys, module.all_tied_weights_keys = None, {}
 
 
 # Takes packed rows, each expert's first row and each row's expert, and gives the rows' outputs.

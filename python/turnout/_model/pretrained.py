@@ -68,13 +68,17 @@ def from_pretrained(
     name_or_folder: str | os.PathLike[str],
     quantize: str | None = None,
     compute: str | None = "auto",
+    *,
+    quantize_dense: str | None = None,
     **options: Any,
 ) -> Any:
     """A transformers model whose experts and quantized dense layers run on Turnout, still packed.
 
-    `quantize` is a format for the experts that the checkpoint has in floating point. `compute` is
-    "auto", None, "int8", "int8_group" or "fp8". `options` are `device` and those of transformers'
-    own `from_pretrained`, such as `dtype`, `revision`, `attn_implementation` and config fields.
+    `quantize` is a format for the experts that the checkpoint has in floating point, and
+    `quantize_dense` one for its attention, shared experts, dense MLPs and head. A head that is tied
+    to the embedding always gets int8. `compute` is "auto", None, "int8", "int8_group" or "fp8".
+    `options` are `device` and those of transformers' own `from_pretrained`, such as `dtype`,
+    `revision`, `attn_implementation` and config fields.
 
     Every process loads the whole model, unless `expert_parallel` is True, for the default process
     group, or another group. Then each rank loads its share of the experts, and the ranks check that
@@ -84,7 +88,7 @@ def from_pretrained(
     from turnout._model.load import Loader, check_formats, describe, open_checkpoint
     from turnout._model.sharding import load_shares
 
-    check_formats(quantize, compute)
+    check_formats(quantize, compute, quantize_dense)
     options = {key: value for key, value in options.items() if key not in _ALWAYS}
     name = "experts_implementation"
     choose(name, options.pop(name, "turnout"), {"turnout": None})
@@ -92,7 +96,7 @@ def from_pretrained(
     device, dtype = _take_device(options), _take_dtype(options)
     generation_config = options.pop("generation_config", None)
     checkpoint = open_checkpoint(name_or_folder, device, dtype=dtype, **options)
-    loader = Loader(checkpoint, device, quantize, compute)
+    loader = Loader(checkpoint, device, quantize, compute, quantize_dense)
     load_share = (
         partial(load_shares, checkpoint, group, loader.load_others, loader.pack_experts)
         if group
