@@ -12,9 +12,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from turnout._base.pickling import in_saved_models
 from turnout._checkpoint.projection import Projection
+from turnout._dispatch import autocast, ops
+from turnout._dispatch.registry import CONTIGUOUS, access_to
 from turnout._layers.activation import NAMED, Activation
 from turnout._layers.linear import grouped_linear, linear
 from turnout._layers.moe import Experts, PackedModule
@@ -22,7 +25,7 @@ from turnout._layers.routing import plan
 from turnout._layers.state import InferenceModule, check_state
 from turnout._model.sites import LLAMA4, SWITCH, Expert, Site
 from turnout._weights.packed import Layout, PackedWeight, fill_at_once, layout_of, unpack
-from turnout._weights.quantized import QuantizedWeight, as_stack, spec_of
+from turnout._weights.quantized import QuantizedWeight, as_stack, named_tensors
 
 in_saved_models(check_state)
 
@@ -104,6 +107,9 @@ class PackedProjection(PackedModule):
         return repr(self.packed()) + ("" if self.order is None else ", act-order")
 
 
+_integers = functools.cache(Layout.integers)
+
+
 @in_saved_models
 class PackedLinear(Replacement, PackedProjection):
     """Takes the place of an nn.Linear whose weight is quantized."""
@@ -121,9 +127,20 @@ class PackedLinear(Replacement, PackedProjection):
         return self
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.order is not None:
-            x = x.index_select(-1, self.order[0])
-        return linear(x, self.packed(), self.bias, static_scales=self.input_scale)
+        # This runs several times a layer for each token, so the usual call skips `linear`'s steps
+        # and nn.Module's attribute lookup.
+        buffers = self._buffers
+        order, bias, scale = buffers["order"], buffers["bias"], buffers["input_scale"]
+        if order is not None:
+            x = x.index_select(-1, order[0])
+        if autocast.is_on() or access_to((x, bias, scale)) != CONTIGUOUS or x.dim() != 3:
+            return linear(x, self.packed(), bias, static_scales=scale)
+        batch, tokens, inputs = x.shape
+        data, layout = self._packed("_weight"), _integers(self._layouts["_weight"])
+        y = ops.linear(
+            x.view(batch * tokens, inputs), x.dtype, data, layout, None, bias, None, scale
+        )
+        return y.view(batch, tokens, layout[2])
 
 
 # A tied head is also the embedding, which suffers more from 4 bits than any other weight. With
@@ -158,14 +175,14 @@ class TiedEmbedding(Replacement):
         rows = torch.arange(len(ids), device=ids.device), ids % _PANEL_ROWS
         return stack._map(lambda tensor: tensor[rows]).dequantize().to(self.head.dtype)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, ids: Tensor) -> Tensor:
         flat = ids.flatten()
         if not len(flat):
             return ids.new_empty((*ids.shape, self.embedding_dim), dtype=self.head.dtype)
         # The last panel has rows of padding, which index_select would not refuse.
         flat = flat.masked_fill(flat >= self.num_embeddings, -1)
-        rows = torch.cat([self._rows(part) for part in flat.split(_PANELS_AT_ONCE)])
+        look_up = torch.compiler.disable(self._rows) if is_compiling() else self._rows
+        rows = torch.cat([look_up(part) for part in flat.split(_PANELS_AT_ONCE)])
         return rows.view(*ids.shape, self.embedding_dim)
 
     def extra_repr(self) -> str:
@@ -285,8 +302,10 @@ EXTRAS = ("bias", "order", "input_scale")
 
 def _signature(projection: Projection) -> Hashable:
     """Projections can share a packed stack if this is equal."""
-    spec = spec_of(as_stack("weight", projection.weight))
-    return spec, projection.compute, *(getattr(projection, name) is None for name in EXTRAS)
+    weight, absent = projection.weight, (getattr(projection, name) is None for name in EXTRAS)
+    tensors = ((name, each.shape, each.dtype) for name, each in named_tensors(weight).items())
+    kind = () if isinstance(weight, Tensor) else (weight.format, weight.group_size)
+    return kind, weight.shape, projection.compute, *tensors, *absent
 
 
 class _Stack:
