@@ -10,32 +10,36 @@ from torch import Tensor
 from turnout._checkpoint import CheckpointError, reason
 
 
-def _formats_chats(tokenizer: Any) -> bool:
+def formats_chats(tokenizer: Any) -> bool:
     """Whether it has a chat template, or formats chats in code as Mistral's tokenizers do."""
     usual = transformers.PreTrainedTokenizerBase.apply_chat_template
     return bool(tokenizer.chat_template) or type(tokenizer).apply_chat_template is not usual
 
 
-def encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> Tensor:
-    """Token ids [1, token]."""
-    if raw or not _formats_chats(tokenizer):
-        encoded = tokenizer(prompt, return_tensors="pt")
-    else:
-        try:
-            encoded = tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}],
-                add_generation_prompt=True,
-                return_dict=True,
-                return_tensors="pt",
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise CheckpointError(
-                f"the chat template failed ({reason(error)}); pass --raw"
-            ) from error
+def _checked(encoded: Any) -> Tensor:
     ids: Tensor = encoded["input_ids"]
     if not ids.numel():
         raise CheckpointError("the tokenizer makes no tokens of the prompt; restore all its files")
     return ids
+
+
+def encode_chat(tokenizer: Any, messages: list[dict[str, str]]) -> Tensor:
+    try:
+        encoded = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+        )
+    except Exception as error:  # A template is a program, and can raise anything.
+        raise CheckpointError(
+            f"the chat template failed ({reason(error)}); pass --raw and a prompt"
+        ) from error
+    return _checked(encoded)
+
+
+def encode_prompt(tokenizer: Any, prompt: str, raw: bool) -> Tensor:
+    """Token ids [1, token]."""
+    if raw or not formats_chats(tokenizer):
+        return _checked(tokenizer(prompt, return_tensors="pt"))
+    return encode_chat(tokenizer, [{"role": "user", "content": prompt}])
 
 
 def check_vocabulary(model: Any, ids: Tensor) -> None:
@@ -50,17 +54,23 @@ def check_vocabulary(model: Any, ids: Tensor) -> None:
 
 
 def answer(
-    model: Any, tokenizer: Any, ids: Tensor, max_tokens: int, temperature: float, streamer: Any
-) -> None:
+    model: Any,
+    tokenizer: Any,
+    ids: Tensor,
+    max_tokens: int,
+    temperature: float,
+    streamer: Any,
+    **options: Any,
+) -> Any:
     """The arguments override the model's generation settings. `tokenizer` may be None."""
     check_vocabulary(model, ids)
     ids, settings = ids.to(model.device), model.generation_config
     # Some chat models name the token that ends a turn only in their tokenizer.
     ends = [settings.eos_token_id, getattr(tokenizer, "eos_token_id", None)]
     ends = [end for each in ends for end in (each if isinstance(each, list) else [each])]
-    options: dict[str, Any] = {"temperature": temperature} if temperature else {}
+    options |= {"temperature": temperature} if temperature else {}
     options |= {"stop_strings": None} if tokenizer is None else {"tokenizer": tokenizer}
-    model.generate(
+    return model.generate(
         input_ids=ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=max_tokens,

@@ -1,13 +1,18 @@
 """`turnout generate`."""
 
+import os
+import re
 import resource
 import sys
-from typing import Annotated
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Annotated, Any
 
 import torch
 import typer
 from typer import Option
 
+from turnout._base.collector import paused_gc
 from turnout._base.terminal import escaping_output
 from turnout._checkpoint import require_transformers
 from turnout._cli.options import Compute, Device, Model, pick_compute, pick_device
@@ -20,10 +25,50 @@ def _memory(device: torch.device) -> str:
     return f"{host}, and {torch.cuda.max_memory_allocated(device) / 1e9:.2f} GB on the GPU"
 
 
+def _check_text(text: str) -> None:
+    if not text.strip():
+        raise ValueError("the prompt is empty; pass some text")
+    if re.search("[\0\udc80-\udcff]", text):  # Python's stand-ins for bytes that it cannot decode.
+        raise ValueError(
+            f"the prompt is not text in {sys.getfilesystemencoding()}; convert it, or set LANG to "
+            "its encoding"
+        )
+
+
+def _lines() -> Iterator[str]:
+    """What is typed, or each line of a pipe, until it ends."""
+    if not sys.stdin.isatty():
+        for line in sys.stdin.buffer:
+            yield os.fsdecode(line).removeprefix("\ufeff").rstrip("\r\n")
+        return
+    with suppress(ImportError):
+        import readline  # noqa: F401  It gives input() editing keys and a history.
+    print("Ctrl-C stops an answer, and Ctrl-D ends the chat.", file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            yield input("\n> ")
+    print()
+
+
+def _converse(chat: Any, new_streamer: Callable[[], Any]) -> None:
+    """At a terminal, a turn that fails costs only that turn."""
+    for text in filter(str.strip, _lines()):
+        try:
+            _check_text(text)
+            read = chat.turn(text, streamer := new_streamer())
+            print(streamer.summary(read), file=sys.stderr)
+        except (KeyboardInterrupt, ValueError, torch.OutOfMemoryError) as failure:
+            if not sys.stdin.isatty():
+                raise
+            print(f"\n{str(failure) or 'Stopped'}. This turn is forgotten.", file=sys.stderr)
+
+
 @escaping_output()
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Argument(help="What to ask or to continue.")],
+    prompt: Annotated[
+        str | None, typer.Argument(help="What to ask or to continue. Leave it out to chat.")
+    ] = None,
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to write.")] = 256,
     temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0,
     seed: Annotated[int, Option(help="For sampling.")] = 0,
@@ -35,27 +80,46 @@ def generate(
     compute: Compute = "auto",
     device: Device = "auto",
 ) -> None:
-    """Write a model's answer to a prompt, and report speed and memory."""
-    if not prompt.strip():
-        raise ValueError("the prompt is empty; pass some text")
+    """Write a model's answer to a prompt, or chat with it, and report speed and memory."""
+    if prompt is not None:
+        _check_text(prompt)
+    elif raw:
+        raise ValueError("--raw leaves out the template that a chat needs; pass a prompt too")
     require_transformers()
-    from turnout._checkpoint.streaming import TimedStreamer, answer, encode_prompt
-    from turnout._checkpoint.text import load_tokenizer
-    from turnout._model.load import Loader, check_formats, describe, open_checkpoint
-
     target = pick_device(device)
     formats = quantize and quantize.lower(), pick_compute(compute), dense and dense.lower()
-    check_formats(*formats)
-    checkpoint = open_checkpoint(model, target)
+    with paused_gc():
+        from turnout._checkpoint.chat import Chat
+        from turnout._checkpoint.streaming import (
+            TimedStreamer,
+            answer,
+            encode_prompt,
+            formats_chats,
+        )
+        from turnout._checkpoint.text import load_tokenizer
+        from turnout._model.load import Loader, check_formats, describe, open_checkpoint
+
+        check_formats(*formats)
+        checkpoint = open_checkpoint(model, target)
     if not checkpoint.model.can_generate():
         raise ValueError(f"{model} is a {type(checkpoint.model).__name__}, which writes no text")
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.model.config)
-    ids = encode_prompt(tokenizer, prompt, raw)
+    if prompt is None and (
+        checkpoint.model.config.is_encoder_decoder or not formats_chats(tokenizer)
+    ):
+        raise ValueError(f"{model} has no chat template, so it cannot chat; pass a prompt")
+    ids = encode_prompt(tokenizer, prompt or "Hello", raw)  # A bad template fails before loading.
     print(f"Loading {model} on {target}", file=sys.stderr)
     loaded = Loader(checkpoint, target, *formats).fill()
     print(describe(loaded), file=sys.stderr)
 
-    streamer = TimedStreamer(tokenizer)
     torch.manual_seed(seed)
+    if prompt is None:
+        _converse(
+            Chat(loaded, tokenizer, max_tokens, temperature), lambda: TimedStreamer(tokenizer)
+        )
+        print(_memory(target), file=sys.stderr)
+        return
+    streamer = TimedStreamer(tokenizer)
     answer(loaded, tokenizer, ids, max_tokens, temperature, streamer)
     print(f"{streamer.summary(ids.shape[1])}; {_memory(target)}", file=sys.stderr)
