@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -59,11 +60,11 @@ struct Channel {
 };
 
 template <Direction To, class T>
-void move(uint8_t* packed, T* plain, T flipped_bits = 0) {
+void move(uint8_t* packed, void* plain, T flipped_bits = 0) {
   T value;
-  std::memcpy(&value, To == Direction::pack ? static_cast<void*>(plain) : packed, sizeof(T));
+  std::memcpy(&value, To == Direction::pack ? plain : packed, sizeof(T));
   value = static_cast<T>(value ^ flipped_bits);
-  std::memcpy(To == Direction::pack ? static_cast<void*>(packed) : plain, &value, sizeof(T));
+  std::memcpy(To == Direction::pack ? packed : plain, &value, sizeof(T));
 }
 
 template <class T>
@@ -93,11 +94,25 @@ void move_whole_codes(const Channel& channel) {
   const int64_t stride = channel.weight.codes.strides[2];
   const int lane = channel.lane;
   for_each_step(channel, [=](uint8_t* step, int64_t first, auto count) {
+    if constexpr (Codes == CodeKind::int8) {
+      if (count == step_inputs && stride == 1) {  // The whole lane at once.
+        return move<To, uint32_t>(step + code_offset(Codes, Compute::native, lane, 0),
+                                  codes + first, int8_bias * 0x01010101U);
+      }
+    }
     for (int i = 0; i < count; ++i) {
       move<To>(step + code_offset(Codes, Compute::native, lane, i), codes + (first + i) * stride,
                T{Codes == CodeKind::int8 ? int8_bias : 0});
     }
   });
+}
+
+/// The four codes of two bytes, each in the low half of the byte where `code_offset` puts it.
+template <Compute Type>
+uint32_t spread_codes(const uint8_t* plain) {
+  static_assert(std::endian::native == std::endian::little);
+  const uint32_t pairs = plain[0] | uint32_t{plain[1]} << (is_integer(Type) ? 16 : 8);
+  return (pairs | pairs << (is_integer(Type) ? 4 : 12)) & 0x0F0F0F0FU;
 }
 
 template <Direction To, Compute Type>
@@ -107,6 +122,14 @@ void move_4_bit_codes(const Channel& channel) {
   const int lane = channel.lane;
   const int shift = lane < half_channels ? 0 : 4;
   for_each_step(channel, [=](uint8_t* step, int64_t first, auto count) {
+    if (To == Direction::pack && count == step_inputs && stride == 1) {  // The whole lane at once.
+      uint8_t* place = step + code_offset(CodeKind::uint4, Type, lane, 0);
+      uint32_t word = 0;
+      std::memcpy(&word, place, sizeof(word));
+      word |= spread_codes<Type>(codes + first / 2) << shift;
+      std::memcpy(place, &word, sizeof(word));
+      return;
+    }
     for (int i = 0; i < count; i += 2) {
       uint8_t& both = codes[(first + i) / 2 * stride];
       uint8_t& even = step[code_offset(CodeKind::uint4, Type, lane, i)];
@@ -165,11 +188,11 @@ void move_group_header(const Channel& channel, int64_t group) {
     move_widened<To>(header + channel.lane / half_channels * 4, scales,
                      index_of(scales, channel.expert, channel.row / fp8_block_size, group));
   } else if (element_bytes(scales.dtype) == 4) {
-    move<To>(header + channel.lane * 4, element<uint32_t>(scales, channel, group));
+    move<To, uint32_t>(header + channel.lane * 4, element<uint32_t>(scales, channel, group));
   } else if (element_bytes(scales.dtype) == 2) {
-    move<To>(header + channel.lane * 2, element<uint16_t>(scales, channel, group));
+    move<To, uint16_t>(header + channel.lane * 2, element<uint16_t>(scales, channel, group));
   } else {
-    move<To>(header + channel.lane, element<uint8_t>(scales, channel, group));
+    move<To, uint8_t>(header + channel.lane, element<uint8_t>(scales, channel, group));
   }
   if (layout.has_group_zeros) move_zero<To>(header + layout.scale_bytes, channel, group);
 }
