@@ -1,19 +1,19 @@
-"""Times one decoding step of a model with Qwen3-30B-A3B's layers, beside stock transformers.
+"""Times `generate` for a model of Qwen3-30B-A3B's sizes, beside stock transformers.
 
-python benchmarks/gpu/decode.py [--layers 4] [--batch 1 --batch 16] [--device cpu --small]
+python benchmarks/gpu/decode.py [--batch 1 --batch 16] [--run fused --run compiled] [--small]
 
-Weights are random. A step is the whole forward pass with a static cache, from token ids to logits.
-On a GPU it is captured in a CUDA graph. Each row's logits are compared with those of stock
-transformers on the same weights, dequantized, and the command fails if they are too far apart.
+Weights are random, and experts are INT4, or BF16 for stock transformers. A speed is that of a whole
+call with default options: new tokens over its time, the prompt and the graph's capture included.
+The fused model's logits are compared with the plain one's, and the command fails if they differ.
 """
 
 from __future__ import annotations
 
 import argparse
 import copy
+import statistics
 import sys
-from collections.abc import Callable, Iterator
-from functools import partial
+import time
 from typing import Any
 
 import torch
@@ -21,10 +21,10 @@ import transformers
 from torch import Tensor
 
 import turnout
-from turnout._bench.timing import time_calls
 from turnout._checkpoint.projection import Projection
+from turnout._model.generation import fuse
 from turnout._model.packing import activation_of, install, pack_experts
-from turnout._model.sites import Expert, Site, find_sites
+from turnout._model.sites import Expert, find_sites
 
 QWEN3_30B = {
     "hidden_size": 2048,
@@ -35,135 +35,112 @@ QWEN3_30B = {
     "num_key_value_heads": 4,
     "head_dim": 128,
     "norm_topk_prob": True,
-    "vocab_size": 4096,  # The real head would weigh as much in 4 layers as 12 heads do in 48.
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
 }
-SMALL = {"hidden_size": 256, "moe_intermediate_size": 128, "num_experts": 16}
-CONTEXT = 128
-# Format, compute, and the kernels' allowed error as in docs/formats.md.
-ROWS = (("bf16", None, 0.015), ("fp8", "fp8", 0.11), ("int4", None, 0.015))
+SMALL = {"hidden_size": 256, "moe_intermediate_size": 128, "num_experts": 16, "vocab_size": 512}
+RUNS = ("stock", "plain", "fused", "compiled")
+SLOW_TOKENS = 8  # The eager paths are timed on so few, without their prompt.
+TOLERANCE = 0.03  # For the median, since rounding may send a token to another expert.
 
 
-class Step:
-    """Decodes one token for each sequence, after the same CONTEXT tokens at every call."""
+def build(fields: dict[str, Any], layers: int, device: torch.device, packed: bool) -> Any:
+    """As `from_pretrained(fuse=False)` leaves a model. The layers' experts are copies of one set."""
+    torch.manual_seed(0)
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=1, **fields)
+    with device:
+        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    # Were the embeddings small, all tokens would soon be alike, and choose the same few experts.
+    model.get_input_embeddings().weight.normal_(0, 4)
+    (site,) = find_sites(model)
 
-    def __init__(self, model: Any, batch: int) -> None:
-        config, device = model.config, model.device
-        random = torch.Generator(device).manual_seed(batch)
-        self.model = model
-        self.ids = torch.randint(config.vocab_size, (batch, 1), generator=random, device=device)
-        self.position = torch.full((batch, 1), CONTEXT, device=device)
-        self.mask = torch.ones(batch, 1, 1, CONTEXT + 1, dtype=torch.bool, device=device)
-        self.cache = transformers.StaticCache(config=config, max_cache_len=CONTEXT + 1)
-        shape = 2, batch, config.num_key_value_heads, CONTEXT, config.head_dim
-        for layer in range(config.num_hidden_layers):
-            keys, values = torch.randn(shape, generator=random, device=device, dtype=model.dtype)
-            self.cache.update(keys, values, layer)
+    def read(index: int) -> Expert:
+        pairs = site.expert(index).items()
+        return {role: Projection(turnout.quantize(p.weight, "int4")) for role, p in pairs}  # type: ignore[arg-type]
 
-    def __call__(self) -> Tensor:
-        layer: Any
-        for layer in self.cache.layers:
-            layer.cumulative_length.fill_(CONTEXT)
-        logits: Tensor = self.model(
-            input_ids=self.ids,
-            position_ids=self.position,
-            attention_mask=self.mask,
-            past_key_values=self.cache,
-        ).logits
-        return logits
-
-
-def _experts_of(site: Site, format: str, compute: str | None, index: int) -> Expert:
-    expert = site.expert(index)
-    if format == "bf16":
-        return expert
-    return {
-        role: Projection(turnout.quantize(p.weight, format), compute=compute)  # type: ignore[arg-type]
-        for role, p in expert.items()
-    }
+    if packed:
+        model.set_experts_implementation("eager")
+        install(
+            model, site, pack_experts(site, activation_of(site), read, range(site.count), device)
+        )
+    for index in range(1, layers):
+        layer = copy.deepcopy(model.model.layers[0], {id(model.config): model.config})
+        layer.self_attn.layer_idx = index
+        for name, weight in layer.named_parameters():
+            if weight.dim() == 2 and "experts" not in name:
+                weight.normal_(0, config.initializer_range)
+        model.model.layers.append(layer)
+    model.config.num_hidden_layers = layers
+    return model.eval().requires_grad_(False)
 
 
-def on_turnout(stock: Any, format: str, compute: str | None) -> tuple[Any, Any]:
-    """The model with packed experts, and a stock one with their dequantized weights."""
-    model, reference = copy.deepcopy(stock), copy.deepcopy(stock)
-    for site in find_sites(model):
-        read = partial(_experts_of, site, format, compute)
-        experts = pack_experts(site, activation_of(site), read, range(site.count), model.device)
-        install(model, site, experts)
-    for site in find_sites(reference) if format != "bf16" else ():
-        for weight in site.module.parameters():
-            weight.copy_(turnout.quantize(weight, format).dequantize())
-    return model, reference
+def prompts(model: Any, batch: int, length: int) -> Tensor:
+    random = torch.Generator().manual_seed(batch)
+    return torch.randint(model.config.vocab_size, (batch, length), generator=random).to(
+        model.device
+    )
 
 
-def follow_routes(model: Any, reference: Any) -> list[Any]:
-    """Gives `reference` the routes of `model`'s last call: rounding could choose other experts."""
-    routes: dict[str, tuple[Tensor, ...]] = {}
-
-    def record(path: str, _: Any, inputs: tuple[Tensor, ...]) -> None:
-        routes[path] = inputs[1:]
-
-    def replay(path: str, _: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return inputs[0], *routes[path]
-
-    return [
-        each.get_submodule(site.path).register_forward_pre_hook(partial(hook, site.path))
-        for site in find_sites(reference)
-        for each, hook in ((model, record), (reference, replay))
-    ]
+def seconds(model: Any, ids: Tensor, tokens: int) -> float:
+    start = time.perf_counter()
+    written = model.generate(ids, max_new_tokens=tokens).cpu()
+    assert written.shape[1] == ids.shape[1] + tokens
+    return time.perf_counter() - start
 
 
-def measure(model: Any, reference: Any, batch: int) -> tuple[float, float]:
-    """Microseconds a step, and the worst sequence's relative error in the timed step's logits."""
-    step = Step(model, batch)
-    microseconds, (found,) = time_calls([step], model.device, flush=True)
-    hooks = follow_routes(model, reference)
-    step()
-    expected = Step(reference, batch)().float()
-    for hook in hooks:
-        hook.remove()
-    return microseconds, float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-
-
-def contenders(stock: Any) -> Iterator[tuple[str, Callable[[], tuple[Any, Any]], float]]:
-    def as_stock(implementation: str) -> tuple[Any, Any]:
-        model = copy.deepcopy(stock)
-        model.set_experts_implementation(implementation)
-        return model, stock
-
-    for format, compute, tolerance in ROWS:
-        yield f"turnout {format}", partial(on_turnout, stock, format, compute), tolerance
-    for implementation in ("batched_mm", "grouped_mm"):
-        yield f"transformers {implementation}", partial(as_stock, implementation), ROWS[0][2]
+def check(model: Any, ids: Tensor) -> tuple[float, float]:
+    """The median error of decoding's logits, and the experts that a layer reads in a step."""
+    options = {"output_logits": True, "return_dict_in_generate": True}
+    written = model.generate(ids, max_new_tokens=SLOW_TOKENS, **options)
+    # One pass over the whole text, which for router logits runs the stock blocks.
+    plain = model(written.sequences[:, :-1], output_router_logits=True, logits_to_keep=SLOW_TOKENS)
+    found, expected = torch.stack(written.logits, 1), plain.logits.float()
+    errors = (found - expected).norm(dim=-1) / expected.norm(dim=-1)
+    last = [each.view(len(ids), -1, each.shape[-1])[:, -1] for each in plain.router_logits]
+    chosen = (each.topk(model.config.num_experts_per_tok).indices.unique() for each in last)
+    return float(errors[:, 1:].median()), statistics.mean(map(len, chosen))
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--batch", type=int, action="append", help="1 and 16 by default")
+    parser.add_argument("--prompt", type=int, default=128, help="tokens of each prompt")
+    parser.add_argument("--tokens", type=int, default=256, help="new tokens of each sequence")
+    parser.add_argument("--run", choices=RUNS, action="append", help="all by default")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--small", action="store_true", help="narrow layers, for a quick check")
     options = parser.parse_args()
     device = torch.empty(0, device=options.device).device
-    fields: dict[str, Any] = QWEN3_30B | (SMALL if options.small else {})
-    config = transformers.Qwen3MoeConfig(num_hidden_layers=options.layers, **fields)
-    torch.manual_seed(0)
-    with device:
-        stock = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16, experts_implementation="eager"
-        ).eval()
-    name = f"{torch.cuda.get_device_name(device)}, CUDA graphs" if device.type == "cuda" else "CPU"
-    print(f"{name}; {options.layers} layers; transformers {transformers.__version__}")
-    print(f"{'experts':<26}{'batch':>6}{'us a step':>12}{'error':>8}")
+    fields = QWEN3_30B | (SMALL if options.small else {})
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
+    print(f"{name}; {options.layers} layers; {versions}")
+    print(f"{'run':<10}{'batch':>6}{'tokens/s':>10}{'ready, s':>10}{'error':>8}{'experts':>9}")
     wrong = []
-    for label, build, tolerance in contenders(stock):
-        model, reference = build()
+    for run in options.run or RUNS[: 4 if device.type == "cuda" else 3]:
+        model = build(fields, options.layers, device, packed=run != "stock")
+        start = time.perf_counter()
+        if is_fused := run in ("fused", "compiled"):
+            fuse(model, compile=run == "compiled")
         for batch in options.batch or (1, 16):
-            microseconds, error = measure(model, reference, batch)
-            print(f"{label:<26}{batch:>6}{microseconds:>12.1f}{error:>8.2%}", flush=True)
-            # The layers' errors are independent, and attention's rounding counts as one more.
-            if not error <= tolerance * (options.layers + 1) ** 0.5:
-                wrong.append(f"{label} at batch {batch}")
+            ids = prompts(model, batch, options.prompt)
+            seconds(model, ids, 4)
+            ready, checks = time.perf_counter() - start, ""
+            if is_fused:
+                calls = [seconds(model, ids, options.tokens) for _ in range(3)]
+                speed = batch * options.tokens / statistics.median(calls)
+                error, experts = check(model, ids)
+                checks = f"{error:>8.2%}{experts:>9.1f}"
+                if not error < TOLERANCE:
+                    wrong.append(f"{run} at batch {batch}")
+            else:
+                steps = seconds(model, ids, SLOW_TOKENS + 1) - seconds(model, ids, 1)
+                speed = batch * SLOW_TOKENS / steps
+            print(f"{run:<10}{batch:>6}{speed:>10.1f}{ready:>10.1f}{checks}", flush=True)
+            start = time.perf_counter()
+        del model
     if wrong:
         sys.exit(f"error: wrong logits from {', '.join(wrong)}")
 

@@ -79,7 +79,8 @@ def test_commands(saved, tmp_path, command, device):
 
 def test_the_decode_benchmark_checks_out(monkeypatch, capsys, device):
     script = Path(__file__).parents[2] / "benchmarks/gpu/decode.py"
-    options = f"--small --layers 1 --batch 2 --device {device}".split()
+    runs = "--run stock --run fused --prompt 8 --tokens 4"
+    options = f"--small --layers 2 --batch 2 {runs} --device {device}".split()
     monkeypatch.setattr(sys, "argv", [script.name, *options])
     runpy.run_path(str(script), run_name="__main__")
-    assert capsys.readouterr().out.count("%") == 5
+    assert capsys.readouterr().out.count("%") == 1

@@ -97,6 +97,7 @@ def generate(
             formats_chats,
         )
         from turnout._checkpoint.text import load_tokenizer
+        from turnout._model.generation import fuse
         from turnout._model.load import Loader, check_formats, describe, open_checkpoint
 
         check_formats(*formats)
@@ -111,6 +112,7 @@ def generate(
     ids = encode_prompt(tokenizer, prompt or "Hello", raw)  # A bad template fails before loading.
     print(f"Loading {model} on {target}", file=sys.stderr)
     loaded = Loader(checkpoint, target, *formats).fill()
+    fuse(loaded)
     print(describe(loaded), file=sys.stderr)
 
     torch.manual_seed(seed)

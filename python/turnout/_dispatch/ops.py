@@ -14,7 +14,7 @@ from torch import Tensor, get_num_threads
 from torch.autograd.graph import increment_version
 
 from turnout import _native
-from turnout._base.arguments import check_input, check_optional, check_storage, output_type
+from turnout._base.arguments import check_input, check_optional, check_storage, choose, output_type
 from turnout._dispatch import registry
 from turnout._dispatch.registry import CONTIGUOUS, DISPATCHED, access_to, define, refuse_derivatives
 
@@ -32,6 +32,30 @@ def copy_to(out: Tensor, result: Tensor) -> Tensor:
             f"{result.device}"
         )
     return check_storage("out", out).copy_(result)
+
+
+# The values of the enums in include/turnout/route.h.
+_SCORINGS = {"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2}
+_GROUP_SCORES = {None: 0, "best": 1, "best_two": 2}
+
+
+def route_integers(
+    top_k: int,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    num_groups: int = 1,
+    top_groups: int = 1,
+    group_score: str | None = None,
+) -> tuple[int, ...]:
+    """A turnout::RouteOptions, less its bias and scale."""
+    return (
+        top_k,
+        choose("scoring", scoring, _SCORINGS),
+        1 if renormalize else 0,
+        num_groups,
+        top_groups,
+        choose("group_score", group_score, _GROUP_SCORES),
+    )
 
 
 def route(

@@ -21,7 +21,6 @@ from turnout._base.pickling import migrated_layer
 from turnout._dispatch import autocast, ops
 from turnout._dispatch.registry import needs_dispatcher
 from turnout._layers.activation import Activation, as_activation
-from turnout._layers.routing import route, route_integers
 from turnout._layers.state import InferenceModule
 from turnout._weights.formats import FLOAT_FORMATS, TYPE_CODES, format_of
 from turnout._weights.packed import Layout, fill, layout_of, pack, repack, slices_of, unpack
@@ -473,7 +472,7 @@ class MoE(PackedModule):
             raise TypeError(f"experts is of type {type(experts).__name__}; pass a turnout.Experts")
         check_shared(shared, shared_gate, experts.hidden_size)
         self.experts, self.shared = experts, shared
-        self._routing = route_integers(
+        self._routing = ops.route_integers(
             top_k, scoring, renormalize, num_groups, top_groups, group_score
         )
         self._scale = scale
@@ -519,7 +518,8 @@ class MoE(PackedModule):
         linear = ops.linear_op if needs_dispatcher(rows, gate) else ops.linear
         logit = linear(rows, torch.float32, gate, self._layouts["_shared_gate"].integers())
         # Unlike torch.sigmoid, `route` is batch-invariant.
-        return output * route(logit, 1, "sigmoid", renormalize=False)[1]
+        route = ops.route_op if needs_dispatcher(logit) else ops.route
+        return output * route(logit, None, ops.route_integers(1, "sigmoid", False), 1.0)[1]
 
     def forward(
         self,

@@ -4,32 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from turnout._base.arguments import as_rows, check_optional, choose, shaped_like
+from turnout._base.arguments import as_rows, check_optional, shaped_like
 from turnout._dispatch import ops
 from turnout._dispatch.registry import needs_dispatcher
-
-# The values of the enums in include/turnout/route.h.
-_SCORINGS = {"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2}
-_GROUP_SCORES = {None: 0, "best": 1, "best_two": 2}
-
-
-def route_integers(
-    top_k: int,
-    scoring: str = "softmax",
-    renormalize: bool = True,
-    num_groups: int = 1,
-    top_groups: int = 1,
-    group_score: str | None = None,
-) -> tuple[int, ...]:
-    """A turnout::RouteOptions, less its bias and scale."""
-    return (
-        top_k,
-        choose("scoring", scoring, _SCORINGS),
-        1 if renormalize else 0,
-        num_groups,
-        top_groups,
-        choose("group_score", group_score, _GROUP_SCORES),
-    )
 
 
 def route(
@@ -50,7 +27,7 @@ def route(
     the weights. Experts come from the `top_groups` best of `num_groups` groups, which are ranked by
     `group_score`: "best" or "best_two"; by default the latter with a bias and the former without.
     """
-    routing = route_integers(top_k, scoring, renormalize, num_groups, top_groups, group_score)
+    routing = ops.route_integers(top_k, scoring, renormalize, num_groups, top_groups, group_score)
     rows, bias = as_rows("logits", logits), check_optional("bias", bias)
     call = ops.route_op if needs_dispatcher(rows, bias) else ops.route
     ids, weights = call(rows, bias, routing, scale)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from turnout._base.arguments import choose
+from turnout._base.collector import paused_gc
 from turnout._base.devices import default_device, usable_device
 from turnout._base.terminal import escape
 from turnout._checkpoint import require_transformers
@@ -70,6 +71,8 @@ def from_pretrained(
     compute: str | None = "auto",
     *,
     quantize_dense: str | None = None,
+    fuse: bool = True,
+    compile: bool = False,
     **options: Any,
 ) -> Any:
     """A transformers model whose experts and quantized dense layers run on Turnout, still packed.
@@ -80,22 +83,32 @@ def from_pretrained(
     `options` are `device` and those of transformers' own `from_pretrained`, such as `dtype`,
     `revision`, `attn_implementation` and config fields.
 
+    With `fuse`, MoE blocks, norms and attention run in few kernels, and on a GPU `generate` decodes
+    in a CUDA graph. `compile` adds `torch.compile` of one decoder layer there, reused by all.
+
     Every process loads the whole model, unless `expert_parallel` is True, for the default process
     group, or another group. Then each rank loads its share of the experts, and the ranks check that
     they hold the same model.
     """
     require_transformers()
-    from turnout._model.load import Loader, check_formats, describe, open_checkpoint
-    from turnout._model.sharding import load_shares
+    with paused_gc():
+        from turnout._model import generation
+        from turnout._model.load import Loader, check_formats, describe, open_checkpoint
+        from turnout._model.sharding import load_shares
 
     check_formats(quantize, compute, quantize_dense)
+    if compile and not fuse:
+        raise ValueError("compile is True, but fuse is False; only a fused model is compiled")
     options = {key: value for key, value in options.items() if key not in _ALWAYS}
     name = "experts_implementation"
     choose(name, options.pop(name, "turnout"), {"turnout": None})
     group = _take_group(options)
     device, dtype = _take_device(options), _take_dtype(options)
+    if compile and device.type != "cuda":
+        raise ValueError(f'compile is True, but device is {device}; it is for device="cuda"')
     generation_config = options.pop("generation_config", None)
-    checkpoint = open_checkpoint(name_or_folder, device, dtype=dtype, **options)
+    with paused_gc():
+        checkpoint = open_checkpoint(name_or_folder, device, dtype=dtype, **options)
     loader = Loader(checkpoint, device, quantize, compute, quantize_dense)
     load_share = (
         partial(load_shares, checkpoint, group, loader.load_others, loader.pack_experts)
@@ -104,4 +117,6 @@ def from_pretrained(
     )
     model = loader.fill(generation_config, load_share)
     log.info("%s on %s: %s", escape(str(name_or_folder)), device, describe(model))
+    if fuse:
+        log.info("%s", generation.fuse(model, compile))
     return model

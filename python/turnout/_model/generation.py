@@ -1,0 +1,277 @@
+"""Makes a loaded model fast, while `generate` stays transformers' own.
+
+`fuse` changes how norms, attention functions and MoE blocks run. Within `generate`, steps of one
+token a sequence go to a shadow of the model, whose attention and blocks are made for them.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections import Counter
+from contextvars import ContextVar
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, GenerationMixin
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from turnout._base.pickling import in_saved_models
+from turnout._dispatch import autocast
+from turnout._dispatch.registry import needs_dispatcher
+from turnout._model import blocks, limits, step_attention
+from turnout._model.attention import ConfigView, FastAttention, speed_up_attention
+from turnout._model.modules import Mixin, has_global_hooks, is_watched, mix_in, shadow
+from turnout._model.norms import fuse_norm
+from turnout._model.step import Step, Unsuitable, kind_of
+from turnout._model.step_attention import Shared, StepAttention
+from turnout._model.step_cache import StepCache, why_unsuitable
+from turnout._parallel.expert_parallel import ExpertParallel
+
+log = logging.getLogger("turnout")
+
+_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
+
+def is_captured(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _call_layer(layer: nn.Module, *arguments: Any, **named: Any) -> Any:
+    return layer.forward(*arguments, **named)
+
+
+@functools.cache
+def compiled_layer() -> Any:
+    """The layer is an argument, so one compilation serves all that are alike."""
+    return torch.compile(_call_layer)
+
+
+class _Layer(nn.Module):
+    """A decoder layer that can run compiled. Of the cache it then sees only its own slot."""
+
+    def __init__(self, layer: nn.Module, attention: StepAttention, switch: dict[str, bool]) -> None:
+        super().__init__()
+        vars(self).update(layer=layer, attention=attention, switch=switch)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layer, name)
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        if not self.switch["compiled"] or not any(isinstance(v, Cache) for v in named.values()):
+            return self.layer(*arguments, **named)
+        slot = self.attention.slot
+        named = {name: slot if isinstance(v, Cache) else v for name, v in named.items()}
+        if (mask := named.get("attention_mask")) is not None:
+            named["attention_mask"] = self.attention.shared.additive(mask)
+        return compiled_layer()(self.layer, *arguments, **named)
+
+
+class _Shadow:
+    """The model with modules for decoding. It shares the model's weights."""
+
+    def __init__(self, model: Any, cache: Any, is_fixed: bool, compiles: bool) -> None:
+        self._shared, self._switch = Shared(), {"compiled": False}
+        self._attentions: list[tuple[int, StepAttention]] = []
+        self._dtype, self._is_fixed, self._compiles = model.dtype, is_fixed, compiles
+        self.compiled_layers = 0
+        self._shadows: list[nn.Module] = []
+        self._model = self._of(model)
+        if len(self._attentions) == sum(isinstance(m, FastAttention) for m in model.modules()):
+            # They take either kind of mask, and some releases make the eager kind on the host.
+            for members in map(vars, self._shadows):
+                if "config" in members:
+                    members["config"] = ConfigView(members["config"], "sdpa")
+        wide = {
+            index for index, _ in self._attentions if model.device.type == "cpu" and not is_fixed
+        }
+        self.cache = StepCache(cache, is_fixed, wide)
+        for index, attention in self._attentions:
+            attention.slot = self.cache.layers[index]
+
+    def _of(self, module: Any) -> Any:
+        if not module._modules:
+            return module
+        if "q_proj" in module._modules:
+            if attention := step_attention.for_decoding(module, self._shared):
+                self._attentions.append((module.layer_idx, attention))
+            return attention or module
+        if block := blocks.for_decoding(module, self._dtype, self._is_fixed):
+            return block
+        changed = {
+            name: new
+            for name, child in module._modules.items()
+            if child is not None and name != "experts" and (new := self._of(child)) is not child
+        }
+        if not changed:
+            return module
+        self._shadows.append(result := shadow(module, **changed))
+        attentions = [child for child in changed.values() if isinstance(child, StepAttention)]
+        if (
+            self._compiles
+            and isinstance(module, GradientCheckpointingLayer)
+            and len(attentions) == 1
+        ):
+            self.compiled_layers += 1
+            return _Layer(result, attentions[0], self._switch)
+        return result
+
+    def __call__(self, inputs: dict[str, Any], compiled: bool = False) -> Any:
+        self._switch["compiled"] = compiled
+        try:
+            return self._model.forward(**inputs)
+        finally:
+            self._shared.clear()
+
+
+def _why_eager(model: Any, modules: dict[str, nn.Module], inputs: dict[str, Any]) -> str | None:
+    config = model.config.get_text_config(decoder=True)
+    if not any(isinstance(module, FastAttention) for module in modules.values()):
+        return "its attention is not of the kind that transformers lets others replace"
+    if config._attn_implementation not in ("sdpa", "eager"):
+        return f"attn_implementation is {config._attn_implementation!r}"
+    for name in _OUTPUTS:
+        if inputs.get(name) or getattr(config, name, False):
+            return f"{name} is set"
+    for name, value in inputs.items():
+        if not isinstance(value, Tensor | Cache | int | None):
+            return f"its input {name} is a {type(value).__name__}"
+    if model.training or autocast.is_on() or needs_dispatcher() or has_global_hooks():
+        return "it is in training mode, or under autocast, a tracer or a global hook"
+    for path, module in modules.items():
+        if is_watched(module):
+            return f"{path or 'the model'} has a hook, or a forward of its own"
+        if isinstance(module, ExpertParallel):
+            return "its experts are spread over several ranks"
+    return None
+
+
+# For each model, by the kinds of its modules: what `Step` has tried, and what was logged.
+_history: WeakKeyDictionary[nn.Module, dict[Any, set[Any]]] = WeakKeyDictionary()
+
+
+class _Generation:
+    """Sees each forward pass of one call of `generate`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.new_tokens = model, 0
+        self.shape: tuple[int, int] | None = None  # Sequences and tokens, for an error's message.
+        self._cache: Any = None
+        self._step: Step | None = None
+        self._is_eager = False
+
+    def release(self) -> None:
+        if self._step is not None:
+            self._step.cache.release()
+        self._step = None
+
+    def _start(self, inputs: dict[str, Any]) -> Step:
+        model, modules = self.model, dict(self.model.named_modules())
+        if why := why_unsuitable(self._cache) or _why_eager(model, modules, inputs):
+            raise Unsuitable(why)
+        is_fixed = is_captured(model.device)
+        compiles = is_fixed and model.compiles_layers
+        own = _Shadow(model, self._cache, is_fixed, compiles)
+        if compiles and not own.compiled_layers:
+            self._log("compiles no layer, since its attention has a form of its own")
+        kinds = model.device, model.dtype, compiles, *map(type, modules.values())
+        tried = _history.setdefault(model, {}).setdefault(kinds, set())
+        return Step(own, own.cache, inputs, self.new_tokens - 1, tried, compiles)
+
+    def _log(self, message: str) -> None:
+        """On a GPU the loss is large, so the first time is a warning."""
+        logged = _history.setdefault(self.model, {}).setdefault("logged", set())
+        warns = is_captured(self.model.device) and message not in logged
+        logged.add(message)
+        log.log(
+            logging.WARNING if warns else logging.INFO, "%s %s", type(self.model).__name__, message
+        )
+
+    def forward(self, inputs: dict[str, Any]) -> Any:
+        """The outputs, or None where the model's own forward pass is to run."""
+        cache = next((value for value in inputs.values() if isinstance(value, Cache)), None)
+        ids = inputs.get("input_ids")
+        is_step = self.shape is not None and ids is not None and ids.shape[1] == 1
+        given = inputs.get("inputs_embeds") if ids is None else ids
+        if given is not None:
+            before = self.shape[1] if self.shape and cache is not None else 0
+            self.shape = len(given), before + given.shape[1]
+        if not is_step:
+            self.release()
+            self._cache = cache
+            limits.check_prompt(self.model, inputs, cache)
+        if not is_step or self._is_eager or cache is not self._cache:
+            return None
+        if self._step is not None and self._step.kind != kind_of(inputs):
+            self.release()
+        try:
+            self._step = self._step or self._start(inputs)
+            return self._step(inputs)
+        except Unsuitable as why:
+            self._log(f"decodes on the slower eager path, since {why}")
+        self.release()
+        self._is_eager = True
+        return None
+
+
+_running: ContextVar[_Generation | None] = ContextVar("generation", default=None)
+
+
+@in_saved_models
+class FastGeneration(Mixin):
+    compiles_layers = False
+
+    def __call__(self: Any, *arguments: Any, **named: Any) -> Any:
+        running = None if arguments or torch.compiler.is_compiling() else _running.get()
+        outputs = running.forward(named) if running and running.model is self else None
+        return self.stock.__call__(self, *arguments, **named) if outputs is None else outputs
+
+    def _validate_generated_length(self: Any, config: Any, length: int, *rest: Any) -> None:
+        """The first place where `generate` knows how many tokens it may write."""
+        self.stock._validate_generated_length(self, config, length, *rest)
+        if (running := _running.get()) is not None and running.model is self:
+            running.new_tokens = config.max_length - length
+
+    @functools.wraps(GenerationMixin.generate, assigned=("__doc__",))
+    def generate(self: Any, *arguments: Any, **named: Any) -> Any:
+        running = _Generation(self)
+        restore = limits.restorer(next((v for v in named.values() if isinstance(v, Cache)), None))
+        token = _running.set(running)
+        try:
+            return self.stock.generate(self, *arguments, **named)
+        except (RuntimeError, MemoryError) as error:
+            if not limits.is_out_of_memory(error):
+                raise
+            cause = str(error).partition(" GPU ")[0]
+        finally:
+            _running.reset(token)
+            running.release()
+        # Out here the first error is gone, and with it the frames that held the memory.
+        shape = running.shape
+        del running, token
+        restore()
+        raise limits.memory_error(self, shape, cause)
+
+
+@torch.no_grad()
+def fuse(model: Any, compile: bool = False) -> str:
+    """Changes the model in place, and says what of it was fused."""
+    counts: Counter[str] = Counter()
+    for module in list(model.modules()):
+        counts["norms"] += fuse_norm(module)
+        speed_up_attention(module)
+        if "q_proj" in module._modules:  # This also joins q, k and v.
+            counts["attention layers"] += bool(step_attention.for_decoding(module, Shared()))
+        elif blocks.form_of(module):
+            mix_in(module, blocks.FusedBlock)
+            counts["MoE blocks"] += 1
+    if model.can_generate():
+        mix_in(model, FastGeneration)
+        model.compiles_layers = compile
+        if isinstance(own := vars(model).get("generate"), functools.partial):
+            vars(model)["generate"] = functools.partial(
+                FastGeneration.generate, model, **own.keywords
+            )
+    return "fused " + (", ".join(f"{n} {kind}" for kind, n in counts.items() if n) or "nothing")
