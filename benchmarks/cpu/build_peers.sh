@@ -4,15 +4,8 @@
 set -eu
 here=$(cd "$(dirname "$0")" && pwd)
 folder=${1:-$here/../../build/peers}
-mkdir -p "$folder"
-cd "$folder"
+. "$here/fetch_llama.sh"
 
-version=0.3.38
-source=llama_cpp_python-$version/vendor/llama.cpp
-if [ ! -d $source ]; then
-  python3 -m pip download --quiet --no-deps --no-binary llama-cpp-python llama-cpp-python==$version
-  tar xf llama_cpp_python-$version.tar.gz
-fi
 cmake -S $source -B ggml --log-level=WARNING -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
   -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_BUILD_TESTS=OFF \
   -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF -DLLAMA_BUILD_SERVER=OFF
