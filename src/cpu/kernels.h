@@ -6,6 +6,7 @@
 
 #include "cpu/layout.h"
 #include "cpu/rows.h"
+#include "cpu/step_kernels.h"
 #include "cpu/strided.h"
 #include "turnout/activation.h"
 
@@ -72,6 +73,7 @@ struct Kernels {
   /// Writes `outputs` values to each target, from output `first` on.
   void (*run_epilogue)(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs);
   void (*combine)(const CombineJob& job);
+  StepKernels step;
 };
 
 extern const Kernels portable_kernels;

@@ -13,6 +13,7 @@
 #include "api/layer.h"
 #include "core/formats.h"
 #include "core/report.h"
+#include "core/step.h"
 #include "core/tuning.h"
 #include "ffi/reader.h"
 #include "turnout/info.h"
@@ -253,6 +254,27 @@ TURNOUT_BIND(void, layer) {
   if (!out.present()) return;
   const size_t bytes = call.check_output(out, has_workspace ? &given : nullptr);
   call.run({allocator.allocate(bytes, "workspace"), bytes, given.stream, given.threads});
+}
+
+TURNOUT_BIND(void, rms_norm) {
+  const TensorView x = read.input_rows("x");
+  const NormCall call = {read.output_rows("out"), x, read.tensor("weight"), read.number("epsilon"),
+                         read.number("offset")};
+  turnout::rms_norm(call, read.resources(x.device));
+}
+
+TURNOUT_BIND(void, attend) {
+  const AttentionCall call = {.out = read.tensor("out"),
+                              .heads = read.tensor("heads"),
+                              .rotation = read.tensor("rotation"),
+                              .keys = read.tensor("keys"),
+                              .values = read.tensor("values"),
+                              .mask = read.tensor("mask"),
+                              .sinks = read.tensor("sinks"),
+                              .first = read.integer("first"),
+                              .position = read.integer("position"),
+                              .scale = read.number("scale")};
+  turnout::attend(call, read.resources(call.out.device));
 }
 
 }  // namespace turnout::ffi

@@ -17,6 +17,7 @@ TURNOUT_BEGIN_TARGET(
 #include "cpu/simd/dot.h"
 #include "cpu/simd/epilogue.h"
 #include "cpu/simd/stage.h"
+#include "cpu/simd/step.h"
 #include "cpu/simd/transpose.h"
 
 namespace turnout::cpu {
@@ -403,7 +404,8 @@ void multiply(const Tile& tile) {
 
 }  // namespace
 
-constinit const Kernels amx_kernels = {stage, multiply, multiply_strided, run_epilogue, combine};
+constinit const Kernels amx_kernels = {stage,        multiply, multiply_strided,
+                                       run_epilogue, combine,  step_kernels};
 
 }  // namespace turnout::cpu
 

@@ -87,8 +87,9 @@ TURNOUT_INLINE Ints widen(Shorts acc) {
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/multiply_strided.h"
 #include "cpu/simd/stage.h"
+#include "cpu/simd/step.h"
 
 constinit const turnout::cpu::Kernels turnout::cpu::avx2_kernels = {
-    stage, multiply<>, multiply_floats_strided, run_epilogue, combine};
+    stage, multiply<>, multiply_floats_strided, run_epilogue, combine, step_kernels};
 
 TURNOUT_END_TARGET

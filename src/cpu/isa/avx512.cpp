@@ -11,6 +11,7 @@ TURNOUT_BEGIN_TARGET(
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/multiply_strided.h"
 #include "cpu/simd/stage.h"
+#include "cpu/simd/step.h"
 
 namespace turnout::cpu {
 namespace {
@@ -89,8 +90,8 @@ void multiply_any_strided(const Tile& tile, const StridedTile& strided, const St
 
 }  // namespace
 
-constinit const Kernels avx512_kernels = {stage, multiply_any, multiply_any_strided, run_epilogue,
-                                          combine};
+constinit const Kernels avx512_kernels = {stage,        multiply_any, multiply_any_strided,
+                                          run_epilogue, combine,      step_kernels};
 
 }  // namespace turnout::cpu
 

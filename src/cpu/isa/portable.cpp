@@ -95,6 +95,7 @@ TURNOUT_INLINE Ints dot_bytes(Ints acc, Ints weights, Ints x) {
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/multiply_strided.h"
 #include "cpu/simd/stage.h"
+#include "cpu/simd/step.h"
 
 constinit const turnout::cpu::Kernels turnout::cpu::portable_kernels = {
-    stage, multiply<>, multiply_floats_strided, run_epilogue, combine};
+    stage, multiply<>, multiply_floats_strided, run_epilogue, combine, step_kernels};
