@@ -66,12 +66,14 @@ def work(name: str, stock: bool, launched: float, new_tokens: int, ids: list[int
     load, before = loader(stock), time.monotonic()
     model = load(name)
     figures = {"load": time.monotonic() - before}
+    model.generation_config.eos_token_id = None  # As in llama-bench, no token ends the text.
 
     def times(prompt: list[int], count: int) -> list[float]:
-        clock, lengths = Clock(), {"min_new_tokens": count, "max_new_tokens": count}
-        batch = torch.tensor([prompt])
+        clock, batch = Clock(), torch.tensor([prompt])
         mask = torch.ones_like(batch)
-        model.generate(batch, attention_mask=mask, do_sample=False, streamer=clock, **lengths)
+        model.generate(
+            batch, attention_mask=mask, do_sample=False, streamer=clock, max_new_tokens=count
+        )
         return clock.times
 
     figures["start"] = times(ids[:1], 1)[-1] - launched

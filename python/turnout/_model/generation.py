@@ -21,7 +21,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from turnout._base.pickling import in_saved_models
 from turnout._dispatch import autocast
 from turnout._dispatch.registry import needs_dispatcher
-from turnout._model import blocks, limits, step_attention
+from turnout._model import blocks, cpu_step, limits, step_attention
 from turnout._model.attention import ConfigView, FastAttention, speed_up_attention
 from turnout._model.modules import Mixin, has_global_hooks, is_watched, mix_in, shadow
 from turnout._model.norms import fuse_norm
@@ -76,6 +76,7 @@ class _Shadow:
         self._shared, self._switch = Shared(), {"compiled": False}
         self._attentions: list[tuple[int, StepAttention]] = []
         self._dtype, self._is_fixed, self._compiles = model.dtype, is_fixed, compiles
+        self._is_native = model.device.type == "cpu" and not is_fixed
         self.compiled_layers = 0
         self._shadows: list[nn.Module] = []
         self._model = self._of(model)
@@ -85,7 +86,9 @@ class _Shadow:
                 if "config" in members:
                     members["config"] = ConfigView(members["config"], "sdpa")
         wide = {
-            index for index, _ in self._attentions if model.device.type == "cpu" and not is_fixed
+            index
+            for index, attention in self._attentions
+            if self._is_native and not isinstance(attention, cpu_step.CpuAttention)
         }
         self.cache = StepCache(cache, is_fixed, wide)
         for index, attention in self._attentions:
@@ -93,9 +96,11 @@ class _Shadow:
 
     def _of(self, module: Any) -> Any:
         if not module._modules:
-            return module
+            return cpu_step.norm_for_decoding(module) if self._is_native else module
         if "q_proj" in module._modules:
             if attention := step_attention.for_decoding(module, self._shared):
+                if self._is_native:
+                    attention = cpu_step.attention_for_decoding(attention)
                 self._attentions.append((module.layer_idx, attention))
             return attention or module
         if block := blocks.for_decoding(module, self._dtype, self._is_fixed):

@@ -17,21 +17,27 @@ from turnout._model.modules import Mixin, Random, agree, fingerprint, mix_in, pr
 class FusedNorm(Mixin):
     """Multiplies by the weight."""
 
+    OFFSET = 0.0
+
     @staticmethod
     def normalize(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return torch.rms_norm(x, weight.shape, weight, epsilon)
+
+    def epsilon_in_use(self: Any) -> Any:
+        return self.variance_epsilon if hasattr(self, "variance_epsilon") else self.eps
 
     def forward(self: Any, *arguments: Any, **named: Any) -> Any:
         weight = self._parameters.get("weight")
         if named or weight is None or weight.dtype != arguments[0].dtype:
             return self.stock.forward(self, *arguments, **named)
-        epsilon = self.variance_epsilon if hasattr(self, "variance_epsilon") else self.eps
-        return self.normalize(*arguments, weight, epsilon)
+        return self.normalize(*arguments, weight, self.epsilon_in_use())
 
 
 @in_saved_models
 class FusedOffsetNorm(FusedNorm):
     """Multiplies by 1 + weight, a sum that would lose the weight's low bits in 16 bits."""
+
+    OFFSET = 1.0
 
     @staticmethod
     def normalize(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
