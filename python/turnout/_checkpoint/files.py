@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -60,17 +60,17 @@ class _Safetensors:
             raise CheckpointError(f"{path} {_damage(path, error)}; {AGAIN}") from error
         except OSError as error:
             raise CheckpointError(f"{path} cannot be read: {error}") from error
-        names = file.keys()
-        self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        from transformers.modeling_utils import str_to_torch_dtype
 
-    def types(self) -> list[torch.dtype]:
-        from transformers.modeling_utils import str_to_torch_dtype as known
+        known = {"F8_E8M0": torch.float8_e8m0fnu} | str_to_torch_dtype
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.types: dict[str, torch.dtype | None] = {}
+        for name in file.keys():  # noqa: SIM118
+            header = file.get_slice(name)
+            self.shapes[name] = tuple(header.get_shape())
+            self.types[name] = known.get(header.get_dtype())
 
-        file = self._keep_open(self.path, self._identity)
-        codes = [file.get_slice(name).get_dtype() for name in self.shapes]
-        return [known[code] for code in codes if code in known]
-
-    def read(self, name: str, index: int | None) -> Any:
+    def read(self, name: str, index: int | slice | None) -> Any:
         if index is None:
             return self._keep_open(self.path, self._identity).get_tensor(name)
         # pread would read the whole tensor, so a row is mapped. Unmapping frees the pages read.
@@ -97,23 +97,27 @@ def _damage(path: Path, error: SafetensorError) -> str:
     return f"is truncated or damaged, at {path.stat().st_size} bytes ({error})"
 
 
-class _Pickle:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            self.tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-            self.shapes = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
-        except Exception as error:  # A damaged pickle can raise anything.
-            raise CheckpointError(
-                f"{path} is damaged or holds more than tensors, so it was not unpickled; use a "
-                "safetensors copy of the model"
-            ) from error
+class _Held:
+    """Tensors in memory, or in a mapped pickle. Those that are read are copies if `copies`."""
 
-    def types(self) -> list[torch.dtype]:
-        return [tensor.dtype for tensor in self.tensors.values()]
+    def __init__(self, path: Path, tensors: Mapping[str, Tensor], copies: bool = False) -> None:
+        self.path, self._tensors, self._copies = path, tensors, copies
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        self.types = {name: tensor.dtype for name, tensor in tensors.items()}
 
-    def read(self, name: str, index: int | None) -> Any:
-        return (self.tensors[name] if index is None else self.tensors[name][index]).clone()
+    def read(self, name: str, index: int | slice | None) -> Any:
+        tensor = self._tensors[name] if index is None else self._tensors[name][index]
+        return tensor.clone() if self._copies else tensor
+
+
+def _unpickle(path: Path) -> _Held:
+    try:
+        return _Held(path, torch.load(path, map_location="cpu", weights_only=True, mmap=True), True)
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise CheckpointError(
+            f"{path} is damaged or holds more than tensors, so it was not unpickled; use a "
+            "safetensors copy of the model"
+        ) from error
 
 
 def _weight_map(index: Path, fields: dict[str, Any]) -> dict[str, str]:
@@ -141,43 +145,59 @@ class Tensors:
     def __init__(self, folder: Path, table: Path, fetch: Callable[[list[str]], None]) -> None:
         """`table` is an index or the only file. `fetch` brings shards into `folder`."""
         self.folder, self.table = folder, table
-        self._files: dict[str, _Safetensors | _Pickle] = {}
+        self._files: dict[str, _Safetensors | _Held] = {}
         index = read_json(table) if table.suffix == ".json" else None
         metadata = (index or {}).get("metadata")
         self.metadata = metadata if isinstance(metadata, dict) else {}
         listed = {} if index is None else _weight_map(table, index)
-        examples = {folder / file: name for name, file in listed.items()} or {table: "the weights"}
+        shards = {file: folder / file for file in sorted(set(listed.values()))}
         if listed:
-            fetch(sorted(set(listed.values())))
+            fetch(list(shards))
+        paths = [path for path in shards.values() if os.path.isfile(path)] if listed else [table]
         keep_open = lru_cache(_OPEN_FILES)(_open)
         copies = {}
-        for path in sorted(examples, key=str):
-            if not os.path.isfile(path):
-                raise CheckpointError(
-                    f"{path}, which should hold {examples[path]}, is missing; {AGAIN}"
-                )
-            opened = _Pickle(path) if path.suffix == ".bin" else _Safetensors(path, keep_open)
+        for path in sorted(set(paths), key=str):
+            opened = _unpickle(path) if path.suffix == ".bin" else _Safetensors(path, keep_open)
             for name in opened.shapes:
                 held = self._files.get(name)
-                if held and name in listed and held.path == folder / listed[name]:
+                if held and name in listed and held.path == shards[listed[name]]:
                     copies[name] = opened
                 else:
                     self._files[name] = opened
-        for name, file in listed.items():
-            if name not in self._files or self._files[name].path != folder / file:
-                raise CheckpointError(
-                    f"{folder / file} lacks {name}, which {self.table.name} puts there; {AGAIN}"
-                )
+        # What the index lists in vain. Exporters drop parts that most loaders never ask for.
+        self.absent = {name: shards[file] for name, file in listed.items() if name not in self}
         for name, other in copies.items():  # transformers takes the last, whatever the index says.
             if not same_bits(self._files[name].read(name, None), other.read(name, None)):
                 self.fail(name, f"is also in {other.path.name}, with other values; remove one")
         self.names = list(self._files)
         self.unread = set(self.names)
-        self.file_bytes = sum(path.stat().st_size for path in examples)
+        self.file_bytes = sum(path.stat().st_size for path in paths)
+
+    @classmethod
+    def held(cls, origin: Path, tensors: Mapping[str, Tensor]) -> Tensors:
+        """Tensors that are in memory. `origin` starts each message about them."""
+        self = object.__new__(cls)
+        self.table, self._files = origin, dict.fromkeys(tensors, _Held(origin, tensors))
+        self.names, self.unread, self.absent = list(tensors), set(tensors), {}
+        return self
+
+    def refuse_absent(self, names: Iterable[str]) -> None:
+        """Raises for the first of `names`, which are among `absent`."""
+        for name in names:
+            if not os.path.isfile(path := self.absent[name]):
+                raise CheckpointError(f"{path}, which should hold {name}, is missing; {AGAIN}")
+            raise CheckpointError(
+                f"{path} lacks {name}, which {self.table.name} puts there; {AGAIN}"
+            )
 
     def first_types(self) -> list[torch.dtype]:
         """Of the tensors in the first file."""
-        return self._files[self.names[0]].types() if self.names else []
+        types = self._files[self.names[0]].types.values() if self.names else ()
+        return [dtype for dtype in types if dtype is not None]
+
+    def dtype(self, name: str) -> torch.dtype | None:
+        """None for a tensor that is missing, or of a type that torch lacks."""
+        return self._files[name].types[name] if name in self else None
 
     def has_only(self, path: Path) -> bool:
         return all(file.path.samefile(path) for file in set(self._files.values()))
@@ -213,9 +233,9 @@ class Tensors:
         name: str,
         shapes: Sequence[Sequence[int]] = (),
         types: Sequence[torch.dtype] = (),
-        index: int | None = None,
+        index: int | slice | None = None,
     ) -> Tensor:
-        """A tensor of one of these shapes and types, if any are given, or one row of it."""
+        """A tensor of one of these shapes and types, if any are given, or some rows of it."""
         self.unread.discard(name)
         self.check_shape(name, shapes)
         try:

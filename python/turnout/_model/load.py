@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -50,9 +50,18 @@ class Loader:
     def _with_compute(self, name: str, projection: Projection) -> Projection:
         return with_compute(name, projection, self.compute, self.device, self.checkpoint.dtype)
 
+    def _to_requantize(self, projection: Projection, format: str | None) -> Projection:
+        """Floats, unless it is in that format already, where rounding again could only lose."""
+        weight = projection.weight
+        if isinstance(weight, Tensor) or format in (None, weight.format):
+            return projection
+        on_device = replace(projection, weight=weight.to(self.device))
+        return Projection(on_device.dequantize().to(self.checkpoint.dtype), projection.bias)
+
     def _expert(self, site: Site, index: int) -> Expert:
         expert = self.checkpoint.read_expert(site, index)
         for role, projection in expert.items():
+            projection = self._to_requantize(projection, self.format)
             if self.format and isinstance(projection.weight, Tensor):
                 weight = projection.weight.to(self.device)
                 if not is_finite(weight):
@@ -77,6 +86,9 @@ class Loader:
     ) -> Tensor | packing.PackedLinear:
         """A tensor outside the experts, on the device: packed if quantized, else of `dtype`."""
         value, path = self.checkpoint.read_other(key), key.rpartition(".")[0]
+        if key in self._dense_keys and isinstance(value, Projection):
+            value = self._to_requantize(value, self.dense_format)
+            value = value.weight if isinstance(value.weight, Tensor) else value
         if key in self._dense_keys and isinstance(value, Tensor):
             value = self._quantized(key, value, self.dense_format)
         if isinstance(value, Projection):

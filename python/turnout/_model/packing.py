@@ -23,7 +23,8 @@ from turnout._layers.linear import grouped_linear, linear
 from turnout._layers.moe import Experts, PackedModule
 from turnout._layers.routing import plan
 from turnout._layers.state import InferenceModule, check_state
-from turnout._model.sites import LLAMA4, SWITCH, Expert, Site
+from turnout._model.lazy import lazy_weight
+from turnout._model.sites import DBRX, JETMOE, LLAMA4, NLLB, SWITCH, Expert, Site
 from turnout._weights.packed import Layout, PackedWeight, fill_at_once, layout_of, unpack
 from turnout._weights.quantized import QuantizedWeight, as_stack, named_tensors
 
@@ -118,12 +119,27 @@ class PackedLinear(Replacement, PackedProjection):
 
     @property
     def weight(self) -> Tensor:
-        """Empty. Models ask their layers' weights for a device or a type."""
-        return self.get_buffer("_weight").new_empty(0, dtype=self.dtype)
+        """Read-only. It is dequantized only when its values are used, not for its type or shape."""
+        return lazy_weight(self.packed(), self.order, self.dtype)
+
+    @property
+    def bias(self) -> Tensor | None:  # type: ignore[override]
+        """[out], as an nn.Linear has it. The buffer is [1, out]."""
+        if "bias" not in self._buffers:
+            raise AttributeError("bias")
+        return None if (bias := self._buffers["bias"]) is None else bias[0]
+
+    @property
+    def in_features(self) -> int:
+        return self._layouts["_weight"].specs[0].in_features
+
+    @property
+    def out_features(self) -> int:
+        return self._layouts["_weight"].specs[0].out_features
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> PackedLinear:
         super()._apply(fn, recurse)
-        self.dtype = fn(self.weight).dtype
+        self.dtype = fn(self.get_buffer("_weight").new_empty(0, dtype=self.dtype)).dtype
         return self
 
     def forward(self, x: Tensor) -> Tensor:
@@ -297,6 +313,70 @@ class SwitchExperts(RoutedExperts):
         return ids.masked_fill(chosen == 0, -1)
 
 
+@in_saved_models
+class DbrxExperts(RoutedExperts):
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        result = super().forward(hidden_states.flatten(0, -2), top_k_index, top_k_weights)
+        return result.view(hidden_states.shape)
+
+
+@in_saved_models
+class NormedExperts(RoutedExperts):
+    """Each route's output passes the stock module's norm before it is weighted."""
+
+    def __init__(self, experts: RoutedExperts, site: Site) -> None:
+        super().__init__(list(experts.parts), experts.local_ids)
+        self.stock_class, self.num_experts = type(site.module), site.count
+        for name, child in site.module.named_children():
+            self.add_module(name, child)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        ids = top_k_index.reshape(-1, 1)
+        rows = hidden_states.repeat_interleave(top_k_index.shape[1], 0)
+        rows = super().forward(rows, ids, torch.ones_like(ids, dtype=torch.float32))
+        inside = ids.clamp(0, self.num_experts - 1)
+        rows = self.stock_class._apply_post_expert_norm(self, rows, inside[:, 0])
+        rows = (rows.float() * top_k_weights.reshape(-1, 1)).masked_fill(inside != ids, 0)
+        return rows.unflatten(0, top_k_index.shape).sum(1).to(hidden_states.dtype)
+
+
+@in_saved_models
+class NllbExperts(RoutedExperts):
+    """NLLB's own loop takes masks and not ids, so it is kept, and calls one expert at a time."""
+
+    def __init__(self, experts: RoutedExperts, site: Site) -> None:
+        super().__init__(list(experts.parts), experts.local_ids)
+        self.stock_class, self.num_experts = type(site.module), site.count
+        self.moe_token_dropout = site.module.moe_token_dropout
+        self.token_dropout = site.module.token_dropout
+
+    def __getitem__(self, name: str) -> Callable[[Tensor], Tensor]:
+        return functools.partial(self._one, int(name.removeprefix("expert_")))
+
+    def _one(self, index: int, x: Tensor) -> Tensor:
+        ids = torch.full((len(x), 1), index, device=x.device)
+        return super().forward(x, ids, torch.ones_like(ids, dtype=torch.float32))
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
+        return self.stock_class.forward(self, hidden_states, top_k_index, top_k_weights)
+
+
+@in_saved_models
+class JetMoeBlock(nn.Module):
+    """JetMoE's feed-forward block, whose stock form sorts the tokens itself."""
+
+    def __init__(self, block: Any, experts: RoutedExperts) -> None:
+        super().__init__()
+        self.bias, self.router, self.experts = block.bias, block.router, experts
+
+    def forward(self, layer_input: Tensor) -> Tensor:
+        x = layer_input.flatten(0, -2)
+        *_, logits = self.router(x)
+        scores, ids = logits.topk(self.router.top_k, dim=1)
+        result: Tensor = self.experts(x, ids, scores.softmax(1)) + self.bias
+        return result.view(layer_input.shape)
+
+
 EXTRAS = ("bias", "order", "input_scale")
 
 
@@ -440,10 +520,15 @@ def install(model: nn.Module, site: Site, experts: RoutedExperts) -> None:
 
         block = site.path.rpartition(".")[0]
         model.set_submodule(block, Llama4Block(model.get_submodule(block), experts))
-    elif site.kind == SWITCH:
-        model.set_submodule(site.path, SwitchExperts(list(experts.parts), experts.local_ids))
+    elif site.kind == JETMOE:
+        model.set_submodule(site.path.rpartition(".")[0], JetMoeBlock(site.module, experts))
+    elif site.kind in (SWITCH, DBRX):
+        kind = SwitchExperts if site.kind == SWITCH else DbrxExperts
+        model.set_submodule(site.path, kind(list(experts.parts), experts.local_ids))
+    elif site.kind == NLLB:
+        model.set_submodule(site.path, NllbExperts(experts, site).train(site.module.training))
     else:
-        model.set_submodule(site.path, experts)
+        model.set_submodule(site.path, NormedExperts(experts, site) if site.has_norm else experts)
 
 
 # Tells gelu from its tanh approximation, which is up to 5e-4 away.

@@ -1,6 +1,7 @@
 """Where a transformers model keeps its experts and their routers, and in what form."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,18 @@ ROLE_NAMES = {
     "down": ("down_proj", "w2", "wo"),
 }
 LLAMA4, SWITCH = "Llama4TextExperts", "SwitchTransformersExperts"
+DBRX, JETMOE, NLLB = "DbrxExperts", "JetMoeMoE", "NllbMoeExperts"
+# The families whose experts do not follow transformers' interface, with each role's tensor.
+_OWN_WEIGHTS = {
+    SWITCH: {"up": "expert_{}.wi.weight", "down": "expert_{}.wo.weight"},
+    NLLB: {"up": "expert_{}.fc1.weight", "down": "expert_{}.fc2.weight"},
+    DBRX: {"gate": "mlp.w1", "up": "mlp.v1", "down": "mlp.w2"},
+    JETMOE: {
+        "gate": "input_linear.weight",
+        "up": "input_linear.weight",
+        "down": "output_linear.weight",
+    },
+}
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
@@ -40,10 +53,9 @@ class OwnActivation:
         self.interleaved = interleaved
 
     def __call__(self, gate: Tensor | None, up: Tensor) -> Any:
-        if gate is None:
-            return self.module.act_fn(up) if hasattr(self.module, "act_fn") else self.module(up)
-        if not hasattr(self.module, "_apply_gate"):
-            return self.module.act_fn(gate) * up
+        if gate is None or not hasattr(self.module, "_apply_gate"):
+            function = getattr(self.module, "act_fn", self.module)
+            return function(up) if gate is None else function(gate) * up
         both = torch.stack((gate, up), dim=-1 if self.interleaved else -2)
         return self.module._apply_gate(both.flatten(-2))
 
@@ -52,60 +64,98 @@ class Site:
     """One layer's experts in a stock model, whose weights may be on the meta device."""
 
     def __init__(self, path: str, module: Any) -> None:
-        self.path, self.module, self.kind = path, module, type(module).__name__
-        self.gated: bool = getattr(module, "has_gate", self.kind == LLAMA4)
+        """`path` is the module's. JetMoE's is a whole block, whose experts go below it."""
+        self.module, self.kind, self._home = module, type(module).__name__, path
+        self.path = f"{path}.experts" if self.kind == JETMOE else path
+        self.gated: bool = getattr(module, "has_gate", self.kind not in (SWITCH, NLLB))
         self.transposed: bool = getattr(module, "is_transposed", self.kind == LLAMA4)
         self.interleaved = not getattr(module, "is_concatenated", True)
-        self.has_bias: bool = getattr(module, "has_bias", False)
+        self.has_bias: bool = getattr(module, "has_bias", self.kind == NLLB)
+        self.has_norm: bool = getattr(module, "has_post_expert_norm", False)
         self.weights_on_input = self.kind == LLAMA4
         self.roles = ("gate", "up", "down") if self.gated else ("up", "down")
-        if self.kind == SWITCH:
-            self.count, (self.hidden, self.inner) = len(module), module.expert_0.wo.weight.shape
-            self.activate = OwnActivation(module.expert_0.act, False)
-            return
+        first = "gate_up_proj" if self.gated else "up_proj"
+        usual = dict.fromkeys(self.roles, first) | {"down": "down_proj"}
+        self._weights = _OWN_WEIGHTS.get(self.kind, usual)
         if parametrize.is_parametrized(module):
             raise ValueError(
                 f"{path} has an unmerged LoRA or another parametrization, which packing would "
                 "lose; merge it first, as PEFT's merge_and_unload() does"
             )
-        extra = other_tensors(module)
-        if extra or getattr(module, "has_post_expert_norm", False):
+        down = module.get_parameter(self._weights["down"].format(0))
+        if self.kind in (SWITCH, NLLB):
+            self.count, (self.hidden, self.inner) = module.num_experts, down.shape
+            function = module.expert_0.act
+        elif self.kind == DBRX:
+            self.count, self.hidden = module.num_experts, module.hidden_size
+            self.inner, function = module.ffn_hidden_size, module.mlp.activation_fn
+        else:
+            self.count, self.hidden, self.inner = (down.mT if self.transposed else down).shape
+            function = module.activation if self.kind == JETMOE else module
+        self.activate = OwnActivation(function, self.interleaved)
+        if function is module and not self.has_norm and (extra := other_tensors(module)):
             raise ValueError(
-                f"{self.kind} has {extra[0] if extra else 'a norm after each expert'}, which "
-                "Turnout's packed experts lack; load it in transformers with "
-                'experts_implementation="turnout"'
+                f"{self.kind} has {extra[0]}, which Turnout's packed experts lack; load it in "
+                'transformers with experts_implementation="turnout"'
             )
-        down = module.down_proj.mT if self.transposed else module.down_proj
-        self.count, self.hidden, self.inner = down.shape
-        self.activate = OwnActivation(module, self.interleaved)
 
     def shape(self, role: str) -> tuple[int, int]:
         return (self.hidden, self.inner) if role == "down" else (self.inner, self.hidden)
 
+    @property
+    def is_stacked(self) -> bool:
+        return self.kind not in (SWITCH, NLLB)
+
     def parameter(self, role: str) -> str:
         """The name of the stacked tensor that holds a role."""
-        return "down_proj" if role == "down" else "gate_up_proj" if self.gated else "up_proj"
+        return self._weights[role]
 
-    def rows(self, role: str) -> slice:
-        """A role's rows in that tensor."""
-        if role == "down" or not self.gated:
+    def key(self, role: str, index: int = 0) -> str:
+        """In the model's state, of the tensor that holds an expert's matrix."""
+        return f"{self._home}.{self._weights[role].format(index)}".lstrip(".")
+
+    def bias_key(self, role: str, index: int = 0) -> str:
+        key = self.key(role, index)
+        return f"{key}_bias" if self.is_stacked else f"{key.removesuffix('weight')}bias"
+
+    def keys(self) -> list[str]:
+        """Of all the tensors that packed experts replace."""
+        kinds = (self.key, self.bias_key)[: 1 + self.has_bias]
+        indices = range(1 if self.is_stacked else self.count)
+        return list({kind(r, i): None for i in indices for r in self.roles for kind in kinds})
+
+    def roles_with(self, role: str) -> tuple[str, ...]:
+        """The roles in the same tensor as this one, itself included."""
+        return tuple(each for each in self.roles if self._weights[each] == self._weights[role])
+
+    def is_transposed(self, role: str) -> bool:
+        """Whether the model holds its matrices as [in, out]."""
+        return self.transposed or (self.kind == DBRX and role == "down")
+
+    def rows(self, role: str, interleaved: bool | None = None) -> slice:
+        """A role's outputs among those of its tensor."""
+        if len(self.roles_with(role)) == 1:
             return slice(None)
         half = int(role == "up")
-        if self.interleaved:
+        if self.interleaved if interleaved is None else interleaved:
             return slice(half, None, 2)
         return slice(half * self.inner, (half + 1) * self.inner)
 
-    def expert(self, index: int) -> Expert:
-        """From the module's own weights."""
-        if self.kind == SWITCH:
-            dense = self.module[f"expert_{index}"]
-            return {"up": Projection(dense.wi.weight), "down": Projection(dense.wo.weight)}
-        result = {}
+    def _own(self, key: str) -> Tensor:
+        tensor: Tensor = self.module.get_parameter(key.removeprefix(self._home).lstrip("."))
+        return tensor
+
+    def expert(self, index: int, state: Mapping[str, Tensor] | None = None) -> Expert:
+        """Views of the module's own weights, or of those that `state` has under `keys`."""
+        tensor_at, result = self._own if state is None else state.__getitem__, {}
         for role in self.roles:
-            name, rows = self.parameter(role), self.rows(role)
-            weight = getattr(self.module, name)[index]
-            bias = getattr(self.module, f"{name}_bias")[index, rows] if self.has_bias else None
-            result[role] = Projection((weight.T if self.transposed else weight)[rows], bias)
+            weight = tensor_at(self.key(role, index))
+            bias = tensor_at(self.bias_key(role, index)) if self.has_bias else None
+            if self.is_stacked:
+                weight = weight.view(self.count, -1, weight.shape[-1])[index]
+                bias = None if bias is None else bias[index, self.rows(role)]
+            weight = weight.T if self.is_transposed(role) else weight
+            result[role] = Projection(weight[self.rows(role)], bias)
         return result
 
 
@@ -113,9 +163,15 @@ def find_sites(model: nn.Module) -> list[Site]:
     return [
         Site(path, module)
         for path, module in model.named_modules()
-        if type(module).__name__ in (LLAMA4, SWITCH)
+        if type(module).__name__ in (LLAMA4, *_OWN_WEIGHTS)
         or (hasattr(module, "is_concatenated") and hasattr(module, "down_proj"))
     ]
+
+
+def foreign_experts(model: nn.Module) -> str | None:
+    """In a model without sites, the class of a layer that still has experts of some kind."""
+    names = (type(module).__name__ for module in model.modules())
+    return next((name for name in names if re.search(r"(Experts|MoE)$", name)), None)
 
 
 def _is_selection_bias(key: str) -> bool:

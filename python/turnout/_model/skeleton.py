@@ -19,6 +19,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers.configuration_utils import get_configuration_file
 
+from turnout._base.pickling import in_saved_models
 from turnout._checkpoint import CheckpointError, reason
 from turnout._checkpoint.files import Tensors, read_json
 
@@ -123,12 +124,27 @@ def take_quantization(fields: dict[str, Any]) -> Any:
     return next((value for value in found if value is not None), None)
 
 
-def check_model_type(file: Path, model_type: Any) -> None:
-    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
-        raise CheckpointError(
-            f"{file}: model_type is {model_type!r}, which transformers {transformers.__version__} "
-            "does not have; Turnout never runs a checkpoint's code, so try a newer transformers"
-        )
+def _named_classes(architectures: Any) -> list[Any]:
+    """Those of a config's `architectures` that transformers has."""
+    names = architectures if isinstance(architectures, list | tuple) else ()
+    found = [getattr(transformers, name, None) for name in names if isinstance(name, str)]
+    return [c for c in found if isinstance(c, type) and issubclass(c, transformers.PreTrainedModel)]
+
+
+def settle_model_type(file: Path, fields: dict[str, Any], given: Any) -> None:
+    """A model that ships its own config class may still name an architecture of transformers'."""
+    model_type = given or fields.get("model_type")
+    if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
+        return
+    for model_class in () if given else _named_classes(fields.get("architectures")):
+        known = getattr(model_class.config_class, "model_type", None)
+        if known in transformers.CONFIG_MAPPING:
+            fields["model_type"] = known
+            return
+    raise CheckpointError(
+        f"{file}: model_type is {model_type!r}, which transformers {transformers.__version__} "
+        "does not have; Turnout never runs a checkpoint's code, so try a newer transformers"
+    )
 
 
 def _refuse_option(name: str, why: str) -> NoReturn:
@@ -169,13 +185,15 @@ def given_config(config: Any, options: dict[str, Any]) -> Any:
 
 
 def _model_class(config: Any) -> Any:
-    for name in config.architectures or ():
-        found = getattr(transformers, name, None)
-        is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
-        if is_model and getattr(found, "config_class", None) is type(config):
-            return found
+    for part in (config, config.get_text_config()):
+        for found in _named_classes(config.architectures):
+            if getattr(found, "config_class", None) is type(part):
+                return found
     if config.is_encoder_decoder:
         return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
+    for_images = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if config.get_text_config() is not config and type(config) in for_images:
+        return for_images[type(config)]
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
@@ -183,9 +201,40 @@ def make_model(file: Path, config: Any, dtype: torch.dtype, tensors: Tensors) ->
     """Every tensor is on the meta device."""
     with _as_checkpoint_error(file):
         model_class = _model_class(config)
+        if model_class.config_class is type(config.get_text_config()):
+            config = config.get_text_config()
         with torch.device("meta"), _TensorBudget(file, tensors):
             model = model_class._from_config(config, dtype=dtype, experts_implementation="eager")
     return model.eval().requires_grad_(False)
+
+
+@in_saved_models
+class AbsentTower(nn.Module):
+    """Stands for a part of a multimodal model that the checkpoint leaves out."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self.problem = f"the checkpoint has no weights for {path}, so the model takes only text"
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(vars(self).get("problem", name))
+
+    def forward(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(self.problem)
+
+
+def towers(model: Any) -> list[str]:
+    """The paths of a multimodal model's encoders and projectors, which text does not pass."""
+    if model.config.is_encoder_decoder or model.config.get_text_config() is model.config:
+        return []
+    needed = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
+    paths = {module: path for path, module in model.named_modules()}
+    if not (decoder := paths.get(needed[0])):
+        return []
+    parts = decoder.split(".")
+    around = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts))]
+    beside = [child for parent in around for child in parent.children()]
+    return [paths[child] for child in beside if set(needed).isdisjoint(child.modules())]
 
 
 def compute_tables(file: Path, model: Any, tensors: Tensors) -> None:

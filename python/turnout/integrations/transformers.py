@@ -14,7 +14,7 @@ from turnout._model import dense, generation  # noqa: F401  They add to `saved_n
 from turnout._model.packing import activation_of, install, mark_packed, pack_experts, refuse_to_save
 from turnout._model.sites import find_sites
 
-__all__ = ["Llama4Block", "replace_experts", *saved_names]  # noqa: F822
+__all__ = sorted({"AbsentTower", "Llama4Block", "replace_experts", *saved_names})  # noqa: F822
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -24,6 +24,10 @@ def __getattr__(name: str) -> Any:
         from turnout._model.llama4 import Llama4Block
 
         return Llama4Block
+    if name == "AbsentTower":  # So does this.
+        from turnout._model.skeleton import AbsentTower
+
+        return AbsentTower
     if name == "_refuse_to_save":  # Its name in the files of release 0.1.
         return refuse_to_save
     if name in saved_names:

@@ -31,25 +31,6 @@ SUFFIXES = (
 )
 
 
-@dataclass
-class _Held:
-    path: Path
-    tensors: Mapping[str, Tensor]
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
-
-    def read(self, name: str, index: None) -> Tensor:
-        return self.tensors[name]
-
-
-class _HeldTensors(Tensors):
-    def __init__(self, model: Path, tensors: Mapping[str, Tensor]) -> None:
-        held: Any = _Held(model, tensors)
-        self.table, self.unread, self._files = model, set(tensors), dict.fromkeys(tensors, held)
-
-
 class Mxfp4:
     """Experts in MXFP4, one matrix each, beside dense layers in some other format."""
 
@@ -76,7 +57,7 @@ class Source:
         dtype: torch.dtype,
     ) -> Projection:
         """The whole projection [out, in], on the CPU, with the compute type for `device`."""
-        held = _HeldTensors(self.model, {f"{stem}.{key}": value for key, value in tensors.items()})
+        held = Tensors.held(self.model, {f"{stem}.{key}": value for key, value in tensors.items()})
         stored = Stored(held, stem, *shape)
         projection = methods.read_projection(self.method, stored)
         if stored.has("bias"):
