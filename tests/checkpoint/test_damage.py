@@ -65,9 +65,9 @@ def test_a_bad_tensor_is_named(saved, tmp_path, command, format, suffix, change,
 @pytest.mark.parametrize(
     ("format", "fields", "words"),
     [
-        ("awq", {"quant_method": "quark"}, "quant_method is 'quark'"),
+        ("awq", {"quant_method": "exl3"}, "quant_method is 'exl3'"),
         ("awq", {"version": "gemv"}, "version is 'gemv'"),
-        ("gptq4", {"bits": 3}, "bits is 3"),
+        ("gptq4", {"bits": 5}, "bits is 5"),
         ("gptq4", {"checkpoint_format": "marlin"}, "'marlin'"),
         ("gptq4-zeros-rows", {"meta": None}, "qzeros holds 15"),
         ("block-fp8", {"weight_block_size": [96, 128]}, "weight_block_size"),
@@ -112,7 +112,8 @@ def test_a_checkpoints_code_is_never_run(saved, tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(mark)!r}, 'w')")
     config |= {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
     turnout.from_pretrained(write(tmp_path, config, tensors), trust_remote_code=True)
-    refused(write(tmp_path, config | {"model_type": "own"}, tensors), "never runs")
+    own = {"model_type": "own", "architectures": ["OwnForCausalLM"]}
+    refused(write(tmp_path, config | own, tensors), "never runs")
 
     class Touches:
         def __reduce__(self):

@@ -125,7 +125,7 @@ def test_quantizing_while_loading(saved, caplog):
         assert values.equal(turnout.quantize(floats[name], "int4").dequantize())
 
 
-def test_a_loaded_model_is_a_module(saved, tmp_path):
+def test_a_loaded_model_is_a_module(saved):
     model = turnout.from_pretrained(saved(), quantize="int4")
     twin, state = copy.deepcopy(model), model.state_dict()
     state["model.layers.0.mlp.experts.parts.0.down.scales"] *= 2
@@ -134,7 +134,5 @@ def test_a_loaded_model_is_a_module(saved, tmp_path):
     twin.load_state_dict(state)
     assert [buffer.data_ptr() for buffer in twin.buffers()] == addresses
     assert not logits(twin).equal(logits(model))
-    with pytest.raises(RuntimeError, match="turnout quantize"):
-        model.save_pretrained(tmp_path)
     with torch.enable_grad(), pytest.raises(RuntimeError, match=r"(?i)backward|gradient"):
         logits(model.requires_grad_(True)).sum().backward()

@@ -67,28 +67,29 @@ def test_a_packed_linear_reports_the_type_that_the_model_has(mixed):
 
 
 @pytest.mark.parametrize("replaced", ["", "model", "model.layers.1"])
-def test_no_model_around_a_packed_layer_saves_or_uploads(tmp_path, monkeypatch, replaced):
-    model = tiny_model()
+def test_any_model_around_a_packed_layer_saves_stock_tensors(tmp_path, replaced):
+    model, reference = tiny_model(), tiny_model()
     replace_experts(model.get_submodule(replaced))
-    monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("it went to the network"))
+    reference.save_pretrained(tmp_path / "stock")
+    _, expected = folders.read(tmp_path / "stock")
     for duplicate in COPIES:
-        outer = duplicate(model)
-        for each in (outer, outer.model):
-            for save in (each.save_pretrained, each.push_to_hub):
-                with pytest.raises(RuntimeError, match="turnout quantize"):
-                    save(str(tmp_path / "out"))
-    assert not any(tmp_path.iterdir())
-    tiny_model().save_pretrained(tmp_path)
-    assert_same_logits(stock(tmp_path), tiny_model())
+        duplicate(model).save_pretrained(tmp_path / "packed")
+        config, found = folders.read(tmp_path / "packed")
+        assert "quantization_config" not in config
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    model.model.save_pretrained(tmp_path / "base")
+    assert folders.read(tmp_path / "base")[1].keys() == {
+        name.removeprefix("model.") for name in expected if name != "lm_head.weight"
+    }
 
 
-def test_nor_does_it_in_a_process_that_only_unpickled_it(tmp_path):
+def test_so_does_it_in_a_process_that_only_unpickled_it(tmp_path):
     model = tiny_model()
     replace_experts(model.model)
     torch.save(model, tmp_path / "model.pt")
     program = "import torch; torch.load('model.pt', weights_only=False).save_pretrained('out')"
-    result = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
-    assert b"turnout quantize" in result.stderr and not (tmp_path / "out").exists()
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    assert_same_logits(stock(tmp_path / "out"), tiny_model())
 
 
 def test_offloaded_experts_are_refused_before_any_is_replaced():

@@ -5,15 +5,13 @@
 
 from importlib.util import find_spec
 
-from turnout._base.terminal import escape
-
 
 class CheckpointError(ValueError):
     """A checkpoint is damaged, contradicts itself, or is in a format that Turnout does not read."""
 
     def __str__(self) -> str:
         """The message quotes names and values from the files, so it has no control characters."""
-        return escape(super().__str__())
+        return "".join(c if c.isprintable() else repr(c)[1:-1] for c in super().__str__())
 
 
 def reason(error: BaseException) -> str:

@@ -268,7 +268,7 @@ class _Group:
         values = stored.read(suffix, (torch.int8,), *shapes)
         if self.bits == 8:
             return flip_sign(values)
-        middle = 2 ** (self.bits - 1)
+        middle = 1 << self.bits - 1
         if ((values < -middle) | (values >= middle)).any():
             stored.fail(
                 suffix, f"holds values beyond {self.bits} bits; correct num_bits in the config"
@@ -384,11 +384,15 @@ class Fp8:
                 "two for scales [1, 32] or [32, 32]"
             )
         scheme = settings.choose("activation_scheme", ("dynamic", "static"), "dynamic")
-        self.static = scheme == "static"
+        self.static, self.is_mixed = scheme == "static", "quantized_layers" in settings.fields
         _check_algorithms(settings)
 
     def read(self, stored: Stored) -> Projection:
-        projection = _read_scaled(stored, self.block)
+        if self.block and not self.is_mixed and stored.dtype("weight") == E4M3:
+            weight = stored.fp8(stored.first("weight_scale_inv", "weight_scale"), self.block)
+            projection = Projection(weight, compute="fp8")
+        else:
+            projection = _read_scaled(stored, self.block)
         is_static = self.static and projection.compute is not None
         return replace(projection, input_scale=stored.input_scale() if is_static else None)
 

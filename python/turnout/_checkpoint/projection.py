@@ -58,8 +58,8 @@ def take_rows(projection: Projection, chosen: slice | Tensor) -> Projection:
     if len(weight.scales) == 1:
         grid = slice(None) if size == 1 else grid
     zeros = None if weight.zeros is None else weight.zeros[grid]
-    fields = {"codes": weight.codes[chosen], "scales": weight.scales[grid], "zeros": zeros}
-    return replace(result, weight=replace(weight, **fields))
+    codes, scales = weight.codes[chosen], weight.scales[grid]
+    return replace(result, weight=replace(weight, codes=codes, scales=scales, zeros=zeros))
 
 
 def _joining_key(projection: Projection) -> object:
@@ -303,7 +303,7 @@ def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
         return torch.stack((data & 15, data >> 4), dim=-1).flatten(1)[:, :count]
     starts, data = bits * torch.arange(count), torch.nn.functional.pad(data, (0, 1))
     pairs = data[:, starts // 8].short() | data[:, starts // 8 + 1].short() << 8
-    return (pairs >> (starts % 8).short() & 2**bits - 1).byte()
+    return (pairs >> (starts % 8).short() & (1 << bits) - 1).byte()
 
 
 def pack_halves(values: Tensor) -> Tensor:

@@ -59,23 +59,32 @@ class Reader:
     def __init__(
         self, model: Any, sites: list[Site], tensors: Tensors, method: methods.Method | None
     ) -> None:
-        self.model, self.sites, self.tensors, self.method = model, sites, tensors, method
+        self.model, self.tensors, self.method = model, tensors, method
         state = model.state_dict()
         self._names = Names(model, state, tensors.names)
         self._places = Places(self._names, sites, ROLE_NAMES)
         self._flipped: dict[str, bool] = {}  # By a site's path.
         self._converted: dict[str, Tensor | Projection] = {}  # Results that wait to be read.
         for site in sites:
-            for key in site.keys():  # noqa: SIM118
+            for key in site.tensor_keys():
                 del state[key]
+        # The paths of experts that are tied to others, and not in the file, with those others'.
+        self.tied_sites: dict[str, str] = {}
+        by_key = {site.key("down"): site for site in sites}
+        for site in sites:
+            source = by_key.get(model.all_tied_weights_keys.get(site.key("down")))
+            name = self._places.of(site, "down").name_of(0)
+            if source and not self._is_stored(name):
+                self.tied_sites[site.path] = source.path
+        self.sites = [site for site in sites if site.path not in self.tied_sites]
         self.others: dict[str, Tensor] = state  # All but the routed experts, on the meta device.
 
     def has(self, key: str) -> bool:
         return key in self._names.origins
 
     def name(self, key: str) -> str:
-        """The name in the file of the model's tensor `key`, or of the first that it is made of."""
-        return self._names.origins[key].names[0] if self.has(key) else key
+        """The name under which the file has the model's tensor `key`, if it has it as it is."""
+        return self.sources(key)[0] if not self.is_converted(key) else key
 
     def is_converted(self, key: str) -> bool:
         """Whether the file holds it in another form, such as fused with others or transposed."""
@@ -106,6 +115,9 @@ class Reader:
         if stored.bare and (dimensions < 2 or stored.dtype("weight") in FLOAT_TYPES):
             return False
         return methods.is_quantized(stored)
+
+    def _is_stored(self, name: str) -> bool:
+        return name in self.tensors or methods.is_quantized(self._stored(name))
 
     def is_quantized(self, key: str) -> bool:
         return any(self._is_quantized(name, self.others[key].dim()) for name in self.sources(key))
@@ -218,6 +230,23 @@ class Reader:
         place = self._places.of(site, role)
         is_alone = place.first is not None and len(place.roles) == 1 and not place.transposed
         return place.name_of(index) if is_alone else None
+
+    def has_expert(self, site: Site, index: int, role: str) -> bool:
+        return self._is_stored(self._places.of(site, role).name_of(index))
+
+    def read_biases(self, site: Site, index: int, role: str) -> Tensor | None:
+        """A role's, if the file has it, with or without the weight."""
+        key = site.bias_key(role, index)
+        if site.is_stacked and self.has(key):
+            shape = site.count, len(site.roles_with(role)) * site.shape(role)[0]
+            return self.tensors.read(self.name(key), [shape], FLOAT_TYPES, index)[site.rows(role)]
+        place = self._places.of(site, role)
+        stored = self._stored_expert(site, place, index, False)
+        name = self.name(key) if self.has(key) else stored.name("bias")
+        if name not in self.tensors:
+            return None
+        bias = self.tensors.read(name, [(stored.outputs,)], FLOAT_TYPES)
+        return bias if len(place.roles) == 1 else bias[site.rows(role, place.interleaved)]
 
     def fail_expert(self, site: Site, index: int, role: str, problem: str) -> NoReturn:
         self.tensors.fail(self._places.of(site, role).name_of(index), problem)
@@ -412,7 +441,7 @@ class Checkpoint(Reader):
         for key in self.untied():
             with suppress(_Fits):
                 dry.read_other(key)
-        placed = set()
+        placed = set[str]()
         for site in self.sites:
             for role in site.roles:
                 for index in (0, site.count - 1):

@@ -49,7 +49,7 @@ class LazyWeight(Tensor):
     """
 
     _values: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
     data = property(Tensor.detach, _refuse_writing)  # type: ignore[assignment]
 
     @staticmethod
@@ -103,4 +103,5 @@ def lazy_weight(packed: PackedWeight, order: Tensor | None, dtype: torch.dtype) 
         values: Tensor = _dequantize_op(*arguments)
         return values
     like = torch.empty(packed.shape[1:], dtype=dtype, device="meta")
-    return LazyWeight(lambda: _dequantize_op(*arguments), like, packed.device)
+    values = LazyWeight(lambda: _dequantize_op(*arguments), like, packed.device)
+    return values

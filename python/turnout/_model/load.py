@@ -193,6 +193,8 @@ class Loader:
             given = copy.deepcopy(generation_config)
             model.generation_config = given or skeleton.generation_config(checkpoint.config_file)
         (load_weights or self._load_weights)()
+        for path, source in checkpoint.tied_sites.items():
+            packing.share_experts(model, path, source)
         checkpoint.check_all_used()
         packing.mark_packed(model)
         return model.eval()

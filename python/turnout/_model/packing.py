@@ -6,7 +6,6 @@ Projections are packed one at a time, so that a layer is never held in any other
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn
 
@@ -34,49 +33,18 @@ in_saved_models(check_state)
 class Replacement(InferenceModule):
     """A module in the place of a stock one, under tensor names that no loader reads."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _guard_saving()
-
 
 @in_saved_models
 def refuse_to_save(*_: object, **__: object) -> NoReturn:
+    """Models that release 0.1 pickled hold this in the place of their `save_pretrained`."""
     raise RuntimeError(
-        "save_pretrained would write Turnout's tensor names, which no loader reads; write a "
-        "checkpoint with `turnout quantize MODEL OUT`"
+        "this model was pickled with a save_pretrained that refuses; call "
+        "type(model).save_pretrained(model, folder), or write a checkpoint with `turnout quantize`"
     )
 
 
-def _guarded(save: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(save)
-    def guarded(model: Any, *arguments: Any, **options: Any) -> Any:
-        only_adapters = getattr(model, "_hf_peft_config_loaded", False)
-        if not only_adapters and any(isinstance(each, Replacement) for each in model.modules()):
-            refuse_to_save()
-        return save(model, *arguments, **options)
-
-    return guarded
-
-
-@functools.cache
-def _guard(base: Any) -> None:
-    base.save_pretrained = _guarded(base.save_pretrained)
-    base.push_to_hub = _guarded(base.push_to_hub)  # It would make the repository first.
-
-
-def _guard_saving() -> None:
-    """Keeps transformers from saving a model that has a `Replacement`. Others save as before.
-
-    A layer does not know which models contain it, and transformers writes its first files before it
-    asks the layers for their state. So the check is patched into `PreTrainedModel`.
-    """
-    if module := sys.modules.get("transformers.modeling_utils"):
-        _guard(module.PreTrainedModel)
-
-
 def mark_packed(model: nn.Module) -> None:
-    """Makes `save_pretrained` refuse the model, and `load_state_dict` apply all or nothing."""
-    _guard_saving()
+    """Makes `load_state_dict` apply all or nothing."""
     model.register_load_state_dict_pre_hook(check_state)
 
 
@@ -337,7 +305,7 @@ class NormedExperts(RoutedExperts):
         inside = ids.clamp(0, self.num_experts - 1)
         rows = self.stock_class._apply_post_expert_norm(self, rows, inside[:, 0])
         rows = (rows.float() * top_k_weights.reshape(-1, 1)).masked_fill(inside != ids, 0)
-        return rows.unflatten(0, top_k_index.shape).sum(1).to(hidden_states.dtype)
+        return rows.view(*top_k_index.shape, hidden_states.shape[1]).sum(1).to(hidden_states.dtype)
 
 
 @in_saved_models
@@ -529,6 +497,13 @@ def install(model: nn.Module, site: Site, experts: RoutedExperts) -> None:
         model.set_submodule(site.path, NllbExperts(experts, site).train(site.module.training))
     else:
         model.set_submodule(site.path, NormedExperts(experts, site) if site.has_norm else experts)
+
+
+def share_experts(model: Any, path: str, source: str) -> None:
+    """For experts that the config ties to others, which are packed already."""
+    model.set_submodule(path, model.get_submodule(source))
+    ties = model.all_tied_weights_keys
+    model.all_tied_weights_keys = {k: v for k, v in ties.items() if not k.startswith(f"{path}.")}
 
 
 # Tells gelu from its tanh approximation, which is up to 5e-4 away.

@@ -118,7 +118,7 @@ class Site:
         key = self.key(role, index)
         return f"{key}_bias" if self.is_stacked else f"{key.removesuffix('weight')}bias"
 
-    def keys(self) -> list[str]:
+    def tensor_keys(self) -> list[str]:
         """Of all the tensors that packed experts replace."""
         kinds = (self.key, self.bias_key)[: 1 + self.has_bias]
         indices = range(1 if self.is_stacked else self.count)
@@ -146,7 +146,7 @@ class Site:
         return tensor
 
     def expert(self, index: int, state: Mapping[str, Tensor] | None = None) -> Expert:
-        """Views of the module's own weights, or of those that `state` has under `keys`."""
+        """Views of the module's own weights, or of those that `state` has by key."""
         tensor_at, result = self._own if state is None else state.__getitem__, {}
         for role in self.roles:
             weight = tensor_at(self.key(role, index))

@@ -227,13 +227,14 @@ def towers(model: Any) -> list[str]:
     """The paths of a multimodal model's encoders and projectors, which text does not pass."""
     if model.config.is_encoder_decoder or model.config.get_text_config() is model.config:
         return []
-    needed = model.get_decoder(), model.get_input_embeddings(), model.get_output_embeddings()
+    needed = model.get_decoder(), model.get_output_embeddings()
     paths = {module: path for path, module in model.named_modules()}
     if not (decoder := paths.get(needed[0])):
         return []
     parts = decoder.split(".")
     around = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts))]
     beside = [child for parent in around for child in parent.children()]
+    beside = [child for child in beside if not isinstance(child, nn.Embedding)]
     return [paths[child] for child in beside if set(needed).isdisjoint(child.modules())]
 
 

@@ -1,4 +1,4 @@
-"""Makes `experts_implementation="turnout"` known without importing transformers, which is slow."""
+"""Hooks Turnout into transformers without importing it, which is slow."""
 
 import functools
 import re
@@ -54,9 +54,47 @@ def _refuse_where_ignored(module: ModuleType) -> None:
     model_class.get_correct_experts_implementation = checked
 
 
+def _is_packed(model: Any) -> bool:
+    packing = sys.modules.get("turnout._model.packing")  # Without it, nothing has been packed.
+    return packing is not None and any(isinstance(m, packing.Replacement) for m in model.modules())
+
+
+def _serve_packed_models(model_class: Any) -> None:
+    """Other models save and load as before.
+
+    A layer does not know which models contain it, and transformers writes its first files before it
+    asks the layers for their state. So these methods are patched into `PreTrainedModel`.
+    """
+    stock_save, stock_load = model_class.save_pretrained, model_class.load_state_dict
+
+    @functools.wraps(stock_save)
+    def save(self: Any, *arguments: Any, **options: Any) -> Any:
+        only_adapters = getattr(self, "_hf_peft_config_loaded", False)
+        if only_adapters or not _is_packed(self):
+            return stock_save(self, *arguments, **options)
+        from turnout._model.saving import save_pretrained
+
+        return save_pretrained(self, *arguments, **options)
+
+    @functools.wraps(stock_load)
+    def load(self: Any, *arguments: Any, **options: Any) -> Any:
+        if not _is_packed(self):
+            return stock_load(self, *arguments, **options)
+        from turnout._model.updating import load_state_dict
+
+        return load_state_dict(self, stock_load, *arguments, **options)
+
+    model_class.save_pretrained, model_class.load_state_dict = save, load
+
+
+def _patch_models(module: ModuleType) -> None:
+    _refuse_where_ignored(module)
+    _serve_packed_models(module.PreTrainedModel)
+
+
 _HOOKS = {
     "transformers.integrations.moe": _register_forward,
-    "transformers.modeling_utils": _refuse_where_ignored,
+    "transformers.modeling_utils": _patch_models,
 }
 
 

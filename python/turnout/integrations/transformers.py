@@ -14,7 +14,7 @@ from turnout._model import dense, generation  # noqa: F401  They add to `saved_n
 from turnout._model.packing import activation_of, install, mark_packed, pack_experts, refuse_to_save
 from turnout._model.sites import find_sites
 
-__all__ = sorted({"AbsentTower", "Llama4Block", "replace_experts", *saved_names})  # noqa: F822
+__all__ = sorted({"AbsentTower", "Llama4Block", "replace_experts", *saved_names})
 
 M = TypeVar("M", bound=nn.Module)
 

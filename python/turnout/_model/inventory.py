@@ -1,0 +1,136 @@
+"""Finds a packed model's weights by the names that the stock model has for them."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from turnout._checkpoint.projection import Projection
+from turnout._layers.moe import Experts, PackedModule
+from turnout._model.modules import stock_class
+from turnout._model.packing import PackedLinear, RoutedExperts, StagedExperts, TiedEmbedding
+from turnout._model.sites import Expert, Site, find_sites
+from turnout._weights.packed import Layout, fill_at_once, unpack
+from turnout._weights.quantized import Spec, Weight, as_stack
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One expert's row of a packed buffer, or a linear layer's only one."""
+
+    module: PackedModule
+    buffer: str
+    roles: tuple[str, ...]  # Of the projections in it.
+    row: int
+
+    @property
+    def layout(self) -> Layout:
+        return self.module._layouts[self.buffer]
+
+    @property
+    def data(self) -> Tensor:
+        return self.module._packed(self.buffer)[self.row : self.row + 1]
+
+    def spec(self, role: str) -> Spec:
+        return self.layout.specs[self.roles.index(role)]
+
+    def extra(self, role: str, kind: str) -> Tensor | None:
+        """A view of the role's "bias", "order" or "input_scale"."""
+        if isinstance(self.module, Experts):
+            names = {"bias": f"{role}_bias", "input_scale": f"{self.roles[0]}_static_scales"}
+            kind = names.get(kind, kind)
+        rows = self.module._buffers.get(kind)
+        return None if rows is None else rows[self.row]
+
+    def read(self) -> Expert:
+        """Copies of the weights, on their device."""
+        projections = {}
+        for role, stack in zip(self.roles, unpack(self.data, self.layout), strict=True):
+            bias, order, scale = (self.extra(role, k) for k in ("bias", "order", "input_scale"))
+            projections[role] = Projection(stack[0], bias, order, self.layout.compute, scale)
+        return projections
+
+    def write(self, weights: Mapping[str, Weight]) -> None:
+        """In place. A role that is left out keeps its weight."""
+        kept = {} if len(weights) == len(self.roles) else self.read()
+        stacks = [as_stack(r, weights[r] if r in weights else kept[r].weight) for r in self.roles]
+        fill_at_once(self.data, self.layout, stacks)
+
+
+def linear_slot(linear: PackedLinear) -> Slot:
+    return Slot(linear, "_weight", ("weight",), 0)
+
+
+class Inventory:
+    """`stock` is the model as transformers builds it, on the meta device."""
+
+    def __init__(self, model: Any, action: str) -> None:
+        """`action` is what the caller does, for messages."""
+        self.model, self._action = model, action
+        config = copy.deepcopy(model.config)
+        with torch.device("meta"):
+            options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+            self.stock = stock_class(model)._from_config(config, dtype=model.dtype, **options)
+        paths = dict(model.named_modules(remove_duplicate=False))
+        for path, module in paths.items():
+            if type(module).__name__ == "AbsentTower":
+                self.stock.set_submodule(path, module)
+        self.sites = [
+            site
+            for site in find_sites(self.stock)
+            if isinstance(paths.get(site.path), RoutedExperts)
+        ]
+        keys = self.stock.state_dict().keys()
+        # By the key of the weight.
+        self.linears = {
+            key: module
+            for key in keys
+            if isinstance(module := paths.get(key.removesuffix(".weight")), PackedLinear)
+        }
+        self.tables = {
+            key: module
+            for key in keys
+            if isinstance(module := paths.get(key.removesuffix(".weight")), TiedEmbedding)
+        }
+        known = {site.path for site in self.sites}
+        for path, module in paths.items():
+            is_known = path in known or f"{path}.weight" in keys
+            if isinstance(module, RoutedExperts | PackedLinear) and not is_known:
+                raise RuntimeError(
+                    f"{action} needs the modules that the config describes, but {path} is not "
+                    "among them; use state_dict and load_state_dict with Turnout's own names"
+                )
+        self._slots = {site.path: self._find_slots(site) for site in self.sites}
+
+    def _find_slots(self, site: Site) -> list[list[Slot]]:
+        routed = self.model.get_submodule(site.path)
+        table = [range(site.count)] if routed.local_ids is None else routed.local_ids.tolist()
+        found: dict[int, list[Slot]] = {}
+        for part, rows in zip(routed.parts, table, strict=True):
+            if isinstance(part, Experts):
+                slots = [Slot(part, name, roles, 0) for name, roles in part._projections.items()]
+            elif isinstance(part, StagedExperts):
+                slots = [Slot(getattr(part, role), "_weight", (role,), 0) for role in site.roles]
+            else:
+                break
+            for index, row in enumerate(rows):
+                if row >= 0:
+                    found[index] = [replace(slot, row=row) for slot in slots]
+        if len(found) != site.count:
+            raise RuntimeError(
+                f"{self._action} needs all the experts, but this rank has only its share of "
+                f"{site.path}; load the model without expert_parallel"
+            )
+        return [found[index] for index in range(site.count)]
+
+    def slots(self, site: Site, index: int) -> list[Slot]:
+        return self._slots[site.path][index]
+
+    def plain(self, key: str) -> Tensor:
+        """The model's own tensor for a stock key that is not a packed weight's."""
+        path, _, leaf = key.rpartition(".")
+        tensor: Tensor = getattr(self.model.get_submodule(path), leaf)
+        return tensor
