@@ -2,8 +2,9 @@
 
 python benchmarks/gpu/decode.py [--batch 1 --batch 16] [--run fused --run compiled] [--small]
 
-Weights are random, and experts are INT4, or BF16 for stock transformers. A speed is that of a whole
-call with default options: new tokens over its time, the prompt and the graph's capture included.
+Weights are random, and experts are INT4, or BF16 for stock transformers. Options are the defaults.
+"tokens/s" counts from the first new token, so it includes the graph's capture, and "whole call"
+includes the prompt too. "ready" is the time from the loaded model to the end of a first short call.
 The fused model's logits are compared with the plain one's, and the command fails if they differ.
 """
 
@@ -40,12 +41,12 @@ QWEN3_30B = {
 }
 SMALL = {"hidden_size": 256, "moe_intermediate_size": 128, "num_experts": 16, "vocab_size": 512}
 RUNS = ("stock", "plain", "fused", "compiled")
-SLOW_TOKENS = 8  # The eager paths are timed on so few, without their prompt.
+SLOW_TOKENS = 8  # The eager paths are timed on so few.
 TOLERANCE = 0.03  # For the median, since rounding may send a token to another expert.
 
 
 def build(fields: dict[str, Any], layers: int, device: torch.device, packed: bool) -> Any:
-    """As `from_pretrained(fuse=False)` leaves a model. The layers' experts are copies of one set."""
+    """As `from_pretrained(fuse=False)` leaves a model. All layers have equal experts."""
     torch.manual_seed(0)
     config = transformers.Qwen3MoeConfig(num_hidden_layers=1, **fields)
     with device:
@@ -117,7 +118,7 @@ def main() -> None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     print(f"{name}; {options.layers} layers; {versions}")
-    print(f"{'run':<10}{'batch':>6}{'tokens/s':>10}{'ready, s':>10}{'error':>8}{'experts':>9}")
+    print(f"{'run':<10}{'batch':>6}{'tokens/s':>10}{'ready, s':>10}  whole call   error  experts")
     wrong = []
     for run in options.run or RUNS[: 4 if device.type == "cuda" else 3]:
         model = build(fields, options.layers, device, packed=run != "stock")
@@ -128,16 +129,17 @@ def main() -> None:
             ids = prompts(model, batch, options.prompt)
             seconds(model, ids, 4)
             ready, checks = time.perf_counter() - start, ""
+            tokens = options.tokens if is_fused else SLOW_TOKENS
+            first, whole = (
+                statistics.median(seconds(model, ids, count) for _ in range(3))
+                for count in (1, tokens)
+            )
+            speed = batch * (tokens - 1) / (whole - first)
             if is_fused:
-                calls = [seconds(model, ids, options.tokens) for _ in range(3)]
-                speed = batch * options.tokens / statistics.median(calls)
                 error, experts = check(model, ids)
-                checks = f"{error:>8.2%}{experts:>9.1f}"
+                checks = f"{batch * tokens / whole:>12.1f}{error:>8.2%}{experts:>9.1f}"
                 if not error < TOLERANCE:
                     wrong.append(f"{run} at batch {batch}")
-            else:
-                steps = seconds(model, ids, SLOW_TOKENS + 1) - seconds(model, ids, 1)
-                speed = batch * SLOW_TOKENS / steps
             print(f"{run:<10}{batch:>6}{speed:>10.1f}{ready:>10.1f}{checks}", flush=True)
             start = time.perf_counter()
         del model

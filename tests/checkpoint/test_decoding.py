@@ -17,7 +17,7 @@ from kit.models import FAMILIES, distances, logits, tiny_model
 
 import turnout
 from turnout import _native
-from turnout._model import blocks, capture, generation, joining, step, step_attention
+from turnout._model import blocks, capture, generation, joining, step, step_attention, step_model
 from turnout._model.modules import Mixin
 
 PATHS = ["cpu", "fixed", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -185,8 +185,9 @@ def test_a_module_that_differs_stays_as_it_is(tmp_path, path):
     for each in (model, plain):
         layer = each.model.layers[0]
         changed(layer.mlp.gate, "forward", lambda r: (r[0], r[1] ** 1.01, r[2]))
+        changed(each.model.layers[1].mlp, "forward", lambda y: y.clamp(max=0.5))
         changed(layer.input_layernorm, "forward", lambda y: y * 1.001)
-    assert generation.fuse(model) == "fused 8 norms, 1 MoE blocks"
+    assert generation.fuse(model) == "fused 8 norms"
     assert_same_writing(model, plain, path, prompts(model))
 
 
@@ -226,8 +227,18 @@ def test_the_eager_path_runs_and_the_log_says_why(saved, path, caplog):
     assert_eager("output_hidden_states is set", output_hidden_states=True)
     assert_eager("StaticCache", cache_implementation="static", disable_compile=True)
     assert_eager("waits for the host", *load(saved(), path, rope_parameters=rope))
-    assert_same_writing(model, plain, path, inputs, 4, do_sample=False)
-    assert model.generate(**inputs, do_sample=True, max_new_tokens=4).shape == (3, 9)
+    assert_same_writing(model, plain, path, inputs, 4)
+
+
+@pytest.mark.parametrize("path", PATHS, indirect=True)
+def test_sampling_draws_the_same_numbers(saved, path):
+    (model, plain), written = load(saved(), path), []
+    for each in (plain, model, model):
+        torch.manual_seed(1)
+        options = {"do_sample": True, "top_k": 0, "logits_processor": [scripted]}
+        with torch.inference_mode(not written[1:]):
+            written.append(each.generate(**prompts(each), max_new_tokens=6, **options))
+    assert path.steps == 10 and written[0].equal(written[1]) and written[0].equal(written[2])
 
 
 @pytest.mark.parametrize("path", PATHS, indirect=True)
@@ -245,12 +256,14 @@ def test_other_ways_to_generate(saved, path):
             assert model.generate(**inputs, max_new_tokens=8, **options).equal(expected)
 
 
-@pytest.mark.parametrize("path", PATHS[::2], indirect=True)
+@pytest.mark.parametrize("path", PATHS[1:], indirect=True)
 def test_threads_generate_side_by_side(saved, path):
     (model, plain), found = load(saved(), path), {}
 
     def run(batch):
-        found[batch] = [write(model, prompts(model, batch)) for _ in range(2)][-1]
+        for _ in range(3):
+            model.generate(**prompts(model, batch), do_sample=True, max_new_tokens=6)
+        found[batch] = write(model, prompts(model, batch))
 
     threads = [threading.Thread(target=run, args=(batch,)) for batch in (1, 2, 3)]
     for act in ("start", "join"):
@@ -268,8 +281,8 @@ def test_one_compiled_layer_serves_all(saved, path, monkeypatch):
         graphs.append(graph)
         return torch._inductor.compile(graph, inputs) if path.device == "cuda" else graph
 
-    compiled = torch.compile(generation._call_layer, backend=backend, fullgraph=True)
-    monkeypatch.setattr(generation, "compiled_layer", lambda: compiled)
+    compiled = torch.compile(step_model._run_layer, backend=backend, fullgraph=True)
+    monkeypatch.setattr(step_model, "compiled_layer", lambda: compiled)
     monkeypatch.setattr(step, "_ALIGNMENT", 64)
     model, plain = load(saved(), path)
     model.compiles_layers = True
@@ -289,7 +302,7 @@ def test_a_prompt_beyond_the_context_is_refused(saved, path):
 
 
 @pytest.mark.parametrize("path", PATHS[::2], indirect=True)
-@pytest.mark.parametrize("failing_call", [2, 6])
+@pytest.mark.parametrize("failing_call", [2, 4])
 def test_a_lack_of_memory_is_named_and_the_cache_is_kept(saved, path, failing_call, monkeypatch):
     model, plain = load(saved("gpt_oss"), path, sliding_window=6)
     first = write(model, prompts(model, 2, padded=False), 4)

@@ -166,8 +166,11 @@ def _arguments(block: nn.Module, form: Form) -> dict[str, Any]:
 _IN_PLACE = ops.marshal(*[0] * 10)  # The binding takes the layout from the tensor.
 
 
-def _in_place(block: Any, form: Form) -> Callable[[Tensor], Tensor]:
-    """The call that `MoE` makes, on a router that is read where it lies."""
+def _in_place(block: Any, form: Form, is_plain: bool = False) -> Callable[[Tensor], Tensor]:
+    """The call that `MoE` makes, on a router that is read where it lies.
+
+    `is_plain` promises that no tracer runs, and that no input needs a gradient.
+    """
     weight, router_bias, bias, gate, shared = _arguments(block, form).values()
     routing = dict(form.routing)
     scale = routing.pop("scale")
@@ -184,6 +187,15 @@ def _in_place(block: Any, form: Form) -> Callable[[Tensor], Tensor]:
         if addend is not None and gate is not None:
             addend = addend * nn.functional.linear(x.flatten(0, -2), gate).sigmoid()
         logits = nn.functional.linear(x.float(), weight, router_bias) if by_torch else None
+        if is_plain:
+            return ops._layer(
+                x,
+                (None, None, logits, None, addend, None),
+                tensors,
+                settings,
+                None,
+                contiguous=x.is_contiguous(),
+            )
         return ops.layer(x, tensors, settings, unpacked, logits=logits, addend=addend)
 
     return run
@@ -275,7 +287,7 @@ def for_decoding(block: Any, dtype: torch.dtype, pack: bool) -> nn.Module | None
     if form is None or not _has_type_of(dtype, block, form):
         return None
     if not pack:
-        return _AsBlock(_in_place(block, form), form)
+        return _AsBlock(_in_place(block, form, is_plain=True), form)
     arguments, experts = _arguments(block, form), block.experts.parts[0]
     if arguments["shared"] is not None:
         arguments["shared"] = _packed_shared(arguments["shared"], experts)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,7 +35,7 @@ def _needs_host(op: Any, arguments: tuple[Any, ...], result: Any) -> bool:
 class HostWatch(TorchDispatchMode):
     """Notes the first operation that passes values between the host and the device.
 
-    A capture that meets one fails, and can leave torch's allocator and generator unusable.
+    A capture that meets one fails, and can leave torch's allocator in disorder.
     """
 
     found: str | None = None
@@ -43,6 +45,60 @@ class HostWatch(TorchDispatchMode):
         if self.found is None and _needs_host(op, args, result):
             self.found = str(op)
         return result
+
+
+class Turns:
+    """Keeps generations in other threads from sampling while one captures.
+
+    torch raises if a thread draws from a GPU's generator that another's capture has claimed.
+    """
+
+    _PATIENCE = 0.02  # Seconds. A thread may be waiting for its streamer's reader.
+
+    def __init__(self) -> None:
+        self._changed, self._sampling, self._is_capturing = threading.Condition(), set[int](), False
+
+    def stop_sampling(self) -> None:
+        with self._changed:
+            self._sampling.discard(threading.get_ident())
+            self._changed.notify_all()
+
+    def start_sampling(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._is_capturing)
+            self._sampling.add(threading.get_ident())
+
+    @contextmanager
+    def alone(self) -> Iterator[bool]:
+        """Gives whether this thread may capture."""
+        with self._changed:
+            is_first, self._is_capturing = not self._is_capturing, True
+        try:
+            with self._changed:
+                is_alone = is_first and self._changed.wait_for(
+                    lambda: not self._sampling, self._PATIENCE
+                )
+            yield is_alone
+        finally:
+            if is_first:
+                with self._changed:
+                    self._is_capturing = False
+                    self._changed.notify_all()
+
+
+turns = Turns()
+
+
+@contextmanager
+def _spare_generator(device: torch.device) -> Iterator[None]:
+    """A capture claims the generator's state. A step draws nothing, so it gets a copy."""
+    generator = torch.cuda.default_generators[device.index]
+    own = generator.graphsafe_get_state()
+    generator.graphsafe_set_state(generator.clone_state())
+    try:
+        yield
+    finally:
+        generator.graphsafe_set_state(own)
 
 
 # By device: streams, each with the last graph captured on it. That graph is never replayed again.
@@ -62,7 +118,8 @@ class Graph:
         # torch.cuda.graph would also empty the allocator's cache, which slows the next prompt.
         with torch.cuda.device(device), torch.cuda.stream(stream):
             torch.cuda.current_blas_handle()  # A thread cannot make its handle during a capture.
-            self._graph.capture_begin(last and last.pool(), capture_error_mode="thread_local")
+            with _spare_generator(device):
+                self._graph.capture_begin(last and last.pool(), capture_error_mode="thread_local")
             try:
                 self._result = function()
             finally:

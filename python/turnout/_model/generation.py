@@ -16,18 +16,19 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from transformers import Cache, GenerationMixin
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from turnout._base.pickling import in_saved_models
 from turnout._dispatch import autocast
 from turnout._dispatch.registry import needs_dispatcher
-from turnout._model import blocks, cpu_step, limits, step_attention
-from turnout._model.attention import ConfigView, FastAttention, speed_up_attention
-from turnout._model.modules import Mixin, has_global_hooks, is_watched, mix_in, shadow
+from turnout._model import blocks, limits, step_attention
+from turnout._model.attention import FastAttention, speed_up_attention
+from turnout._model.capture import turns
+from turnout._model.modules import Mixin, has_global_hooks, is_watched, mix_in
 from turnout._model.norms import fuse_norm
 from turnout._model.step import Step, Unsuitable, kind_of
-from turnout._model.step_attention import Shared, StepAttention
-from turnout._model.step_cache import StepCache, why_unsuitable
+from turnout._model.step_attention import Shared
+from turnout._model.step_cache import why_unsuitable
+from turnout._model.step_model import StepModel
 from turnout._parallel.expert_parallel import ExpertParallel
 
 log = logging.getLogger("turnout")
@@ -37,98 +38,6 @@ _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 def is_captured(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-def _call_layer(layer: nn.Module, *arguments: Any, **named: Any) -> Any:
-    return layer.forward(*arguments, **named)
-
-
-@functools.cache
-def compiled_layer() -> Any:
-    """The layer is an argument, so one compilation serves all that are alike."""
-    return torch.compile(_call_layer)
-
-
-class _Layer(nn.Module):
-    """A decoder layer that can run compiled. Of the cache it then sees only its own slot."""
-
-    def __init__(self, layer: nn.Module, attention: StepAttention, switch: dict[str, bool]) -> None:
-        super().__init__()
-        vars(self).update(layer=layer, attention=attention, switch=switch)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.layer, name)
-
-    def __call__(self, *arguments: Any, **named: Any) -> Any:
-        if not self.switch["compiled"] or not any(isinstance(v, Cache) for v in named.values()):
-            return self.layer(*arguments, **named)
-        slot = self.attention.slot
-        named = {name: slot if isinstance(v, Cache) else v for name, v in named.items()}
-        if (mask := named.get("attention_mask")) is not None:
-            named["attention_mask"] = self.attention.shared.additive(mask)
-        return compiled_layer()(self.layer, *arguments, **named)
-
-
-class _Shadow:
-    """The model with modules for decoding. It shares the model's weights."""
-
-    def __init__(self, model: Any, cache: Any, is_fixed: bool, compiles: bool) -> None:
-        self._shared, self._switch = Shared(), {"compiled": False}
-        self._attentions: list[tuple[int, StepAttention]] = []
-        self._dtype, self._is_fixed, self._compiles = model.dtype, is_fixed, compiles
-        self._is_native = model.device.type == "cpu" and not is_fixed
-        self.compiled_layers = 0
-        self._shadows: list[nn.Module] = []
-        self._model = self._of(model)
-        if len(self._attentions) == sum(isinstance(m, FastAttention) for m in model.modules()):
-            # They take either kind of mask, and some releases make the eager kind on the host.
-            for members in map(vars, self._shadows):
-                if "config" in members:
-                    members["config"] = ConfigView(members["config"], "sdpa")
-        wide = {
-            index
-            for index, attention in self._attentions
-            if self._is_native and not isinstance(attention, cpu_step.CpuAttention)
-        }
-        self.cache = StepCache(cache, is_fixed, wide)
-        for index, attention in self._attentions:
-            attention.slot = self.cache.layers[index]
-
-    def _of(self, module: Any) -> Any:
-        if not module._modules:
-            return cpu_step.norm_for_decoding(module) if self._is_native else module
-        if "q_proj" in module._modules:
-            if attention := step_attention.for_decoding(module, self._shared):
-                if self._is_native:
-                    attention = cpu_step.attention_for_decoding(attention)
-                self._attentions.append((module.layer_idx, attention))
-            return attention or module
-        if block := blocks.for_decoding(module, self._dtype, self._is_fixed):
-            return block
-        changed = {
-            name: new
-            for name, child in module._modules.items()
-            if child is not None and name != "experts" and (new := self._of(child)) is not child
-        }
-        if not changed:
-            return module
-        self._shadows.append(result := shadow(module, **changed))
-        attentions = [child for child in changed.values() if isinstance(child, StepAttention)]
-        if (
-            self._compiles
-            and isinstance(module, GradientCheckpointingLayer)
-            and len(attentions) == 1
-        ):
-            self.compiled_layers += 1
-            return _Layer(result, attentions[0], self._switch)
-        return result
-
-    def __call__(self, inputs: dict[str, Any], compiled: bool = False) -> Any:
-        self._switch["compiled"] = compiled
-        try:
-            return self._model.forward(**inputs)
-        finally:
-            self._shared.clear()
 
 
 def _why_eager(model: Any, modules: dict[str, nn.Module], inputs: dict[str, Any]) -> str | None:
@@ -178,9 +87,11 @@ class _Generation:
             raise Unsuitable(why)
         is_fixed = is_captured(model.device)
         compiles = is_fixed and model.compiles_layers
-        own = _Shadow(model, self._cache, is_fixed, compiles)
-        if compiles and not own.compiled_layers:
-            self._log("compiles no layer, since its attention has a form of its own")
+        own = StepModel(model, self._cache, is_fixed)
+        if compiles and not own.has_step_layers:
+            self._log(
+                "compiles no layer, since its layers or their attention have a form of their own"
+            )
         kinds = model.device, model.dtype, compiles, *map(type, modules.values())
         tried = _history.setdefault(model, {}).setdefault(kinds, set())
         return Step(own, own.cache, inputs, self.new_tokens - 1, tried, compiles)
@@ -230,8 +141,13 @@ class FastGeneration(Mixin):
 
     def __call__(self: Any, *arguments: Any, **named: Any) -> Any:
         running = None if arguments or torch.compiler.is_compiling() else _running.get()
-        outputs = running.forward(named) if running and running.model is self else None
-        return self.stock.__call__(self, *arguments, **named) if outputs is None else outputs
+        if running is None or running.model is not self:
+            return self.stock.__call__(self, *arguments, **named)
+        turns.stop_sampling()
+        if (outputs := running.forward(named)) is None:
+            outputs = self.stock.__call__(self, **named)
+        turns.start_sampling()
+        return outputs
 
     def _validate_generated_length(self: Any, config: Any, length: int, *rest: Any) -> None:
         """The first place where `generate` knows how many tokens it may write."""
@@ -252,6 +168,7 @@ class FastGeneration(Mixin):
             cause = str(error).partition(" GPU ")[0]
         finally:
             _running.reset(token)
+            turns.stop_sampling()
             running.release()
         # Out here the first error is gone, and with it the frames that held the memory.
         shape = running.shape

@@ -81,10 +81,11 @@ def restorer(cache: Any) -> Callable[[], None]:
     if type(cache) is not DynamicCache:
         return lambda: None
     # Whole layers only grow, so their length says enough, and their old memory need not be kept.
+    # Of the others, only recurrent states change in place.
     saved = [
         length
         if type(layer) is DynamicLayer and (length := layer.get_seq_length())
-        else copy.deepcopy(layer)
+        else (copy.deepcopy if hasattr(layer, "conv_states") else copy.copy)(layer)
         for layer in cache.layers
     ]
 

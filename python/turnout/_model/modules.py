@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -136,6 +137,16 @@ def probed(key: Hashable, probe: Callable[[], T | None]) -> T | None:
             except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError):
                 _probed[key] = None
     return _probed[key]  # type: ignore[no-any-return]
+
+
+_USUAL_INPUTS = frozenset(
+    ("self", "hidden_states", "position_embeddings", "attention_mask", "position_ids", "kwargs")
+) | {"cache", "past_key_values", "use_cache", "output_attentions", "output_router_logits"}
+
+
+def takes_usual_inputs(module: nn.Module) -> bool:
+    """Of a decoder layer or its attention. A probe would not show what any other input does."""
+    return _USUAL_INPUTS.issuperset(inspect.signature(stock_class(module).forward).parameters)
 
 
 def has_global_hooks() -> bool:

@@ -6,12 +6,14 @@ Nothing here outlives the generation, so no graph or copy can go stale.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from turnout._model import capture
+from turnout._model.limits import is_out_of_memory
 from turnout._model.step_cache import StepCache
 
 # The buffers grow by half, but at least by this many tokens, since each growth takes a capture.
@@ -106,8 +108,15 @@ class Step:
             self._tried.add(shapes)
             return logits
         device = self._inputs["input_ids"].device
-        self._graph = capture.Graph(lambda: self._run_fixed(compiled=self._compiles), device)
-        return self._graph()
+        run = partial(self._run_fixed, compiled=self._compiles)
+        with capture.turns.alone() as is_alone:
+            try:
+                self._graph = capture.Graph(run, device) if is_alone else None
+            except RuntimeError as error:  # A capture runs nothing, so the cache is unchanged.
+                if is_out_of_memory(error):
+                    raise
+                raise Unsuitable(f"its capture failed: {error}") from error
+        return (self._graph or run)()
 
     def _check_states(self) -> None:
         if self.cache.has_replaced_a_state():
@@ -131,7 +140,7 @@ class Step:
         try:
             logits = self._logits(inputs)
         except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            if self._has_run or isinstance(error, torch.OutOfMemoryError):
+            if self._has_run or is_out_of_memory(error):
                 raise
             # If the fault is not the step's, the model's own forward pass raises it again.
             raise Unsuitable(f"its step raised {type(error).__name__}: {error}") from error

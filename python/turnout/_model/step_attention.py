@@ -17,7 +17,7 @@ from transformers.cache_utils import DynamicLayer
 
 from turnout._model.attention import ConfigView, additive, attend_once, family_function
 from turnout._model.joining import Linear, direct, joined, out_features
-from turnout._model.modules import Call, Random, agree, fingerprint, probed
+from turnout._model.modules import Call, Random, agree, fingerprint, probed, takes_usual_inputs
 
 _INPUTS = ("q_proj", "k_proj", "v_proj")
 _PROJECTIONS = (*_INPUTS, "o_proj")
@@ -28,14 +28,15 @@ class Shared:
     """What all layers of a step derive from the same tensors. Clear it after each step."""
 
     def __init__(self) -> None:
+        self.is_compiled = False
         self._known: dict[Any, tuple[Tensor, Tensor]] = {}
 
     def clear(self) -> None:
         self._known.clear()
 
     def additive(self, mask: Tensor | None) -> Tensor | None:
-        if mask is None:
-            return None
+        if mask is None or mask.dtype == torch.float32:
+            return mask
         if id(mask) not in self._known:
             self._known[id(mask)] = mask, additive(mask)
         return self._known[id(mask)][1]
@@ -69,7 +70,7 @@ def _multiply(linear: Any, x: Tensor) -> Tensor:
 
 
 class StepAttention(nn.Module):
-    """`slot` is its layer of the cache. When compiled, it comes with each call instead."""
+    """`slot` is its layer of the cache. A compiled call gets it as an argument."""
 
     def __init__(self, module: Any, form: _Form, sizes: list[int], shared: Shared) -> None:
         super().__init__()
@@ -95,10 +96,11 @@ class StepAttention(nn.Module):
         *,
         position_embeddings: Any = None,
         attention_mask: Tensor | None = None,
-        **others: Any,
+        slot: Any = None,
+        **_: Any,
     ) -> tuple[Tensor, None]:
-        batch, is_compiling = len(hidden_states), torch.compiler.is_compiling()
-        slot = others.get("cache", others.get("past_key_values")) if is_compiling else self.slot
+        batch, is_compiling = hidden_states.shape[0], torch.compiler.is_compiling()
+        slot = self.slot if slot is None else slot
         heads = _multiply(self.project, hidden_states.view(batch, -1)).view(batch, -1, self.width)
         if self.norms:
             query, key, value = heads.split_with_sizes(self.heads, 1)
@@ -139,6 +141,8 @@ class _Past(DynamicLayer):
 
 
 def _probe(module: Any, sizes: list[int]) -> _Form | None:
+    if not takes_usual_inputs(module):
+        return None
     random, width, batch, past = Random(), module.head_dim, 3, 5
     # The large sequence meets any clamp or cap, and the far position any scale that grows with it.
     x = random(batch, 1, 8) * torch.tensor([0.1, 0.3, 8]).view(-1, 1, 1)

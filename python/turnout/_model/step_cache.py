@@ -66,17 +66,21 @@ class Slot(DynamicLayer):
             getattr(self, name)[:, :, self.length - held.shape[2] : self.length] = held
         self.show()
 
+    def _last(self, most: int, end: int) -> tuple[Tensor, Tensor]:
+        count = min(most, end)
+        return self.keys.narrow(2, end - count, count), self.values.narrow(2, end - count, count)
+
     def show(self) -> None:
-        count = min(self.length, self.window - 1)
-        start, source = self.length - count, self.source
-        self.shown = self.keys.narrow(2, start, count), self.values.narrow(2, start, count)
-        source.keys, source.values = self.shown
+        source = self.source
+        source.keys, source.values = self.shown = self._last(self.window - 1, self.length)
         if self.is_sliding:
             source.cumulative_length = self.length
 
     def release(self) -> None:
-        source = self.source
-        source.keys, source.values = source.keys.to(self.own_type), source.values.to(self.own_type)
+        """A view of a window would keep the whole buffer."""
+        for name in ("keys", "values"):
+            held = getattr(self.source, name)
+            setattr(self.source, name, held.to(self.own_type, copy=self.is_sliding))
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         if self.position is not None:
@@ -84,8 +88,7 @@ class Slot(DynamicLayer):
             return self.keys.index_copy_(2, index, keys), self.values.index_copy_(2, index, values)
         self.keys.narrow(2, self.length, 1).copy_(keys)
         self.values.narrow(2, self.length, 1).copy_(values)
-        count, start = self.get_mask_sizes(1)
-        return self.keys.narrow(2, start, count), self.values.narrow(2, start, count)
+        return self._last(self.window, self.length + 1)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         if self.position is not None:
