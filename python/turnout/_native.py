@@ -1,6 +1,8 @@
 """Loads the binding, and holds the hooks that tests and the command line use. Private."""
 
+import ctypes
 import json
+import mmap
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +16,7 @@ import torch
 from torch import Tensor
 
 FILE_NAME = "libturnout_ffi.so"
+_libc = ctypes.CDLL(None)
 
 # Takes a shape, a type, a device and a role: "output", "workspace", "packed", or "copy" for a
 # weight that is packed for one call.
@@ -66,10 +69,21 @@ class _Library:
         return function
 
 
+def _ask_for_huge_pages(data: Tensor) -> None:
+    """`prepack` asks too, but may see only one expert at a time, which is less than a page."""
+    page = 2 << 20
+    first, end = -(-data.data_ptr() // page) * page, (data.data_ptr() + data.nbytes) // page * page
+    if first < end:  # It is only advice, so may fail.
+        _libc.madvise(ctypes.c_void_p(first), ctypes.c_size_t(end - first), mmap.MADV_HUGEPAGE)
+
+
 def _from_torch(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, role: str
 ) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=device)
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if role == "packed" and tensor.is_cpu:
+        _ask_for_huge_pages(tensor)
+    return tensor
 
 
 # Read these as attributes of the module at each call: the hooks below replace them.
