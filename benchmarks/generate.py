@@ -8,7 +8,7 @@ ORIGINAL runs in transformers, a GGUF file in llama-bench, and any other model i
 turns, each in a new process with its default options, and keep their best figures. Decoding follows
 the prompt; Python's figures are from `generate`, while llama-bench samples nothing. The start is
 from launching the process to the first token, with the files in the page cache. Of that, `load` is
-`from_pretrained` once transformers is imported. Memory is the peak resident size, with libraries
+`from_pretrained` once its libraries are imported. Memory is the peak resident size, with those
 and mapped files. KL is from ORIGINAL computed in FP32, on Python's language reference.
 """
 
@@ -56,6 +56,7 @@ def loader(stock: bool) -> Any:
         return AutoModelForCausalLM.from_pretrained
     import turnout
 
+    turnout._native.built_with_cuda()  # Imports tvm_ffi.
     return turnout.from_pretrained
 
 

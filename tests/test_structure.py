@@ -113,7 +113,7 @@ def python_imports():
             return [module(f"{source}.{alias.name}") or module(source) for alias in node.names]
         return []
 
-    return {
+    imports = {
         name: {
             target
             for node in ast.walk(ast.parse(path.read_text()))
@@ -122,6 +122,10 @@ def python_imports():
         }
         for name, path in paths.items()
     }
+    # The command line imports each command by its name.
+    commands = {name for name in paths if name.startswith("turnout._cli.")}
+    imports["turnout._cli.__init__"] |= commands - {"turnout._cli.__init__"}
+    return imports
 
 
 def test_python_imports_point_one_way():

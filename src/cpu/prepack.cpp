@@ -107,14 +107,6 @@ void move_whole_codes(const Channel& channel) {
   });
 }
 
-/// The four codes of two bytes, each in the low half of the byte where `code_offset` puts it.
-template <Compute Type>
-uint32_t spread_codes(const uint8_t* plain) {
-  static_assert(std::endian::native == std::endian::little);
-  const uint32_t pairs = plain[0] | uint32_t{plain[1]} << (is_integer(Type) ? 16 : 8);
-  return (pairs | pairs << (is_integer(Type) ? 4 : 12)) & 0x0F0F0F0FU;
-}
-
 template <Direction To, Compute Type>
 void move_4_bit_codes(const Channel& channel) {
   auto* codes = element<uint8_t>(channel.weight.codes, channel, 0);
@@ -122,14 +114,6 @@ void move_4_bit_codes(const Channel& channel) {
   const int lane = channel.lane;
   const int shift = lane < half_channels ? 0 : 4;
   for_each_step(channel, [=](uint8_t* step, int64_t first, auto count) {
-    if (To == Direction::pack && count == step_inputs && stride == 1) {  // The whole lane at once.
-      uint8_t* place = step + code_offset(CodeKind::uint4, Type, lane, 0);
-      uint32_t word = 0;
-      std::memcpy(&word, place, sizeof(word));
-      word |= spread_codes<Type>(codes + first / 2) << shift;
-      std::memcpy(place, &word, sizeof(word));
-      return;
-    }
     for (int i = 0; i < count; i += 2) {
       uint8_t& both = codes[(first + i) / 2 * stride];
       uint8_t& even = step[code_offset(CodeKind::uint4, Type, lane, i)];
@@ -143,6 +127,39 @@ void move_4_bit_codes(const Channel& channel) {
       }
     }
   });
+}
+
+/// The four codes in the low half of `codes`, each in the byte where `code_offset` puts it.
+template <Compute Type>
+uint32_t spread_codes(uint32_t codes) {
+  static_assert(std::endian::native == std::endian::little);
+  const uint32_t pairs = is_integer(Type) ? (codes & 0xFF) | (codes & 0xFF00) << 8 : codes & 0xFFFF;
+  return (pairs | pairs << (is_integer(Type) ? 4 : 12)) & 0x0F0F0F0FU;
+}
+
+/// Packs two steps of all channels at a time, in loops that the compiler vectorizes. Most of a
+/// model's bytes come this way. The rows are contiguous, and of whole words.
+template <Compute Type>
+void pack_4_bit_panel(const uint8_t* const* rows, const Channel& first) {
+  for_each_step(first, [=](uint8_t* step, int64_t input, auto) {
+    if (input % (2 * step_inputs) != 0) return;
+    uint32_t words[panel_channels];
+    uint32_t steps[2][half_channels];
+    for (int lane = 0; lane < panel_channels; ++lane) {
+      std::memcpy(words + lane, rows[lane] + input / 2, sizeof(uint32_t));
+    }
+    for (int lane = 0; lane < half_channels; ++lane) {
+      const uint32_t low = words[lane];
+      const uint32_t high = words[half_channels + lane];
+      steps[0][lane] = spread_codes<Type>(low) | spread_codes<Type>(high) << 4;
+      steps[1][lane] = spread_codes<Type>(low >> 16) | spread_codes<Type>(high >> 16) << 4;
+    }
+    std::memcpy(step, steps, sizeof(steps));
+  });
+}
+
+bool has_rows_of_words(const WeightView& weight) {
+  return weight.codes.strides[2] == 1 && weight.spec.in_features % (2 * step_inputs) == 0;
 }
 
 template <Direction To>
@@ -232,9 +249,8 @@ void move_panel_header(const Channel& channel) {
 }
 
 template <Direction To>
-void move_channel(const Channel& channel) {
+void move_headers(const Channel& channel) {
   const Layout& layout = channel.layout;
-  move_codes<To>(channel);
   if (layout.has_factors) move_panel_header<To>(channel);
   if (layout.group_scales == GroupScales::none) return;
   const int64_t groups = ceil_div<int64_t>(channel.weight.spec.in_features, layout.group_inputs);
@@ -247,18 +263,35 @@ void move_weight(const PackedWeight& packed, const WeightView& weight, const Wei
   const Layout layout = layout_of(packed);
   const int64_t panels = packed.spec.experts * layout.panels;
   const int width = layout.panel_outputs();
+  const bool by_words = To == Direction::pack && layout.code_bits == 4 &&
+                        has_rows_of_words(weight) && (gate == nullptr || has_rows_of_words(*gate));
   const int threads = thread_count(resources, static_cast<double>(panels * layout.panel_bytes));
   in_parallel(threads, [&] {
 #pragma omp for schedule(guided) nowait
     for (int64_t index = 0; index < panels; ++index) {
       uint8_t* panel = static_cast<uint8_t*>(packed.data) + index * layout.panel_bytes;
       if (To == Direction::pack) std::memset(panel, 0, static_cast<size_t>(layout.panel_bytes));
+      const int64_t first_row = index % layout.panels * width;
+      const auto channel = [&](int lane) {
+        const WeightView& source = lane < width ? weight : *gate;
+        return Channel{source, layout, index / layout.panels, first_row + lane % width,
+                       panel,  lane};
+      };
+      const bool at_once = by_words && first_row + width <= packed.spec.out_features;
+      const uint8_t* rows[panel_channels];
       for (int lane = 0; lane < panel_channels; ++lane) {
-        const int64_t row = index % layout.panels * width + lane % width;
-        if (row >= packed.spec.out_features) continue;
-        move_channel<To>(
-            {lane < width ? weight : *gate, layout, index / layout.panels, row, panel, lane});
+        const Channel each = channel(lane);
+        if (each.row >= packed.spec.out_features) continue;
+        move_headers<To>(each);
+        if (at_once) {
+          rows[lane] = element<uint8_t>(each.weight.codes, each, 0);
+        } else {
+          move_codes<To>(each);
+        }
       }
+      if (!at_once) continue;
+      is_integer(layout.compute) ? pack_4_bit_panel<Compute::int8>(rows, channel(0))
+                                 : pack_4_bit_panel<Compute::native>(rows, channel(0));
     }
   });
 }

@@ -17,7 +17,6 @@ from turnout._dispatch import ops
 from turnout._model.attention import additive
 from turnout._model.joining import Linear, _packed_linear
 from turnout._model.norms import FusedNorm
-from turnout._model.step_attention import StepAttention
 
 _WIDTHS = range(32, 257, 32)
 
@@ -58,10 +57,10 @@ def _bound(linear: Linear, x: Tensor) -> Linear:
     return run
 
 
-class CpuAttention(StepAttention):
-    """Its cache keeps the model's type."""
+class NativeAttention:
+    """Goes in front of StepAttention, and is made from one. Its cache keeps the model's type."""
 
-    def __init__(self, general: StepAttention) -> None:
+    def __init__(self: Any, general: nn.Module) -> None:
         vars(self).update(vars(general), attended=None)
         vars(self)["norms"] = list(map(norm_for_decoding, self.norms))
 
@@ -76,7 +75,7 @@ class CpuAttention(StepAttention):
 
     def _mask(self: Any, mask: Tensor) -> Tensor:
         known = self.shared._known
-        if (key := (id(mask), CpuAttention)) not in known:
+        if (key := (id(mask), NativeAttention)) not in known:
             rows = additive(mask).flatten(1)
             known[key] = mask, rows.expand(len(self.attended), -1)
         return known[key][1]  # type: ignore[no-any-return]
@@ -115,7 +114,6 @@ class CpuAttention(StepAttention):
         return self.project_back(self.attended).unsqueeze(1), None
 
 
-def attention_for_decoding(general: StepAttention) -> StepAttention:
-    _, keys, values = general.heads
-    suits = general.width in _WIDTHS and keys == values and general.scale is not None
-    return CpuAttention(general) if suits else general
+def suits_kernel(attention: Any) -> bool:
+    _, keys, values = attention.heads
+    return attention.width in _WIDTHS and keys == values and attention.scale is not None

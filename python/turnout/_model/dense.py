@@ -69,7 +69,7 @@ def tables_of(model: nn.Module, head: nn.Module) -> dict[str, nn.Embedding] | No
 
 def _torch_is_slow_in(dtype: torch.dtype) -> bool:
     """Where oneDNN lacks a 16-bit type, torch's GEMM falls back to plain loops."""
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.mkldnn.is_available():
         return True
     name = "bf16" if dtype == torch.bfloat16 else "fp16"
     return not getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()

@@ -25,6 +25,10 @@ from turnout._model.step_attention import Shared, StepAttention
 from turnout._model.step_cache import StepCache
 
 
+class _CpuAttention(cpu_step.NativeAttention, StepAttention):
+    pass
+
+
 class _Form(NamedTuple):
     """Of a layer that adds its attention's output, and then its MLP's, each of a norm's."""
 
@@ -136,8 +140,8 @@ class StepModel:
             return module if self._is_fixed else cpu_step.norm_for_decoding(module)
         if "q_proj" in module._modules:
             if attention := step_attention.for_decoding(module, self._shared):
-                if not self._is_fixed:
-                    attention = cpu_step.attention_for_decoding(attention)
+                if not self._is_fixed and cpu_step.suits_kernel(attention):
+                    attention = _CpuAttention(attention)
                 self._attentions.append((module.layer_idx, attention))
             return attention or module
         if block := blocks.for_decoding(module, self._dtype, self._is_fixed):
