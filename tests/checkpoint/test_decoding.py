@@ -13,7 +13,7 @@ import weakref
 import pytest
 import torch
 import transformers
-from kit.models import FAMILIES, distances, logits, tiny_model
+from kit.models import COMMON, FAMILIES, distances, logits, tiny_model
 
 import turnout
 from turnout import _native
@@ -172,6 +172,15 @@ def test_a_block_is_one_call_and_still_gives_router_logits(saved, path, monkeypa
     assert distances(logits(model), expected).max() < 1e-4
 
 
+@pytest.mark.parametrize("dense", [None, "int8"])
+def test_only_a_small_shared_expert_is_copied_into_the_layer(saved, dense, monkeypatch):
+    block = turnout.from_pretrained(saved("qwen2_moe"), quantize_dense=dense).model.layers[0].mlp
+    assert blocks.for_decoding(block, torch.float32, True).layer.shared is block.shared_expert
+    monkeypatch.setattr(blocks, "_LARGEST_COPY", 1)
+    layer = blocks.for_decoding(block, torch.float32, True).layer
+    assert type(layer) is turnout.MoE and type(layer.shared) is turnout.Experts
+
+
 def changed(module, name, change):
     """Gives the module a class whose method has its result changed."""
     stock = getattr(type(module), name)
@@ -189,6 +198,14 @@ def test_a_module_that_differs_stays_as_it_is(tmp_path, path):
         changed(layer.input_layernorm, "forward", lambda y: y * 1.001)
     assert generation.fuse(model) == "fused 8 norms"
     assert_same_writing(model, plain, path, prompts(model))
+
+
+def test_attention_that_is_given_no_rotary_embedding(tmp_path, path):
+    fields = COMMON | {"layer_types": ["attention"] * 2, "num_local_experts": 4}
+    config = transformers.AutoConfig.for_model("granitemoehybrid", mamba_n_heads=4, **fields)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    model, plain = load(tmp_path, path)
+    assert_same_writing(model, plain, path, prompts(model), 3)
 
 
 def test_copies_are_fused_and_a_deleted_model_is_freed(saved, path):
@@ -225,6 +242,7 @@ def test_the_eager_path_runs_and_the_log_says_why(saved, path, caplog):
         assert_eager("layers.1.self_attn.k_proj has a hook")
     assert len(calls) == 4
     assert_eager("output_hidden_states is set", output_hidden_states=True)
+    assert_eager("has no cache", use_cache=False)
     assert_eager("StaticCache", cache_implementation="static", disable_compile=True)
     assert_eager("waits for the host", *load(saved(), path, rope_parameters=rope))
     assert_same_writing(model, plain, path, inputs, 4)
@@ -247,7 +265,7 @@ def test_other_ways_to_generate(saved, path):
     inputs = prompts(model, 1, 7, padded=False)
     embedded = {"inputs_embeds": model.get_input_embeddings()(inputs["input_ids"])}
     assert_same_writing(model, plain, path, embedded, 4)
-    for options in ({"guidance_scale": 2.0}, {"prefill_chunk_size": 3}, {"use_cache": False}):
+    for options in ({"guidance_scale": 2.0}, {"prefill_chunk_size": 3}):
         found, expected = (write(each, inputs, 4, **options) for each in (model, plain))
         assert_alike(found, expected, model.dtype)
     if path.device == "cpu":  # Exact ties need float32.

@@ -61,11 +61,11 @@ def _member(block: Any, path: str | None) -> Any:
 
 def _experts_of(block: nn.Module) -> Experts | None:
     """The block's routed experts, if they are all here and in one format."""
-    routed = block._modules.get("experts")
-    parts = getattr(routed, "parts", ())
+    routed: Any = block._modules.get("experts")
+    parts: Any = getattr(routed, "parts", ())
     if len(parts) != 1 or type(routed).__name__ != "RoutedExperts":
         return None
-    whole = routed.local_ids is None and isinstance(parts[0], Experts)  # type: ignore[union-attr]
+    whole = routed.local_ids is None and isinstance(parts[0], Experts)
     return parts[0] if whole else None
 
 
@@ -122,8 +122,10 @@ def _routings(twin: nn.Module, top_k: int, count: int) -> Iterator[dict[str, Any
 
 def _probe(block: nn.Module, experts: Experts) -> Form | None:
     names = _find_names(block, experts)
-    if names is None or len(inspect.signature(stock_class(block).forward).parameters) != 2:
+    if names is None:
         return None
+    # Any use of another input, such as the token ids, makes the probe fail.
+    others = list(inspect.signature(stock_class(block).forward).parameters)[2:]
     random, count, tokens = Random(), experts.num_experts, 128
     x, outputs = random(2, tokens // 2, experts.hidden_size), random(count, experts.hidden_size)
     rows, top_ks = x.flatten(0, 1), []
@@ -136,7 +138,7 @@ def _probe(block: nn.Module, experts: Experts) -> Form | None:
         {names.shared: Call(torch.cos)} if names.shared else {}
     )
     twin = random.twin(block, **stand_ins)
-    result = twin(x.clone())
+    result = twin(x.clone(), **dict.fromkeys(others, object()))
     expected, *extra = result if isinstance(result, tuple) else (result,)
     weight, router_bias, bias, gate, shared = (_member(twin, path) for path in names)
     addend = (
@@ -211,10 +213,9 @@ class FusedBlock(Mixin):
     """Runs the stock code where its steps would be missed: by a hook, a tracer or an output."""
 
     def forward(self: Any, *arguments: Any, **named: Any) -> Any:
-        if named or needs_dispatcher(*arguments) or self.training or autocast.is_on():
+        if not arguments or needs_dispatcher(arguments[0]) or self.training or autocast.is_on():
             return self.stock.forward(self, *arguments, **named)
-        (x,) = arguments
-        form = form_of(self)
+        x, form = arguments[0], form_of(self)
         if (
             form is None
             or form.extra_outputs
@@ -223,7 +224,7 @@ class FusedBlock(Mixin):
             or any(is_watched(each) for each in self.modules() if each is not self)
             or not _has_type_of(x.dtype, self, form)
         ):
-            return self.stock.forward(self, x)
+            return self.stock.forward(self, *arguments, **named)
         y = _in_place(self, form)(x)
         return y.flatten(0, -2) if form.is_flat else y
 
@@ -246,7 +247,7 @@ _LARGEST_COPY = 1 / 32
 def _is_one_expert(mlp: nn.Module, experts: Experts) -> bool:
     """Whether, with small random projections, it equals an expert with the routed activation."""
     random = Random()
-    weights = {name: random(8, 8) for name in _PROJECTIONS if name in mlp._modules}
+    weights: dict[str, Any] = {name: random(8, 8) for name in _PROJECTIONS if name in mlp._modules}
     linears = {name: Call(partial(nn.functional.linear, weight=w)) for name, w in weights.items()}
     x = random(16, 8) * torch.logspace(-1, 2, 16)[:, None]
     expert = Experts(*weights.values(), activation=experts.activation)  # type: ignore[misc]
@@ -276,7 +277,7 @@ class _AsBlock(nn.Module):
         super().__init__()
         vars(self).update(layer=layer, is_flat=form.is_flat, extra=(None,) * form.extra_outputs)
 
-    def __call__(self: Any, x: Tensor) -> Any:
+    def __call__(self: Any, x: Tensor, *_: Any, **__: Any) -> Any:
         y = self.layer(x).flatten(0, -2) if self.is_flat else self.layer(x)
         return (y, *self.extra) if self.extra else y
 

@@ -62,7 +62,7 @@ class NativeAttention:
 
     def __init__(self: Any, general: nn.Module) -> None:
         vars(self).update(vars(general), attended=None)
-        vars(self)["norms"] = list(map(norm_for_decoding, self.norms))
+        vars(self)["norms"] = list(map(norm_for_decoding, vars(self)["norms"]))
 
     def _prepare(self: Any, x: Tensor) -> None:
         attended = x.new_empty(len(x), self.heads[0] * self.width)
@@ -96,7 +96,7 @@ class NativeAttention:
             parts = heads.view(x.shape[0], -1, self.width).split_with_sizes(self.heads, 1)
             for norm, part in zip(self.norms, parts, strict=False):
                 part.copy_(self._normalized(norm, part.contiguous()))
-        if self.rotate is not None:
+        if self.rotate is not None and position_embeddings is not None:
             rotation = self.shared.rotation(self.rotate, position_embeddings, self.like_rotation)
         _native.library.attend(
             self.attended,

@@ -74,7 +74,7 @@ class _Generation:
         self.shape: tuple[int, int] | None = None  # Sequences and tokens, for an error's message.
         self._cache: Any = None
         self._step: Step | None = None
-        self._is_eager = False
+        self._is_eager = self._has_run = False
 
     def release(self) -> None:
         if self._step is not None:
@@ -116,8 +116,13 @@ class _Generation:
             self.shape = len(given), before + given.shape[1]
         if not is_step:
             self.release()
-            self._cache = cache
             limits.check_prompt(self.model, inputs, cache)
+        if not is_step or self._cache is None:  # Some models make their cache themselves.
+            self._cache = cache
+        if not self._is_eager and (cache is None or given is None) and self._has_run:
+            self._log("decodes on the slower eager path, since it has no cache, or has an encoder")
+            self._is_eager = True
+        self._has_run = True
         if not is_step or self._is_eager or cache is not self._cache:
             return None
         if self._step is not None and self._step.kind != kind_of(inputs):

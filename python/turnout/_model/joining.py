@@ -29,7 +29,7 @@ _allocations: WeakValueDictionary[Any, torch.UntypedStorage] = WeakValueDictiona
 
 
 def _over(storage: torch.UntypedStorage, like: Tensor) -> Tensor:
-    return like.new_empty(0).set_(storage)  # type: ignore[no-any-return, call-overload]
+    return like.new_empty(0).set_(storage)
 
 
 @torch.inference_mode(False)
@@ -80,7 +80,7 @@ def out_features(layer: Any) -> int:
 
 def _packed_linear(data: Tensor, layout: tuple[int, ...], bias: Tensor | None, x: Tensor) -> Tensor:
     call = ops.linear_op if needs_dispatcher() else ops.linear
-    return call(x, x.dtype, data, layout, None, bias)  # type: ignore[no-any-return]
+    return call(x, x.dtype, data, layout, None, bias)
 
 
 def direct(layer: Any) -> Linear:

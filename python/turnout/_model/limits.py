@@ -93,7 +93,7 @@ def restorer(cache: Any) -> Callable[[], None]:
         del cache.layers[len(saved) :]
         for index, each in enumerate(saved):
             if isinstance(each, int):
-                layer = cache.layers[index]
+                layer: Any = cache.layers[index]
                 layer.keys, layer.values = layer.keys[:, :, :each], layer.values[:, :, :each]
             else:
                 cache.layers[index] = each

@@ -29,7 +29,7 @@ class Mixin:
 
 
 @functools.cache
-def _mixed(mixin: type, stock: type) -> type:
+def _mixed(mixin: Any, stock: Any) -> type:
     """It has the stock class's names, since transformers looks some settings up by them."""
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
     return type(stock.__name__, (mixin, stock), {**names, "stock": stock, "mixin": mixin})
@@ -42,7 +42,7 @@ def new_with_mixin(mixin: type, stock: type) -> Any:
 
 def mix_in(module: nn.Module, mixin: type) -> None:
     if not isinstance(module, Mixin):
-        module.__class__ = _mixed(mixin, type(module))
+        module.__class__ = _mixed(mixin, stock_class(module))
 
 
 def stock_class(module: Any) -> Any:

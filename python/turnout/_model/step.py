@@ -59,7 +59,7 @@ class Step:
         self._end, self._tried, self._compiles = cache.length + steps, tried, compiles
         self._inputs: dict[str, Any] = {}
         self._graph: Callable[[], Tensor] | None = None
-        self._has_run = False
+        self._has_run = self._is_compiled = False
 
     def _make_room(self, inputs: dict[str, Any]) -> None:
         length, batch = self.cache.length, len(inputs["input_ids"])
@@ -68,7 +68,7 @@ class Step:
         capacity = length + max(LEAST_GROWTH, length // 2)
         capacity = min(capacity, self._end) if length < self._end else capacity
         capacity += -capacity % _ALIGNMENT
-        self._graph = None
+        self._graph, self._is_compiled = None, False
         self.cache.allocate(batch, capacity)
         if (position := self.cache.position) is not None:
             self._inputs = inputs | {self._cache_name: self.cache}
@@ -93,19 +93,21 @@ class Step:
         return logits
 
     def _rehearse_or_capture(self) -> Tensor:
-        batch, capacity = self.cache.shape
-        shapes = batch, capacity if self._compiles else None, *self._inputs
+        # Libraries prepare for each new batch, and the compiler may for any change, in ways that a
+        # capture does not allow.
+        kind = self.cache.shape[0], *self._inputs
         if "watched" not in self._tried:
             with capture.HostWatch() as watch:
                 logits = self._run_fixed()
             if watch.found:
                 raise Unsuitable(f"its step waits for the host, in {watch.found}")
             self._check_states()
-            self._tried.update({"watched"} if self._compiles else {"watched", shapes})
+            self._tried.update(("watched", kind))
             return logits
-        if shapes not in self._tried:  # Libraries and compilers prepare for new shapes.
+        if kind not in self._tried or (self._compiles and not self._is_compiled):
             logits = self._run_fixed(compiled=self._compiles)
-            self._tried.add(shapes)
+            self._tried.add(kind)
+            self._is_compiled = True
             return logits
         device = self._inputs["input_ids"].device
         run = partial(self._run_fixed, compiled=self._compiles)

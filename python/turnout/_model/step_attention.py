@@ -66,7 +66,7 @@ def _multiply(linear: Any, x: Tensor) -> Tensor:
     if not (torch.compiler.is_compiling() and len(x) == 1 and type(linear) is nn.Linear):
         return linear(x)  # type: ignore[no-any-return]
     y = (x.float() * linear.weight).sum(1)
-    return (y if linear.bias is None else y + linear.bias).to(x.dtype)[None]  # type: ignore[no-any-return]
+    return (y if linear.bias is None else y + linear.bias).to(x.dtype)[None]
 
 
 class StepAttention(nn.Module):
@@ -85,7 +85,8 @@ class StepAttention(nn.Module):
         )
         self.width, self.scale, self.normalizes_heads = module.head_dim, module.scaling, form[1]
         self.heads = [size // self.width for size in sizes]
-        self.shared, self.slot = shared, None
+        self.shared = shared
+        self.slot: Any = None
 
     def _normalized(self: Any, norm: Callable[[Tensor], Tensor], heads: Tensor) -> Tensor:
         return norm(heads) if self.normalizes_heads else norm(heads.flatten(1)).view_as(heads)
@@ -97,7 +98,7 @@ class StepAttention(nn.Module):
         position_embeddings: Any = None,
         attention_mask: Tensor | None = None,
         slot: Any = None,
-        **_: Any,
+        **others: Any,
     ) -> tuple[Tensor, None]:
         batch, is_compiling = hidden_states.shape[0], torch.compiler.is_compiling()
         slot = self.slot if slot is None else slot
@@ -110,9 +111,10 @@ class StepAttention(nn.Module):
         else:
             heads = heads.to(slot.dtype)
             query, key, value = heads.split_with_sizes(self.heads, 1)
-        if self.rotate is not None and is_compiling:  # It joins the kernel of the norms.
+        rotates = self.rotate is not None and position_embeddings is not None
+        if rotates and is_compiling:  # It joins the kernel of the norms.
             query, key = self.rotate(query[:, :, None], key[:, :, None], *position_embeddings)
-        elif self.rotate is not None:
+        elif rotates:
             rotation = self.shared.rotation(self.rotate, position_embeddings, query)
             if self.norms:
                 query, key = query.bmm(rotation), key.bmm(rotation)
@@ -135,7 +137,7 @@ class _Past(DynamicLayer):
     def __init__(self, keys: Tensor, values: Tensor) -> None:
         self._past, self.dtype = (keys, values), keys.dtype
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         self.written = torch.cat((keys, values), 1)
         return torch.cat((self._past[0], keys), 2), torch.cat((self._past[1], values), 2)
 
@@ -161,7 +163,7 @@ def _probe(module: Any, sizes: list[int]) -> _Form | None:
     if "apply_rotary_pos_emb" in inspect.unwrap(twin.forward).__code__.co_names:
         forms.append(_Form(True, by_head))
     for angles in {width, width // 2, width // 4}:  # Families differ in how many they take.
-        inputs = {
+        inputs: dict[str, Any] = {
             "position_embeddings": tuple(random(2, batch, 1, angles)),
             "attention_mask": mask,
             "position_ids": positions,

@@ -82,7 +82,7 @@ class Slot(DynamicLayer):
             held = getattr(self.source, name)
             setattr(self.source, name, held.to(self.own_type, copy=self.is_sliding))
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         if self.position is not None:
             index = self.position.view(1)
             return self.keys.index_copy_(2, index, keys), self.values.index_copy_(2, index, values)
@@ -127,7 +127,9 @@ class StepCache(Cache):
         )
         self.source, self.position, self.shape = source, position, (0, 0)
         self.slots = [layer for layer in self.layers if isinstance(layer, Slot)]
-        self._states = {i: [] for i, layer in enumerate(self.layers) if not isinstance(layer, Slot)}
+        self._states: dict[int, list[Tensor]] = {
+            i: [] for i, layer in enumerate(self.layers) if not isinstance(layer, Slot)
+        }
 
     @property
     def is_compileable(self) -> bool:
