@@ -113,7 +113,8 @@ TURNOUT_API PackedWeight in_place(const TensorView& weight, const TensorView* ga
 TURNOUT_API bool is_readable(const PackedWeight& weight);
 
 /// Rounds `source`, float [E, N, K], to the nearest codes of `quantized.spec`, and writes the
-/// tensors of `quantized`. Scales with stride 0 along N ask for one scale per matrix.
+/// tensors of `quantized`. Scales with stride 0 along N ask for one scale per matrix. int4 scales
+/// are searched for the least squared error, and without zero points may be negative.
 TURNOUT_API void quantize(const WeightView& quantized, const TensorView& source,
                           const Resources& resources = {});
 

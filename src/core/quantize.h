@@ -107,7 +107,7 @@ TURNOUT_HOST_DEVICE float storable_step(float step, DType type) {
 /// The value, in steps, that a symmetric scale gives a region's largest magnitude.
 TURNOUT_HOST_DEVICE constexpr float largest_value(CodeKind code) {
   switch (code) {
-    case CodeKind::uint4: return 7.5F;  // As in compressed-tensors: it puts all 16 codes to use.
+    case CodeKind::uint4: return 8.0F;
     case CodeKind::int8: return 127.0F;
     case CodeKind::e4m3: return 448.0F;
     case CodeKind::e2m1: return 6.0F;
@@ -135,6 +135,99 @@ TURNOUT_HOST_DEVICE Scale choose_scale(const WeightSpec& spec, Range range) {
   return {step, round_and_clamp(below / step, 0.0F, steps) - signed_offset};
 }
 
+/// Finds an int4 region's scale. Each trial stretches the values over the codes by another amount,
+/// which clips more or less, and fits a step to the resulting codes by least squares. Without zero
+/// points the largest magnitude goes to the side of -8, so the step is negative half of the time.
+///
+/// Values are in 16-bit fixed point. Sums are therefore exact, and alike on every back end.
+class Search {
+ public:
+  static constexpr int most_values = 256;  ///< In one call of `add`, which sums in 32 bits.
+
+  TURNOUT_HOST_DEVICE static bool applies(const WeightSpec& spec, Range range) {
+    return format_info(spec.format).code == CodeKind::uint4 && range.magnitude() > 0.0F;
+  }
+
+  TURNOUT_HOST_DEVICE Search(const WeightSpec& spec, Range range) : magnitude_(range.magnitude()) {
+    // The steps that a trial gives the largest magnitude, or with zero points the whole range. On
+    // Granite's experts these come within 1% of the error that 42 trials reach.
+    constexpr float signed_spans[trials] = {8.0F, 7.25F, 8.5F, 9.0F, 9.75F, 11.0F};
+    constexpr float spans[trials] = {15.0F, 14.5F, 15.5F, 16.0F, 17.0F, 19.0F};
+    const int32_t below = fixed(bits_to_float(static_cast<uint32_t>(range.below)));
+    const int32_t width = below + fixed(bits_to_float(static_cast<uint32_t>(range.above)));
+    for (int t = 0; t < trials; ++t) {
+      Trial& trial = trials_[t];
+      if (spec.has_zeros) {
+        const auto halves = static_cast<int32_t>(2.0F * spans[t]);
+        trial.factor = static_cast<int16_t>(halves * (factor_one / 2) * one / width);
+        // Both ends lose as much. A range that ends at zero keeps that end.
+        const int32_t zero = (2 * halves * below + (32 - halves) * width) / (4 * width);
+        trial.zero = static_cast<int16_t>(zero < 0 ? 0 : zero > 15 ? 15 : zero);
+      } else {
+        const auto factor = static_cast<int32_t>(signed_spans[t] * factor_one);
+        trial.factor = static_cast<int16_t>(range.above > range.below ? -factor : factor);
+      }
+    }
+  }
+
+  TURNOUT_HOST_DEVICE int16_t fixed(float value) const {
+    return static_cast<int16_t>(round_and_clamp(value / magnitude_ * one, -one, one));
+  }
+
+  /// `values` come from `fixed`.
+  TURNOUT_HOST_DEVICE void add(const int16_t* values, int count) {
+    for (Trial& trial : trials_) {
+      const int16_t factor = trial.factor;
+      const auto low = static_cast<int16_t>(-trial.zero);
+      const auto high = static_cast<int16_t>(15 - trial.zero);
+      int32_t products = 0;
+      int32_t squares = 0;
+      for (int i = 0; i < count; ++i) {
+        const auto steps = static_cast<int16_t>(values[i] * factor >> 16);  // In 256ths.
+        const auto nearest = static_cast<int16_t>(static_cast<int16_t>(steps + 128) >> 8);
+        const int16_t raised = nearest > low ? nearest : low;
+        const int16_t code = raised < high ? raised : high;
+        products += values[i] * code;
+        squares += code * code;
+      }
+      trial.products += products;
+      trial.squares += squares;
+    }
+  }
+
+  /// The trial that leaves the least squared error, with its step rounded to `type`.
+  TURNOUT_HOST_DEVICE Scale best(DType type) const {
+    Scale scale;
+    float most_explained = -1.0F;
+    for (const Trial& trial : trials_) {
+      const auto products = static_cast<float>(trial.products);
+      const float step = products / static_cast<float>(trial.squares);
+      if (step * products <= most_explained) continue;
+      most_explained = step * products;
+      scale = {step, static_cast<float>(trial.zero)};
+    }
+    // `storable_step` rounds up, so the fixed point's error must not lift a step past an exact one.
+    const float slack = type == DType::float32 ? 1.0F : 1.0F - 0x1p-11F;
+    const float sign = scale.step < 0.0F ? -1.0F : 1.0F;
+    return {sign * storable_step(sign * scale.step / one * slack * magnitude_, type), scale.zero};
+  }
+
+ private:
+  static constexpr int trials = 6;
+  static constexpr int32_t one = 1 << 14;
+  static constexpr int32_t factor_one = 1 << 10;
+
+  struct Trial {
+    int16_t factor = 0;  ///< Steps for each unit of the largest magnitude.
+    int16_t zero = 8;
+    int64_t products = 0;  ///< The sum of value * (code - zero).
+    int64_t squares = 0;
+  };
+
+  float magnitude_;
+  Trial trials_[trials];
+};
+
 /// The power of two that brings the largest magnitude into [3.5, 7), which E2M1 rounds to at
 /// most 6.
 TURNOUT_HOST_DEVICE uint8_t e8m0_scale(Range range) {
@@ -159,9 +252,10 @@ constexpr bool has_scale_rule(FormatInfo row) {
 static_assert(every_format(has_scale_rule));
 
 /// Chooses a region's scale and zero point, and writes them if `store` is set. A format's global
-/// scales must already be in place.
+/// scales must already be in place. `feed(search)` adds all of the region's values to a Search.
+template <class Feed>
 TURNOUT_HOST_DEVICE Scale write_scale(const WeightView& weight, const Region& region, Range range,
-                                      bool store) {
+                                      bool store, const Feed& feed) {
   const FormatInfo format = format_info(weight.spec.format);
   const int64_t at = index_of(weight.scales, region.expert, region.scale_row, region.scale_column);
   auto* bytes = static_cast<uint8_t*>(weight.scales.data);
@@ -184,7 +278,12 @@ TURNOUT_HOST_DEVICE Scale write_scale(const WeightView& weight, const Region& re
     case ScaleKind::none:
     case ScaleKind::floats: break;
   }
-  const Scale scale = choose_scale(weight.spec, range);
+  Scale scale = choose_scale(weight.spec, range);
+  if (Search::applies(weight.spec, range)) {
+    Search search(weight.spec, range);
+    feed(search);
+    scale = search.best(weight.spec.scale_type);
+  }
   if (!store) return scale;
   store_float(weight.scales.data, weight.spec.scale_type, at, scale.step);
   for (int64_t i = 0; weight.spec.has_zeros && i < region.channels; ++i) {

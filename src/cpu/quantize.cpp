@@ -13,8 +13,9 @@ namespace {
 using quantization::Range;
 using quantization::Region;
 using quantization::Scale;
+using quantization::Search;
 
-constexpr int piece_inputs = 256;
+constexpr int piece_inputs = Search::most_values;
 
 template <DType Type>
 void read_as(float* values, const TensorView& source, int64_t first, int count) {
@@ -57,7 +58,15 @@ Range range_of(const TensorView& source, const Region& region) {
 
 template <CodeKind Codes, int Bits>
 void quantize_region(const WeightView& weight, const TensorView& source, const Region& region) {
-  const Scale scale = quantization::write_scale(weight, region, range_of(source, region), true);
+  const auto feed = [&](Search& search) {
+    for_each_piece(source, region, [&](const float* values, int count, int64_t, int64_t) {
+      int16_t fixed[piece_inputs];
+      for (int i = 0; i < count; ++i) fixed[i] = search.fixed(values[i]);
+      search.add(fixed, count);
+    });
+  };
+  const Scale scale =
+      quantization::write_scale(weight, region, range_of(source, region), true, feed);
   constexpr int per_byte = 8 / Bits;
   const int64_t stride = weight.codes.strides[2];
   const auto write = [&](const float* values, int count, int64_t channel, int64_t input) {
