@@ -207,7 +207,7 @@ class Search {
       scale = {step, static_cast<float>(trial.zero)};
     }
     // `storable_step` rounds up, so the fixed point's error must not lift a step past an exact one.
-    const float slack = type == DType::float32 ? 1.0F : 1.0F - 0x1p-11F;
+    const float slack = type == DType::float32 ? 1.0F : 1.0F - 0x1p-12F;
     const float sign = scale.step < 0.0F ? -1.0F : 1.0F;
     return {sign * storable_step(sign * scale.step / one * slack * magnitude_, type), scale.zero};
   }

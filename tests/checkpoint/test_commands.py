@@ -56,17 +56,6 @@ def test_starved_experts_are_reported_and_still_right(saved, tmp_path, command):
     assert distances(found, logits(stock(saved()))).median() < 0.03
 
 
-@pytest.mark.parametrize("symmetric", [True, False])
-def test_clipping_beats_plain_rounding(symmetric):
-    weight = torch.randn(64, 256)
-    weight[0] = 0
-    clipped = round_weight(weight, "int4", 128, symmetric).dequantize() - weight
-    plain = turnout.quantize(weight, "int4", 128, symmetric).dequantize() - weight
-    assert (
-        clipped.norm(dim=1) <= plain.norm(dim=1) * 1.0001
-    ).all() and clipped.norm() < plain.norm()
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_texts_read_alike(tmp_path, encoding):
     (tmp_path / "text").write_text("Grüße, 世界\nagain\n", encoding=encoding, newline="\r\n")
@@ -89,7 +78,13 @@ def test_bad_requests_write_nothing(saved, tmp_path, command):
     for options, words in (
         (["--format", "int3"], "--format is 'int3'"),
         (["--group-size", 128], "[128, 192]; use --format int4 with --group-size 64"),
-        (["--calibration", TEXT], "add --format int8"),
+        (["--method", "smoothquant", "--calibration", TEXT], "add --format int8"),
+        (["--method", "gptq"], "add --calibration FILE"),
+        (["--method", "rtn", "--calibration", TEXT], "leave out --calibration"),
+        (["--method", "awq"], "--method is 'awq'"),
+        (["--dense", "mxfp4"], "--dense is 'mxfp4'"),
+        (["--embeddings"], "add --dense int8"),
+        (["--text", tmp_path / "empty"], "is empty"),
         ([*SMOOTH[:3], tmp_path / "empty"], "is empty"),
         ([*SMOOTH[:3], tmp_path / "latin"], "line 2 has the byte 0xe9"),
     ):

@@ -69,8 +69,7 @@ def twin(folder, family, options):
     """The stock float model, with each expert rounded as `quantize` rounds it."""
     model, format = stock(folder, family), options.split()[0]
     for site in find_sites(model):
-        size = 128 if site.inner % 128 == 0 else 64
-        size = size if format == "int4" and "--group-size" not in options else 0
+        size = 32 if format == "int4" and "--group-size" not in options else 0
         for index in range(site.count):
             for projection in site.expert(index).values():
                 weight = projection.weight.contiguous()

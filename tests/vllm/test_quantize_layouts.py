@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from serving import configure, started
+from serving import configure, loaded, started
 from support.checks import assert_same_bits
 
 pytest.importorskip("transformers", reason="the checkpoints are written with transformers")
@@ -22,10 +22,11 @@ CHANGES = {
 }
 
 
-def quantized(folder, family, format):
+def quantized(folder, family, format, *options):
     models.tiny_model(family, **CHANGES.get(family, WIDE)).bfloat16().save_pretrained(folder / "in")
     arguments = ["quantize", str(folder / "in"), str(folder / "out"), "--format", format]
-    assert CliRunner().invoke(make_app(), arguments, catch_exceptions=False).exit_code == 0
+    result = CliRunner().invoke(make_app(), [*arguments, *options], catch_exceptions=False)
+    assert result.exit_code == 0
     return folder / "in", folder / "out"
 
 
@@ -68,6 +69,46 @@ def refuses(rank, size, original, folder):
         parameters(folder)
 
 
-@pytest.mark.parametrize("format", ["int4", "int8"])
-def test_gpt_oss_is_refused_where_its_experts_would_be_skipped(ranks, tmp_path, format):
-    ranks.run(1, refuses, *quantized(tmp_path, "gpt_oss", format))
+@pytest.mark.parametrize("options", ["int4", "int8", "mxfp4 --dense int8"])
+def test_gpt_oss_is_refused_where_its_experts_would_be_skipped(ranks, tmp_path, options):
+    ranks.run(1, refuses, *quantized(tmp_path, "gpt_oss", *options.split()))
+
+
+def loads_dense_layers(rank, size, original, folder):
+    """Each packed matrix of the file is in a parameter, and all else is as in the original."""
+    with loaded(original, None) as model:
+        expected = dict(model.named_parameters())
+    with loaded(folder, None) as model:
+        found = {k: v.data for k, v in model.named_parameters() if "routed_experts" not in k}
+    for suffix in ("weight_packed", "weight_scale"):
+        stored = folders.read(folder)[1].items()
+        parts = [t for name, t in stored if name.endswith(suffix) and ".experts." not in name]
+        held = [value for name, value in found.items() if name.endswith(suffix)]
+        rows = {tuple(row) for value in held for row in value.tolist()}
+        assert parts and all(tuple(row) in rows for part in parts for row in part.tolist())
+    for name in found.keys() & expected.keys():
+        assert_same_bits(found[name], expected[name].data, f"in {name}")
+
+
+@pytest.mark.parametrize("family", [name for name in models.FAMILIES if name != "gpt_oss"])
+def test_dense_layers(ranks, tmp_path, family):
+    ranks.run(1, loads_dense_layers, *quantized(tmp_path, family, "int4", "--dense", "int8"))
+
+
+def loads_experts(rank, size, original, folder):
+    methods = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe"
+    with ExitStack() as patches:
+        for module, name in (("wna16", "wna16"), ("w4a4_nvfp4", "nvfp4")):
+            chooser = f"{methods}.compressed_tensors_moe_{module}.select_{name}_moe_backend"
+            patches.enter_context(mock.patch(chooser, return_value=(None, object)))
+        found = parameters(folder)
+    tensors = folders.read(folder)[1]
+    for suffix in ("weight_packed", "weight_scale"):
+        stored = tensors[f"model.layers.1.mlp.experts.3.down_proj.{suffix}"].double()
+        (held,) = (v[3].double() for k, v in found.items() if ".1." in k and f"w2_{suffix}" in k)
+        assert held.equal(stored)
+
+
+@pytest.mark.parametrize("format", ["int4", "nvfp4"])
+def test_experts_beside_dense_layers(ranks, tmp_path, format):
+    ranks.run(1, loads_experts, *quantized(tmp_path, "qwen3_moe", format, "--dense", "int8"))

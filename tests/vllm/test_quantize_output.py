@@ -71,7 +71,7 @@ def test_each_family(ranks, tmp_path, family):
     ranks.run(2, serves, *quantized(tmp_path, family, "int8"), True)
 
 
-@pytest.mark.parametrize("format", ["int4", "fp8", "fp8_block", "mxfp4"])
+@pytest.mark.parametrize("format", ["int4", "fp8", "fp8_block", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3"])
 def test_each_format(ranks, tmp_path, family, format):
     ranks.run(1, serves, *quantized(tmp_path, family, format), False)

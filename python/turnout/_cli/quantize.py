@@ -17,27 +17,55 @@ from turnout._tools.progress import reporting
 def quantize(
     model: Model,
     out: Annotated[Path, typer.Argument(help="The folder to write.")],
-    format: Annotated[str, Option(help="int4, int8 (W8A8), fp8, fp8_block or mxfp4.")] = "int4",
+    format: Annotated[
+        str, Option(help="For the experts: int4, int8 (W8A8), fp8, fp8_block, mxfp4 or nvfp4.")
+    ] = "int4",
     group_size: Annotated[
         int | None,
-        Option(help="For int4: 32, 64, 128, or 0 for a row. By default the largest that fits."),
+        Option(help="For int4: 32 (the default), 64, 128, or 0 for a row."),
     ] = None,
     asymmetric: Annotated[bool, Option("--asymmetric", help="Give int4 zero points.")] = False,
-    calibration: Annotated[
-        Path | None, Option(help="A text file: apply SmoothQuant to int8.", dir_okay=False)
+    dense: Annotated[
+        str | None, Option(help="int8 or int4, for attention, shared experts, MLPs and the head.")
     ] = None,
-    tokens: Annotated[int, Option(min=2, help="How much of that text to use.")] = 4096,
+    embeddings: Annotated[
+        bool, Option("--embeddings", help="With --dense: store the embedding in int8, for Turnout.")
+    ] = False,
+    method: Annotated[
+        str | None,
+        Option(help="rtn; with --calibration, gptq or smoothquant, which is the default for int8."),
+    ] = None,
+    calibration: Annotated[
+        Path | None, Option(help="A text file like the model's future input.", dir_okay=False)
+    ] = None,
+    tokens: Annotated[
+        int | None,
+        Option(min=2, help="How much of it to use: 32,768 for gptq, 4,096 for smoothquant."),
+    ] = None,
+    text: Annotated[
+        Path | None, Option(help="A text file, for KL from the original.", dir_okay=False)
+    ] = None,
     shard_mb: Annotated[float, Option(min=0, help="The size of each file, in MB.")] = 2000,
     device: Device = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a checkpoint in OUT.")] = False,
 ) -> None:
-    """Quantize a model's experts, and write it as a new checkpoint."""
+    """Quantize a model, and write it as a new checkpoint."""
     require_transformers()
-    from turnout._tools.write import Recipe, write_quantized
+    from turnout._tools.recipe import Recipe
+    from turnout._tools.write import write_quantized
 
-    format = format.lower().replace("-", "_").replace("w8a8", "int8")
-    sizes = tokens, int(shard_mb * 1e6)
-    recipe = Recipe(format, group_size, not asymmetric, calibration, *sizes, pick_device(device))
+    recipe = Recipe(
+        format=format.lower().replace("-", "_").replace("w8a8", "int8"),
+        group_size=group_size,
+        symmetric=not asymmetric,
+        dense=dense and dense.lower(),
+        embeddings=embeddings,
+        method=method and method.lower(),
+        calibration=calibration,
+        tokens=tokens,
+        text=text,
+        shard_bytes=int(shard_mb * 1e6),
+        device=pick_device(device),
+    )
     with exit_on_signals(), reporting() as report:
-        size = write_quantized(model, out, recipe, overwrite, report)
-    print(f"Wrote {out}: {size / 1e6:,.1f} MB")
+        write_quantized(model, out, recipe, overwrite, report)

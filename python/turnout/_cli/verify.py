@@ -15,11 +15,11 @@ from turnout._tools.progress import reporting
 def verify(
     model: Model,
     against: Annotated[
-        str | None, Option(help="The original model: compare weights and perplexity.")
+        str | None, Option(help="The original model: compare weights, KL and perplexity.")
     ] = None,
     text: Annotated[
         Path | None,
-        Option(help="A text file for perplexity. By default, Python's reference.", dir_okay=False),
+        Option(help="A text file to run. By default, Python's reference.", dir_okay=False),
     ] = None,
     tokens: Annotated[int, Option(min=2, help="How much of that text to use.")] = 2048,
     compute: Compute = "auto",

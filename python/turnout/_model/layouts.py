@@ -134,10 +134,10 @@ class Layout:
     def obstacle(self) -> str | None:
         """Why transformers cannot read the output, if it cannot."""
         places, scheme, model = self.places(), self.scheme, self.source.model
-        if Place.NOWHERE in places:
-            return f"it has no rule for such experts in {model.config.model_type}"
         if self._embeddings():
             return "it does not take quantized embeddings"
+        if Place.NOWHERE in places:
+            return f"it has no rule for such experts in {model.config.model_type}"
         is_packed = "pack" in scheme.file_format
         if is_packed and _needs_plain_weights(model, self.source.sites[0]):
             return f"its {model.config.model_type} does not take experts in 4 bits"

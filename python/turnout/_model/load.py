@@ -28,6 +28,13 @@ def _progress(steps: Any, title: str) -> Any:
     return tqdm(steps, desc=title, leave=False, disable=None)
 
 
+def _has_tied_format(projection: Projection) -> bool:
+    weight = projection.weight
+    if isinstance(weight, Tensor) or weight.zeros is not None or projection.order is not None:
+        return False
+    return (weight.format, weight.group_size) == packing.TIED_FORMAT
+
+
 @dataclass
 class Loader:
     checkpoint: Checkpoint
@@ -130,7 +137,11 @@ class Loader:
         if type(head) is not nn.Linear or (tables := dense.tables_of(model, head)) is None:
             return
         source = self.checkpoint.tied_to(key) or key
-        projection = self._quantized(source, head.weight, *packing.TIED_FORMAT)
+        stored = self.checkpoint.is_quantized(source) and self.checkpoint.read_other(source)
+        if isinstance(stored, Projection) and _has_tied_format(stored):
+            projection = stored  # Rounding its values again would add to their error.
+        else:
+            projection = self._quantized(source, head.weight, *packing.TIED_FORMAT)
         projection = with_compute(path, projection, self.compute and "auto", self.device, dtype)
         linear = packing.pack_linear(projection, dtype, self.device)
         self._install(path, linear)

@@ -5,7 +5,6 @@ Its layers share the first one's tensors, and hold only their first expert, so i
 nothing; but every size and setting is the checkpoint's.
 """
 
-import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,6 +22,8 @@ from turnout._model.checkpoint import Checkpoint
 from turnout._model.load import Loader, check_formats, describe, open_checkpoint
 from turnout._model.packing import PackedLinear, RoutedExperts
 from turnout._model.sites import Site
+from turnout._tools import quality
+from turnout._tools.layerwise import reference_logits
 from turnout._tools.progress import Report
 from turnout._tools.rounding import RelativeError
 
@@ -131,18 +132,6 @@ def _layer_errors(
         yield site.path, errors[0].value, errors[1].value
 
 
-@torch.no_grad()
-def _perplexity(model: Any, pieces: Sequence[Tensor], advance: Callable[[], None]) -> float:
-    total = 0.0
-    for ids in pieces:
-        logits = text.logits_of(model, ids)[0, :-1].float()
-        total += float(
-            torch.nn.functional.cross_entropy(logits, ids[0, 1:].to(logits.device), reduction="sum")
-        )
-        advance()
-    return math.exp(min(total / sum(ids.shape[1] - 1 for ids in pieces), 700))
-
-
 @dataclass
 class _SharingLoader(Loader):
     _shared: dict[Hashable, Tensor | PackedLinear] = field(default_factory=dict)
@@ -235,6 +224,7 @@ def _compare(checkpoint: Checkpoint, original: Checkpoint, report: Report) -> No
             advance()
 
 
+@torch.no_grad()
 def verify_checkpoint(
     model: str,
     against: str | None,
@@ -244,19 +234,19 @@ def verify_checkpoint(
     device: torch.device,
     report: Report,
 ) -> None:
-    """With `against` or `text_file`, this also measures perplexity."""
+    """With `against` or `text_file`, this also runs the whole model on a text."""
     sample = text.read_text(text_file, tokens) if text_file else text.default_text()
     check_formats(None, compute)
     checkpoint = Checkpoint(model)
     _check(model, checkpoint, device, compute, report)
-    folders = {model: checkpoint.folder}
+    folders = [checkpoint.folder]
     if against is not None:
         original = Checkpoint(against)
         _compare(checkpoint, original, report)
-        folders[against] = original.folder
+        folders.append(original.folder)
     elif text_file is None:
         return
-    with_tokenizer = next(filter(text.has_tokenizer, folders.values()), None)
+    with_tokenizer = next(filter(text.has_tokenizer, folders), None)
     if checkpoint.model.config.is_encoder_decoder or with_tokenizer is None:
         report.line("No perplexity: that needs a decoder-only model with a tokenizer")
         return
@@ -264,9 +254,22 @@ def verify_checkpoint(
     streaming.check_vocabulary(checkpoint.model, torch.cat(pieces, dim=1))
     count = sum(piece.shape[1] for piece in pieces)
     title = text_file or "the Python language reference"
+    advance = report.stage("Measuring perplexity", len(pieces))
+    loaded = Loader(open_checkpoint(checkpoint.folder, device), device, None, compute).fill()
+    logits, own = (text.logits_of(loaded, ids) for ids in pieces), f"{model} ({describe(loaded)})"
+    if against is None:
+        perplexities = {own: quality.Perplexity()}
+        for found, ids in zip(logits, pieces, strict=True):
+            perplexities[own].add(found, ids)
+            advance()
+    else:
+        originals = reference_logits(original.folder, pieces, device)
+        comparison = quality.compare(logits, originals, pieces, advance)
+        report.line(f"{comparison}, on {count:,} tokens of {title}")
+        perplexities = {
+            own: comparison.perplexity,
+            f"{against} (computed in float32)": comparison.original_perplexity,
+        }
     report.line(f"Perplexity on {count:,} tokens of {title}:")
-    for name, folder in folders.items():
-        advance = report.stage("Measuring perplexity", len(pieces))
-        loaded = Loader(open_checkpoint(folder, device), device, None, compute).fill()
-        report.line(f"{_perplexity(loaded, pieces, advance):>12.3f}  {name} ({describe(loaded)})")
-        del loaded
+    for name, perplexity in perplexities.items():
+        report.line(f"{perplexity.value:>12.3f}  {name}")

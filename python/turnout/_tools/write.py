@@ -1,226 +1,314 @@
-"""Quantizes the experts of a checkpoint into a new one."""
+"""Quantizes a checkpoint into a new one, and measures the result."""
 
+import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import huggingface_hub
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.utils import CONFIG_NAME
 
-from turnout._base.arguments import choose
-from turnout._checkpoint import CheckpointError, text
-from turnout._checkpoint.encode import FILE_FORMATS, Scheme
+from turnout._checkpoint import CheckpointError, methods
 from turnout._checkpoint.files import NOT_FINITE, is_finite, read_json
+from turnout._checkpoint.projection import Projection, Stored
 from turnout._checkpoint.shards import Shards, write_json
-from turnout._checkpoint.target import Originals, Target, find_companions, restrict, weight_files
+from turnout._checkpoint.target import Target, find_companions
+from turnout._model import dense, skeleton
 from turnout._model.checkpoint import Checkpoint
 from turnout._model.layouts import Layout, choose_layout
 from turnout._model.load import Loader, open_checkpoint
 from turnout._model.sites import Expert, Site
-from turnout._tools import smoothing
+from turnout._tools import gptq, quality, smoothing
+from turnout._tools.folder import download_companions, keep_private
+from turnout._tools.layerwise import Layerwise, reference_logits
 from turnout._tools.progress import Report
-from turnout._tools.rounding import RelativeError, round_weight
-from turnout._weights.quantized import format_table
+from turnout._tools.recipe import Recipe
+from turnout._tools.rounding import RelativeError, round_together
+from turnout._tools.texts import KL_TOKENS, Sample, tokenize
+from turnout._tools.visits import Visit
+from turnout._weights.quantized import QuantizedWeight
+
+_CACHE_SCALE = re.compile(r"\.(k|v|q|kv|prob)_scale$")
+_WINDOWS_A_BATCH = 4
 
 
-@dataclass
-class Recipe:
-    format: str
-    group_size: int | None
-    symmetric: bool
-    calibration: Path | None
-    tokens: int
-    shard_bytes: int
-    device: torch.device
+class _Quantizer:
+    """Call `smooth` or `calibrate` if there is a text, and then `finish`."""
 
-    def __post_init__(self) -> None:
-        choose("--format", self.format, dict.fromkeys(FILE_FORMATS.keys() - {"nvfp4"}))
-        if self.format != "int4" and not (self.group_size is None and self.symmetric):
-            raise ValueError("--group-size and --asymmetric apply only to --format int4")
-        sizes = format_table()[self.format].group_sizes
-        if self.group_size not in (None, 0, *sizes):
-            listed = ", ".join(map(str, sizes))
-            raise ValueError(f"--group-size is {self.group_size}; use {listed}, or 0 for a row")
-        if self.calibration and self.format != "int8":
-            raise ValueError("--calibration is for SmoothQuant; add --format int8")
+    def __init__(
+        self,
+        source: Checkpoint,
+        layout: Layout,
+        shards: Shards,
+        device: torch.device,
+        report: Report,
+    ) -> None:
+        self._source, self._layout, self._shards = source, layout, shards
+        self._device, self._report = device, report
+        self._written: set[str] = set()  # The paths of experts and dense layers.
+        self._choices: dict[str, smoothing.Smoothing] = {}
+        self._factors: dict[str, Tensor] = {}
 
-    def scheme(self, sites: list[Site]) -> Scheme:
-        """Chooses a group size that divides every row, as other programs require."""
-        if self.format not in ("int4", "mxfp4") or self.group_size == 0:
-            return Scheme(self.format, 0, self.symmetric)
-        widths = sorted({width for site in sites for width in (site.hidden, site.inner)})
-        rules = format_table()[self.format]
-        offered = rules.group_sizes or (rules.block_inputs,)
-        sizes = [size for size in offered if not any(width % size for width in widths)]
-        if not sizes or self.group_size not in (None, *sizes):
-            raise ValueError(
-                f"groups of {self.group_size or offered[0]} do not divide the experts' widths, "
-                f"{widths}; use --format int4 with --group-size {max(sizes, default=0)}"
-            )
-        size = self.group_size or sizes[-1]
-        return Scheme(self.format, size if self.format == "int4" else 0, self.symmetric)
+    def _floats(self, value: Tensor | Projection, was_quantized: bool) -> Tensor:
+        """What was published in FP8 gets the model's type."""
+        if was_quantized:
+            values = value if isinstance(value, Tensor) else value.dequantize()
+            return values.to(self._source.dtype)
+        return value if isinstance(value, Tensor) else gptq.floats_of(value)
 
-
-def _read_floats(source: Checkpoint, site: Site, index: int) -> Expert:
-    expert = source.read_expert(site, index)
-    for role, projection in expert.items():
-        if not isinstance(projection.weight, Tensor) or not is_finite(projection.weight):
-            source.fail_expert(site, index, role, NOT_FINITE)
-    return expert
-
-
-def _smooth(
-    source: Checkpoint, windows: list[Tensor], device: torch.device, report: Report
-) -> tuple[dict[str, smoothing.Smoothing], dict[str, Tensor]]:
-    """The choice for each layer, and the factors for the norms and routers around it."""
-    advance = report.stage("Calibrating", len(windows))
-    model = Loader(open_checkpoint(source.folder, device), device).fill()
-    folds = smoothing.find_folds(model, windows[0][:, :16])
-    routes = smoothing.record_routes(model, [s.path for s in source.sites], windows, advance)
-    del model
-    advance, choices = report.stage("Searching alpha", len(source.sites)), {}
-    factors: dict[str, Tensor] = {}
-    for site in source.sites:
-        read, fold = partial(_read_floats, source, site), folds.get(site.path)
-        choice = smoothing.search(site, read, routes.pop(site.path), fold is not None)
-        choices[site.path] = choice
-        if fold and choice.input_scales is not None:
-            factors |= fold.factors(choice.input_scales)
-        report.line(
-            f"{site.path}: alpha {choice.alpha or 'none'}, output error {choice.plain_error:.2%} "
-            f"-> {choice.error:.2%}, {choice.starved} starved experts"
-            + ("" if fold else ", input not smoothed")
-        )
-        advance()
-    return choices, factors
-
-
-def _copy_others(source: Checkpoint, shards: Shards, factors: dict[str, Tensor]) -> None:
-    for key in source.untied():
-        value = source.read_other(key)
-        assert isinstance(value, Tensor), "without a method, a quantized tensor is refused"
-        shards.add({source.name(key): value * factors[key].to(value) if key in factors else value})
-
-
-def _quantize_layer(
-    layout: Layout,
-    site: Site,
-    choice: smoothing.Smoothing | None,
-    advance: Callable[[], None],
-    report: Report,
-) -> Iterator[Expert]:
-    scheme, error = layout.scheme, RelativeError()
-    for index in range(site.count):
-        expert = _read_floats(layout.source, site, index)
-        expert = choice.apply(index, expert) if choice else expert
+    def _read_expert(self, site: Site, index: int, device: torch.device | None = None) -> Expert:
+        expert = self._source.read_expert(site, index)
         for role, projection in expert.items():
-            weight = projection.weight
-            assert isinstance(weight, Tensor)
-            quantized = round_weight(weight, scheme.format, scheme.group_size, scheme.symmetric)
-            error.add(quantized.dequantize(), weight)
-            expert[role] = replace(projection, weight=quantized)
-        yield expert
-        advance()
-    report.line(f"{site.path}: weight error {error.value:.2%}")
+            weight = self._floats(projection, self._source.method is not None).to(device)
+            if not is_finite(weight):
+                self._source.fail_expert(site, index, role, NOT_FINITE)
+            expert[role] = Projection(weight, projection.bias)
+        return expert
+
+    def _read_other(self, key: str) -> Tensor:
+        value = self._floats(self._source.read_other(key), self._source.is_quantized(key))
+        return value * self._factors[key].to(value) if key in self._factors else value
+
+    def _write_experts(
+        self, site: Site, pairs: Iterable[tuple[Expert, Expert]], note: str = ""
+    ) -> None:
+        """`pairs` has each expert in floats and quantized."""
+        error = RelativeError()
+
+        def experts() -> Iterator[Expert]:
+            for floats, quantized in pairs:
+                for role, projection in quantized.items():
+                    error.add(projection.dequantize(), gptq.floats_of(floats[role]))
+                    projection.weight = projection.weight.to("cpu")
+                yield quantized
+                self._advance()
+
+        for tensors in self._layout.tensors(site, experts()):
+            self._shards.add(tensors)
+        self._written.add(site.path)
+        self._report.line(f"{site.path}: weight error {error.value:.2%}{note}")
+
+    def _write_dense(self, path: str, rows: Tensor | None = None) -> None:
+        """With GPTQ if `rows`, the layer's input, is given."""
+        if path in self._written:
+            return
+        key, scheme = f"{path}.weight", self._layout.dense[path]
+        if not is_finite(weight := self._read_other(key).to(self._device)):
+            self._source.tensors.fail(self._source.name(key), NOT_FINITE)
+        quantized: QuantizedWeight
+        if rows is None:
+            (quantized,) = round_together([weight], scheme)
+        else:
+            ((quantized,),) = gptq.solve([[weight]], [gptq.hessian_of(rows)], scheme)
+        self._shards.add(self._layout.dense_tensors(path, quantized.to("cpu")))
+        self._written.add(path)
+
+    def _start(self, title: str) -> None:
+        left = [site for site in self._source.sites if site.path not in self._written]
+        self._advance = self._report.stage(title, sum(site.count for site in left))
+
+    def smooth(self, windows: Sequence[Tensor]) -> None:
+        """SmoothQuant: chooses each layer's scales, and the factors of the norms and routers."""
+        source, report = self._source, self._report
+        advance = report.stage("Calibrating", len(windows))
+        model = Loader(open_checkpoint(source.folder, self._device), self._device).fill()
+        folds = smoothing.find_folds(model, windows[0][:, :16])
+        routes = smoothing.record_routes(model, [s.path for s in source.sites], windows, advance)
+        del model
+        advance = report.stage("Searching alpha", len(source.sites))
+        for site in source.sites:
+            read, fold = partial(self._read_expert, site), folds.get(site.path)
+            choice = smoothing.search(site, read, routes.pop(site.path), fold is not None)
+            self._choices[site.path] = choice
+            if fold and choice.input_scales is not None:
+                self._factors |= fold.factors(choice.input_scales)
+            report.line(
+                f"{site.path}: alpha {choice.alpha or 'none'}, output error "
+                f"{choice.plain_error:.2%} -> {choice.error:.2%}, {choice.starved} starved experts"
+                + ("" if fold else ", input not smoothed")
+            )
+            advance()
+
+    def calibrate(self, windows: Sequence[Tensor]) -> None:
+        """GPTQ: writes the experts, and any 4-bit dense layers, as the text reaches them."""
+        sites = {site.path: site for site in self._source.sites}
+
+        def read(site: Site, index: int) -> Expert:
+            return self._read_expert(sites[site.path], index, self._device)
+
+        def on_experts(site: Site, x: Tensor, ids: Tensor, visits: Iterator[Visit]) -> None:
+            if site.path in self._written:
+                return
+            if not is_finite(x):
+                raise ValueError(
+                    f"the input of {site.path} is not finite on the calibration text; check the "
+                    "model with turnout verify"
+                )
+            counts = [int((ids == index).sum()) for index in range(site.count)]
+            note = f", {min(counts):,} to {max(counts):,} tokens an expert"
+            pairs = gptq.solve_layer(x, visits, self._layout.scheme)
+            self._write_experts(sites[site.path], pairs, note)
+
+        self._start("Calibrating and quantizing")
+        model = Layerwise(self._source.folder, self._device, read, on_experts)
+        for path, scheme in self._layout.dense.items():
+            if scheme.format == "int4":
+                model.watch(path, partial(self._write_dense, path))
+        if isinstance(head := model.model.get_output_embeddings(), nn.Linear):
+            head.register_forward_pre_hook(lambda _, inputs: inputs[0][..., -1:, :])  # Unused.
+        whole = [window for window in windows if window.shape == windows[0].shape]
+        batches = [*torch.cat(whole).split(_WINDOWS_A_BATCH), *windows[len(whole) :]]
+        with closing(model.outputs(batches)) as outputs:
+            for _ in outputs:
+                pass
+
+    def _rounded(self, site: Site) -> Iterator[tuple[Expert, Expert]]:
+        for index in range(site.count):
+            floats = self._read_expert(site, index, self._device)
+            if choice := self._choices.get(site.path):
+                floats = choice.apply(index, floats)
+            quantized = {}
+            for roles in (site.roles[:-1], site.roles[-1:]):
+                weights = [gptq.floats_of(floats[role]) for role in roles]
+                rounded = round_together(weights, self._layout.scheme)
+                quantized |= {
+                    r: replace(floats[r], weight=w) for r, w in zip(roles, rounded, strict=True)
+                }
+            yield floats, quantized
+
+    def _copy_extras(self) -> list[str]:
+        """What the model has no place for, such as layers for speculative decoding.
+
+        Returns the names of the matrices among them. The source's scales do not come along.
+        """
+        source, tensors = self._source, self._source.tensors
+        matrices = [name for name in sorted(tensors.unread) if len(tensors.shape(name)) == 2]
+        copied = []
+        for name in matrices if source.method else ():
+            stored = Stored(tensors, name.removesuffix(".weight"), *tensors.shape(name))
+            if name.endswith(".weight") and methods.is_quantized(stored):
+                projection = methods.read_projection(source.method, stored)
+                self._shards.add({name: self._floats(projection, True)})
+                copied.append(name)
+        for name in sorted(tensors.unread):
+            if not (source.method and _CACHE_SCALE.search(name)):
+                self._shards.add({name: tensors.read(name)})
+                copied.append(name)
+        return sorted(set(matrices) & set(copied))
+
+    def _write_others(self) -> list[str]:
+        """Returns the matrices that the file has in another form than the model, by their names.
+
+        They keep that form unless their values change, since other engines expect it.
+        """
+        source, kept = self._source, dict[str, None]()
+        changed = {name for key in self._factors for name in source.sources(key)}
+        for key in source.untied():
+            (path, _, leaf), names = key.rpartition("."), source.sources(key)
+            if leaf == "weight" and path in self._layout.dense:
+                self._write_dense(path)
+                continue
+            value = self._read_other(key)
+            if (
+                source.is_converted(key)
+                and not source.is_quantized(key)
+                and changed.isdisjoint(names)
+            ):
+                kept |= dict.fromkeys(names)
+            else:
+                self._shards.add({source.name(key): value})
+        for name in kept:
+            self._shards.add({name: source.tensors.read(name)})
+        return [name for name in kept if len(source.tensors.shape(name)) == 2]
+
+    def finish(self) -> list[str]:
+        """Writes all that is left, rounded without data. Returns the extra matrices' names."""
+        source = self._source
+        self._start("Quantizing")
+        extras = self._write_others()
+        for site in source.sites:
+            if site.path not in self._written:
+                self._write_experts(site, self._rounded(site))
+        source.check_all_used()
+        extras += self._copy_extras()
+        self._shards.finish()
+        return extras
+
+
+def _check_source(name: str, source: Checkpoint) -> None:
+    if not source.sites:
+        raise ValueError(f"{name} has no experts, which are what Turnout quantizes; pass an MoE")
+    for site in source.sites if source.method_name else ():
+        weight = source.read_expert(site, 0)["down"].weight
+        is_8_bits = isinstance(weight, Tensor) or "fp8" in weight.format
+        if not is_8_bits or source.method_name == "bitsandbytes":
+            raise CheckpointError(
+                f"{name} is already in {source.method_name}, and rounding it again would add to "
+                "its error; use the 16-bit or FP8 model"
+            )
 
 
 def _write_model(
-    layout: Layout, folder: Path, recipe: Recipe, windows: list[Tensor], report: Report
+    source: Checkpoint,
+    layout: Layout,
+    folder: Path,
+    recipe: Recipe,
+    windows: list[Tensor],
+    report: Report,
 ) -> int:
     """Writes the tensors and the config, and returns the bytes of the tensors."""
-    source, shards = layout.source, Shards(folder, recipe.shard_bytes)
-    choices, factors = _smooth(source, windows, recipe.device, report) if windows else ({}, {})
-    advance = report.stage("Quantizing", sum(site.count for site in source.sites))
-    _copy_others(source, shards, factors)
-    for site in source.sites:
-        experts = _quantize_layer(layout, site, choices.get(site.path), advance, report)
-        for tensors in layout.tensors(site, experts):
-            shards.add(tensors)
-    source.check_all_used()
-    extras = sorted(source.tensors.unread)  # Such as layers for speculative decoding.
-    for extra in extras:
-        shards.add({extra: source.tensors.read(extra)})
-    shards.finish()
+    shards = Shards(folder, recipe.shard_bytes)
+    quantizer = _Quantizer(source, layout, shards, recipe.device, report)
+    if windows:
+        (quantizer.calibrate if recipe.method == "gptq" else quantizer.smooth)(windows)
+    extras = quantizer.finish()
     config = read_json(source.config_file)
-    for field in ("transformers_weights", "configuration_files"):  # These name the source's files.
-        config.pop(field, None)
-    matrices = [name for name in extras if len(source.tensors.shape(name)) == 2]
-    write_json(folder / CONFIG_NAME, config | {"quantization_config": layout.config(matrices)})
+    skeleton.take_quantization(config)
+    for name in ("transformers_weights", "configuration_files"):  # These name the source's files.
+        config.pop(name, None)
+    if recipe.dense and dense.tied_head(source.model):
+        config["quantize_tied_head"] = True
+    write_json(folder / CONFIG_NAME, config | {"quantization_config": layout.config(extras)})
     return shards.total_bytes
 
 
-def _download_companions(name: str, snapshot: Path, report: Report) -> list[str]:
-    def fetch(patterns: Sequence[str]) -> None:
-        try:
-            huggingface_hub.snapshot_download(
-                name, revision=snapshot.name, allow_patterns=list(patterns)
-            )
-        except Exception as error:  # The HTTP client's exceptions differ between releases.
-            raise CheckpointError(
-                f"the tokenizer and other files of {name} could not be fetched ({error}); try "
-                "again, or set HF_HUB_OFFLINE=1 to take only those in the cache"
-            ) from error
-
-    if huggingface_hub.is_offline_mode():
-        report.line(f"Offline, so only the files of {name} that are in the cache are copied.")
-        return find_companions(snapshot)
-    return find_companions(snapshot, fetch)
-
-
-def _keep_private(
-    folder: Path, source: Checkpoint, companions: list[str], target: Target, is_local: bool
-) -> bool:
-    """Makes no file more readable than its source. Returns whether that changed a mode."""
-    # The modes of the Hub's cache say nothing about the model, and a folder that holds both the
-    # source and the output protects both alike.
-    ignored = [target.folder, *target.folder.parents] if is_local else None
-    table = source.tensors.table
-    shards = read_json(table)["weight_map"].values() if table.suffix == ".json" else [table.name]
-    weights = Originals([source.folder / shard for shard in set(shards)], ignored)
-    replaced, closed = target.check(), False
-    old_weights = weight_files(target.folder) if replaced else []
-    old_shard = min(old_weights, key=lambda path: path.suffix == ".json", default=None)
-    for path in [folder, *folder.rglob("*")]:
-        name, originals = str(path.relative_to(folder)), weights
-        if name == CONFIG_NAME:
-            originals = Originals([source.config_file], ignored)
-        elif path.is_dir() or name in companions:
-            originals = Originals([source.folder / name], ignored)
-        before = target.folder / name if name in replaced else old_shard
-        closed |= restrict(path, originals, before if path.is_file() else None)
-    return closed
-
-
-def write_quantized(name: str, out: Path, recipe: Recipe, overwrite: bool, report: Report) -> int:
-    """Returns the bytes of the tensors written."""
+@torch.no_grad()
+def write_quantized(name: str, out: Path, recipe: Recipe, overwrite: bool, report: Report) -> None:
     target, local = Target(out, overwrite), Path(name).expanduser()
     is_local = local.is_dir()
     target.check(local if is_local else None)
-    sample = text.read_text(recipe.calibration, recipe.tokens) if recipe.calibration else None
+    tokens = recipe.tokens or 0
+    calibration = Sample.read(recipe.calibration, tokens + KL_TOKENS)
+    trial = Sample.read(recipe.text, KL_TOKENS)
     source = Checkpoint(name)
-    if source.method_name:
-        raise CheckpointError(f"{name} is already in {source.method_name}; use the 16-bit model")
-    if not source.sites:
-        raise ValueError(f"{name} has no experts, which are what Turnout quantizes; pass an MoE")
-    layout = choose_layout(source, recipe.scheme(source.sites))
+    _check_source(name, source)
+    dense_schemes = recipe.dense_schemes(source)
+    layout = choose_layout(source, recipe.scheme(source.sites), dense_schemes)
     if is_local:
         companions = find_companions(source.folder)
     else:
-        companions = _download_companions(name, source.folder, report)
+        companions = download_companions(name, source.folder, report)
     target.check(source.folder, companions)
+    texts = tokenize(source, calibration, tokens, trial)
     with target.staged() as folder:
         for file in companions:
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source.folder / file, folder / file)
-        windows = text.windows(sample, source.folder, recipe.tokens) if sample else []
-        size = _write_model(layout, folder, recipe, windows, report)
+        size = _write_model(source, layout, folder, recipe, texts.calibration, report)
         if companions:
             report.line(f"Copied {', '.join(companions)}")
-        if _keep_private(folder, source, companions, target, is_local):
+        if keep_private(folder, source, companions, target, is_local):
             report.line(f"Not everyone may read all of {name}, so the same holds for {out}.")
         report.line(layout.readers())
-    return size
+    report.line(f"Wrote {out}: {size / 1e6:,.1f} MB")
+    if windows := texts.trial:
+        advance = report.stage("Measuring KL", len(windows))
+        folders = target.folder, source.folder
+        found, expected = (reference_logits(f, windows, recipe.device) for f in folders)
+        comparison = quality.compare(found, expected, windows, advance)
+        count = len(comparison.divergences)
+        report.line(f"{comparison}, on {count:,} tokens of {texts.trial_name}")
