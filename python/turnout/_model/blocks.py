@@ -30,6 +30,7 @@ from turnout._model.modules import (
     is_recording,
     is_watched,
     probed,
+    shadow,
     stock_class,
 )
 
@@ -59,14 +60,14 @@ def _member(block: Any, path: str | None) -> Any:
     return block
 
 
-def _experts_of(block: nn.Module) -> Experts | None:
-    """The block's routed experts, if they are all here and in one format."""
+def _experts_of(block: nn.Module) -> Any:
+    """The block's Experts, or the ExpertParallel over them. None unless they have one format."""
     routed: Any = block._modules.get("experts")
     parts: Any = getattr(routed, "parts", ())
     if len(parts) != 1 or type(routed).__name__ != "RoutedExperts":
         return None
-    whole = routed.local_ids is None and isinstance(parts[0], Experts)
-    return parts[0] if whole else None
+    local = getattr(parts[0], "local_experts", parts[0])
+    return parts[0] if routed.local_ids is None and isinstance(local, Experts) else None
 
 
 def _shared_name(block: nn.Module) -> str | None:
@@ -74,9 +75,9 @@ def _shared_name(block: nn.Module) -> str | None:
     return next(found, None)
 
 
-def _find_names(block: nn.Module, experts: Experts) -> _Names | None:
+def _find_names(block: nn.Module, count: int, hidden: int) -> _Names | None:
     """None unless every tensor outside the experts has a role."""
-    shared, count, hidden = _shared_name(block), experts.num_experts, experts.hidden_size
+    shared = _shared_name(block)
     roles: dict[str, str | None] = dict.fromkeys(_Names._fields)
     for path, tensor in (*block.named_parameters(), *block.named_buffers()):
         if path.partition(".")[0] in ("experts", shared):
@@ -120,14 +121,15 @@ def _routings(twin: nn.Module, top_k: int, count: int) -> Iterator[dict[str, Any
         }
 
 
-def _probe(block: nn.Module, experts: Experts) -> Form | None:
-    names = _find_names(block, experts)
+def _probe(block: nn.Module, experts: Any) -> Form | None:
+    count, hidden = experts.num_experts, getattr(experts, "local_experts", experts).hidden_size
+    names = _find_names(block, count, hidden)
     if names is None:
         return None
     # Any use of another input, such as the token ids, makes the probe fail.
     others = list(inspect.signature(stock_class(block).forward).parameters)[2:]
-    random, count, tokens = Random(), experts.num_experts, 128
-    x, outputs = random(2, tokens // 2, experts.hidden_size), random(count, experts.hidden_size)
+    random, tokens = Random(), 128
+    x, outputs = random(2, tokens // 2, hidden), random(count, hidden)
     rows, top_ks = x.flatten(0, 1), []
 
     def routed(given: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -168,26 +170,54 @@ def _arguments(block: nn.Module, form: Form) -> dict[str, Any]:
 _IN_PLACE = ops.marshal(*[0] * 10)  # The binding takes the layout from the tensor.
 
 
+def _needs_torch(router: Tensor) -> bool:
+    """A GPU's kernels take a float32 router only packed."""
+    return router.is_cuda and router.dtype == torch.float32
+
+
+def _addend(shared: nn.Module, gate: Tensor | None, x: Tensor) -> Tensor:
+    y = shared_output(shared, x)
+    return y if gate is None else y * nn.functional.linear(x.flatten(0, -2), gate).sigmoid()
+
+
+def _over_ranks(block: Any, form: Form) -> Callable[[Tensor], Tensor]:
+    """The same steps apart, around an ExpertParallel. They give the bits of `_in_place`."""
+    weight, router_bias, bias, gate, shared = _arguments(block, form).values()
+    experts = shadow(block.experts.parts[0], shared=shared and Call(partial(_addend, shared, gate)))
+    layout = 0, 0, len(weight), *[0] * 6
+    row_bias = None if router_bias is None else router_bias[None]
+
+    def run(x: Tensor) -> Any:
+        rows = x.flatten(0, -2)
+        if _needs_torch(weight):
+            logits = nn.functional.linear(x.float(), weight, router_bias).flatten(0, -2)
+        else:
+            linear = ops.linear_op if needs_dispatcher(weight, row_bias) else ops.linear
+            logits = linear(rows, torch.float32, weight[None], layout, None, row_bias)
+        return experts(x, *route(logits, bias=bias, **form.routing))
+
+    return run
+
+
 def _in_place(block: Any, form: Form, is_plain: bool = False) -> Callable[[Tensor], Tensor]:
     """The call that `MoE` makes, on a router that is read where it lies.
 
     `is_plain` promises that no tracer runs, and that no input needs a gradient.
     """
     weight, router_bias, bias, gate, shared = _arguments(block, form).values()
-    routing = dict(form.routing)
+    experts, routing = block.experts.parts[0], dict(form.routing)
+    if not isinstance(experts, Experts):
+        return _over_ranks(block, form)
     scale = routing.pop("scale")
-    tensors, settings = block.experts.parts[0]._marshalled()
+    tensors, settings = experts._marshalled()
     settings += (ops.marshal(*ops.route_integers(**routing), scale),)
-    # A GPU's kernels take a float32 router only packed.
-    by_torch = weight.is_cuda and weight.dtype == torch.float32
+    by_torch = _needs_torch(weight)
     tensors += (bias, None, None) if by_torch else (bias, weight[None], router_bias)
     settings += () if by_torch else (_IN_PLACE,)
     unpacked = tuple(tensor for tensor in tensors[2:] if tensor is not None)
 
     def run(x: Tensor) -> Tensor:
-        addend = None if shared is None else shared_output(shared, x)
-        if addend is not None and gate is not None:
-            addend = addend * nn.functional.linear(x.flatten(0, -2), gate).sigmoid()
+        addend = None if shared is None else _addend(shared, gate, x)
         logits = nn.functional.linear(x.float(), weight, router_bias) if by_torch else None
         if is_plain:
             return ops._layer(

@@ -57,7 +57,7 @@ def _why_eager(model: Any, modules: dict[str, nn.Module], inputs: dict[str, Any]
     for path, module in modules.items():
         if is_watched(module):
             return f"{path or 'the model'} has a hook, or a forward of its own"
-        if isinstance(module, ExpertParallel):
+        if isinstance(module, ExpertParallel) and is_captured(model.device):
             return "its experts are spread over several ranks"
     return None
 
