@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/formats.h"
 #include "core/numbers.h"
@@ -253,6 +254,7 @@ static_assert(every_format(has_scale_rule));
 
 /// Chooses a region's scale and zero point, and writes them if `store` is set. A format's global
 /// scales must already be in place. `feed(search)` adds all of the region's values to a Search.
+/// Where the format cannot be int4 it may be nullptr, which leaves the search out of the code.
 template <class Feed>
 TURNOUT_HOST_DEVICE Scale write_scale(const WeightView& weight, const Region& region, Range range,
                                       bool store, const Feed& feed) {
@@ -279,10 +281,12 @@ TURNOUT_HOST_DEVICE Scale write_scale(const WeightView& weight, const Region& re
     case ScaleKind::floats: break;
   }
   Scale scale = choose_scale(weight.spec, range);
-  if (Search::applies(weight.spec, range)) {
-    Search search(weight.spec, range);
-    feed(search);
-    scale = search.best(weight.spec.scale_type);
+  if constexpr (!std::is_null_pointer_v<Feed>) {
+    if (Search::applies(weight.spec, range)) {
+      Search search(weight.spec, range);
+      feed(search);
+      scale = search.best(weight.spec.scale_type);
+    }
   }
   if (!store) return scale;
   store_float(weight.scales.data, weight.spec.scale_type, at, scale.step);

@@ -87,14 +87,20 @@ TURNOUT_DEVICE void quantize_region(const QuantizeParams& params, const Region& 
     return;
   }
 
-  // Only whole rows have a team here. Each member searches all of it, and finds the same scale.
-  const auto feed = [&](quantization::Search& search) {
-    for_each_pair<1>(params.source, region, 0, [&](int64_t, int64_t, float even, float odd, bool) {
-      const int16_t pair[] = {search.fixed(even), search.fixed(odd)};
-      search.add(pair, 2);
-    });
-  };
-  const Scale scale = quantization::write_scale(weight, region, range, member == 0, feed);
+  Scale scale;
+  if constexpr (Team == large_team) {  // int4 has no such regions, and a search would spill.
+    scale = quantization::write_scale(weight, region, range, member == 0, nullptr);
+  } else {
+    // Each member of a warp searches all of the row, and so finds the same scale.
+    const auto feed = [&](quantization::Search& search) {
+      const auto add = [&](int64_t, int64_t, float even, float odd, bool) {
+        const int16_t pair[] = {search.fixed(even), search.fixed(odd)};
+        search.add(pair, 2);
+      };
+      for_each_pair<1>(params.source, region, 0, add);
+    };
+    scale = quantization::write_scale(weight, region, range, member == 0, feed);
+  }
   const FormatInfo format = format_info(weight.spec.format);
   auto* codes = static_cast<uint8_t*>(weight.codes.data);
   const auto write = [&](int64_t channel, int64_t input, float even, float odd, bool has_odd) {
