@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kit import folders, formats
+from kit import folders, formats, more_formats
 from kit.folders import assert_loads_as, quantized
 from kit.models import assert_same_logits, stock
 
@@ -125,7 +125,8 @@ def integer_grid(weight, bits, group_size, symmetric, index):
 
 @pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
 @pytest.mark.parametrize(
-    ("bits", "sym", "desc_act"), [(4, True, False), (4, False, True), (8, False, True)]
+    ("bits", "sym", "desc_act"),
+    [(4, True, False), (4, False, True), (8, False, True), (3, False, False), (2, False, True)],
 )
 def test_gptqmodel(saved, tmp_path, version, bits, sym, desc_act):
     library = pytest.importorskip("gptqmodel")
@@ -188,3 +189,77 @@ def test_modelopt(saved, tmp_path, monkeypatch):
 
     checkpoint = quantized(saved(), formats.modelopt_nvfp4()[0], encode)
     assert_loads_as(tmp_path, *checkpoint, rtol=NVFP4_RTOL)
+
+
+def assert_runs_as(folder, config, tensors, floats):
+    """For weights that are held as floats."""
+    model = turnout.from_pretrained(folders.write(folder / "packed", config, tensors), compute=None)
+    found = folders.packed_weights(model)
+    assert len(found) == 2 * 4 * 3 and all(found[name].equal(floats[name]) for name in found)
+    del config["quantization_config"]
+    assert_same_logits(model, stock(folders.write(folder / "plain", config, floats)))
+
+
+def test_modelopt_mxfp8(saved, tmp_path, monkeypatch):
+    if not hasattr(torch.jit, "script"):
+        monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)
+    library = pytest.importorskip("modelopt.torch.quantization.qtensor")
+
+    def encode(stem, weight):
+        codes, scales = library.MXFP8QTensor.quantize(weight)
+        tensors = {"weight": codes._quantized_data, "weight_scale": scales}
+        return tensors, codes.dequantize(scale=scales)
+
+    assert_runs_as(tmp_path, *quantized(saved(), {"quant_algo": "MXFP8"}, encode))
+
+
+@pytest.mark.parametrize(("kind", "nested"), [("nf4", False), ("nf4", True), ("fp4", True)])
+def test_bitsandbytes(saved, tmp_path, kind, nested):
+    library = pytest.importorskip("bitsandbytes.functional")
+
+    def encode(stem, weight):
+        codes, state = library.quantize_4bit(
+            weight.bfloat16(), quant_type=kind, compress_statistics=nested
+        )
+        tensors = {f"weight.{name}": each for name, each in state.as_dict(packed=True).items()}
+        return tensors | {"weight": codes}, library.dequantize_4bit(codes, state).float()
+
+    assert_runs_as(tmp_path, *quantized(saved(), {"quant_method": "bitsandbytes"}, encode))
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 8])
+@pytest.mark.parametrize("packing", ["auto_round", "auto_round:auto_gptq"])
+def test_auto_round(saved, tmp_path, packing, bits):
+    library = pytest.importorskip("auto_round.export.export_to_autoround.export")
+    symmetric = "gptq" in packing  # As AutoRound pairs them.
+    kind = library.dynamic_import_quant_linear_for_packing(packing, bits, 64, symmetric)
+
+    def encode(stem, weight):
+        outputs, inputs = weight.shape
+        linear, scales, zeros = integer_grid(
+            weight, bits, 64, symmetric, torch.arange(inputs) // 64
+        )
+        module = kind(bits, 64, inputs, outputs, False)
+        module.device = "cpu"
+        module.pack(linear, scales, 2 ** (bits - 1) if symmetric else zeros, None, "cpu")
+        return module.state_dict(), linear.weight.data
+
+    assert_loads_as(
+        tmp_path, *quantized(saved(), *more_formats.auto_round(packing, encode, bits=bits))
+    )
+
+
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "fp4"])
+def test_quark(saved, tmp_path, dtype):
+    packer = pytest.importorskip("quark.torch.utils.pack").create_pack_method("per_group", dtype)
+
+    def encode(stem, weight):
+        if dtype == "fp4":
+            values, scales = formats.fp4_codes(*weight.shape)[1], weight[:, ::32]
+            tensors = {"weight_scale": torch.full_like(scales, 122, dtype=torch.uint8)}
+            return tensors | {"weight": packer.pack(values, True)}, values / 32
+        codes, zeros, scales, _, values = formats._grouped(weight, 4, 64, dtype == "int4", False)
+        codes, zeros = (packer.pack(t.int() - 8 * (dtype == "int4"), True) for t in (codes, zeros))
+        return {"weight": codes, "weight_zero_point": zeros, "weight_scale": scales.T}, values
+
+    assert_loads_as(tmp_path, *quantized(saved(), *more_formats.quark(dtype, encode)))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,7 +20,6 @@ INDEX = "model.safetensors.index.json"
 NOT_FINITE = "holds a NaN or an infinity, so it cannot be quantized"
 AGAIN = "download or write the checkpoint again"
 _OPEN_FILES = 8
-_MAPPED_BYTES = 2**20
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -51,8 +51,6 @@ class _Safetensors:
 
     def __init__(self, path: Path, keep_open: Callable[[Path, Any], Any]) -> None:
         self.path, self._keep_open = path, keep_open
-        self._mapped: Any = None
-        self._mapped_bytes = 0
         try:
             self._identity = _identity(path)
             file = keep_open(path, self._identity)
@@ -73,20 +71,40 @@ class _Safetensors:
     def read(self, name: str, index: int | slice | None) -> Any:
         if index is None:
             return self._keep_open(self.path, self._identity).get_tensor(name)
-        # pread would read the whole tensor, so a row is mapped. Unmapping frees the pages read.
-        mapped = self._mapped or _open(self.path, self._identity, "mmap")
-        row = mapped.get_slice(name)[index].clone()
-        self._mapped, self._mapped_bytes = mapped, self._mapped_bytes + row.nbytes
-        if self._mapped_bytes > _MAPPED_BYTES:
-            self._mapped, self._mapped_bytes = None, 0
-        return row
+        # safetensors would read or map the whole tensor, so rows are read here.
+        (rows, *rest), dtype = self.shapes[name], self.types[name]
+        if dtype is None:
+            raise OSError("torch has no such type")
+        chosen = range(rows)[index]
+        first, shape = (
+            (chosen, rest) if isinstance(chosen, int) else (chosen.start, [len(chosen), *rest])
+        )
+        data = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self._starts[name] + first * math.prod(rest) * dtype.itemsize)
+            file.readinto(data.numpy().data)
+        _check_identity(self.path, self._identity)
+        return data.view(dtype).view(shape)
+
+    @cached_property
+    def _starts(self) -> dict[str, int]:
+        """Where each tensor lies, by the header that safetensors has checked."""
+        _check_identity(self.path, self._identity)
+        with self.path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+        return {name: 8 + size + header[name]["data_offsets"][0] for name in self.shapes}
 
 
-def _open(path: Path, identity: tuple[int, ...], backend: str = "pread") -> Any:
+def _check_identity(path: Path, identity: tuple[int, ...]) -> None:
     """A file may be opened several times, and must be the same one each time."""
-    file = safe_open(path, "pt", backend=backend)
     if _identity(path) != identity:
         raise OSError("the file changed while it was being loaded")
+
+
+def _open(path: Path, identity: tuple[int, ...]) -> Any:
+    file = safe_open(path, "pt", backend="pread")
+    _check_identity(path, identity)
     return file
 
 
@@ -124,7 +142,7 @@ def _weight_map(index: Path, fields: dict[str, Any]) -> dict[str, str]:
     files = fields.get("weight_map")
     if not isinstance(files, dict) or not files:
         raise CheckpointError(f"{index} has no weight_map; {AGAIN}")
-    for name, file in files.items():
+    for name, file in {repr(file): (name, file) for name, file in files.items()}.values():
         # Links are followed, because the Hub's cache is made of them.
         if not isinstance(file, str) or Path(file).is_absolute() or ".." in Path(file).parts:
             raise CheckpointError(

@@ -109,15 +109,16 @@ class Stored:
     transposed: bool = False
 
     def name(self, suffix: str) -> str:
-        stem, tensors = self.stem, self.tensors
-        names = [f"{stem}.{suffix}"]
-        if self.bare:
-            short = {"weight_packed": ["_blocks"], "weight_scale": ["_scales"]}.get(suffix, [])
-            short += [suffix.removeprefix("weight")] if suffix.startswith("weight") else []
-            names = [*(stem + end for end in short[::-1]), f"{stem}_{suffix}", *names]
-        elif suffix == "weight_scale" and self.has_bytes("weight"):
-            names.append(f"{stem}.scale")  # Beside a float weight, it is the model's own.
-        return next((name for name in names if name in tensors), names[0])
+        stem, usual = self.stem, f"{self.stem}.{suffix}"
+        if not self.bare:
+            if suffix != "weight_scale" or usual in self.tensors or not self.has_bytes("weight"):
+                return usual
+            names = [usual, f"{stem}.scale"]  # Beside a float weight, that is the model's own.
+        else:
+            short = [suffix.removeprefix("weight")] if suffix.startswith("weight") else []
+            short += {"weight_packed": ["_blocks"], "weight_scale": ["_scales"]}.get(suffix, [])
+            names = [*(stem + end for end in short), f"{stem}_{suffix}", usual]
+        return next((name for name in names if name in self.tensors), names[0])
 
     def has(self, suffix: str) -> bool:
         return self.name(suffix) in self.tensors

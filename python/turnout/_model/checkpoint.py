@@ -259,7 +259,8 @@ class Reader:
         transposed = place.transposed != (flipped and self._may_flip(place))
         # gpt-oss's blocks always have the outputs first, though its floats do not.
         transposed &= not stored.name("weight_packed").endswith("_blocks")
-        return replace(stored, experts=site.count, expert=index, transposed=transposed)
+        count = site.count + site.identities * ("down" not in place.roles)
+        return replace(stored, experts=count, expert=index, transposed=transposed)
 
     def _may_flip(self, place: Place) -> bool:
         """Quantizers differ in whether they keep a stack's orientation."""
@@ -319,7 +320,14 @@ class Reader:
         """Without the tensors that cannot change this model's results."""
         patterns = [*_NOT_NEEDED, *(self.model._keys_to_ignore_on_load_unexpected or ())]
         expected = re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
-        names = [name for name in names if not expected.search(name)]
+        unused = {
+            self._places.of(site, role).name_of(site.count + index)
+            for site in self.sites
+            for index in range(site.identities)
+            for role in site.roles
+            if self.expert_key(site, 0, role)
+        }
+        names = [n for n in names if not expected.search(n) and float_name(n) not in unused]
         config = self.model.config.get_text_config()
         counts = [getattr(config, field, None) for field in _DRAFT_COUNTS]
         if extra_layers := max((count for count in counts if type(count) is int), default=0):
@@ -398,8 +406,8 @@ class Checkpoint(Reader):
         if not sites and (kind := foreign_experts(model)):
             raise CheckpointError(
                 f"{self.config_file}: {model.config.model_type} cannot run on Turnout, since the "
-                f"experts of {kind} are not the feed-forward layers that it computes; load the "
-                "model in transformers"
+                f"experts of {kind} are not in a form that its layer computes; load the "
+                "model in transformers, or try a newer release of that"
             )
         return sites
 

@@ -71,9 +71,12 @@ class Inventory:
         """`action` is what the caller does, for messages."""
         self.model, self._action = model, action
         config = copy.deepcopy(model.config)
+        # Where the embedding is packed, the first parameter may be one that stays in float32.
+        types = (module.dtype for module in model.modules() if isinstance(module, PackedLinear))
+        self.dtype: torch.dtype = next(types, None) or model.dtype
         with torch.device("meta"):
             options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-            self.stock = stock_class(model)._from_config(config, dtype=model.dtype, **options)
+            self.stock = stock_class(model)._from_config(config, dtype=self.dtype, **options)
         paths = dict(model.named_modules(remove_duplicate=False))
         for path, module in paths.items():
             if type(module).__name__ == "AbsentTower":

@@ -21,7 +21,7 @@ _PART = re.compile(
     r"\.(qweight|qzeros|scales|g_idx|SCB|weight_(packed|scale|scale_inv|scale_2|global_scale|shape"
     r"|zero_point|g_idx|format)|weight\.(absmax|quant_|nested_)[\w.]*)$"
 )
-_STACKED_CODES = re.compile(r"(_weight)?_(packed|blocks|qweight)$")
+_STACKED_CODES = re.compile(r"_(weight|(weight_)?packed|blocks|qweight)$")
 
 
 def float_name(name: str) -> str:

@@ -309,6 +309,20 @@ class NormedExperts(RoutedExperts):
 
 
 @in_saved_models
+class ExpertsWithIdentities(RoutedExperts):
+    """A route to an id past the last expert's adds its weighted input, as in LongCat."""
+
+    def __init__(self, experts: RoutedExperts, site: Site) -> None:
+        super().__init__(list(experts.parts), experts.local_ids)
+        self.num_experts = site.count
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        share = top_k_weights.masked_fill(top_k_index < self.num_experts, 0).sum(1, keepdim=True)
+        result = super().forward(hidden_states, top_k_index, top_k_weights)
+        return (result + share * hidden_states).to(hidden_states.dtype)
+
+
+@in_saved_models
 class NllbExperts(RoutedExperts):
     """NLLB's own loop takes masks and not ids, so it is kept, and calls one expert at a time."""
 
@@ -493,6 +507,8 @@ def install(model: nn.Module, site: Site, experts: RoutedExperts) -> None:
     elif site.kind in (SWITCH, DBRX):
         kind = SwitchExperts if site.kind == SWITCH else DbrxExperts
         model.set_submodule(site.path, kind(list(experts.parts), experts.local_ids))
+    elif site.identities:
+        model.set_submodule(site.path, ExpertsWithIdentities(experts, site))
     elif site.kind == NLLB:
         model.set_submodule(site.path, NllbExperts(experts, site).train(site.module.training))
     else:

@@ -151,6 +151,8 @@ class _Writer:
         self.names = _Published(held)
         heads = [table.head for table in held.tables.values()]
         self.linears = {key: m for key, m in held.linears.items() if m not in heads}
+        # A head that is also the embedding is written once, as the embedding.
+        self.linears |= {key: table.head for key, table in list(held.tables.items())[:1]}
         self.dense = {
             key.removesuffix(".weight"): kind
             for key, linear in self.linears.items()
@@ -184,11 +186,8 @@ class _Writer:
     def _floats(self) -> dict[str, Tensor]:
         """All but the experts and the quantized layers, with one of each set of tied tensors."""
         held, ties, state = self.held, self.held.stock.all_tied_weights_keys, {}
-        for key in self.names.others.keys() - self.linears.keys():
-            if key in held.tables or key in held.linears:  # The head and table that are one.
-                if key not in ties:
-                    state[key] = held.plain(key).clone()
-            elif key not in ties or held.plain(key) is not held.plain(ties[key]):
+        for key in self.names.others.keys() - held.linears.keys() - held.tables.keys():
+            if key not in ties or held.plain(key) is not held.plain(ties[key]):
                 state[key] = check_tensor(key, held.plain(key)).detach()
         return self._reverted(state)
 
@@ -197,11 +196,11 @@ class _Writer:
         for index in range(site.count):
             expert = _read(self.held.slots(site, index))
             if not state:
-                dtype = self.held.model.dtype
+                dtype = self.held.dtype
                 shapes = {
                     key: self.held.stock.get_parameter(key).shape for key in site.tensor_keys()
                 }
-                state = {key: torch.empty(shape, dtype=dtype) for key, shape in shapes.items()}
+                state = {key: torch.zeros(shape, dtype=dtype) for key, shape in shapes.items()}
             for role, views in site.expert(index, state).items():
                 for view, value in (
                     (views.weight, expert[role].weight),
@@ -252,10 +251,11 @@ class _Writer:
                 targets[kind].append(self.layout._stem(site, index, role))
         groups = [kind.group(names) for kind, names in targets.items() if kind]
         config = config_of(groups, self.layout._unquantized([]) + targets[None])
-        if not self.has_float_experts:  # See `Layout.config`.
+        if self.held.tables or not self.has_float_experts:  # See `Layout.config`.
             message = (
-                "transformers cannot read this checkpoint, as it decodes experts only in one "
-                "format, without act-order or static scales; load it with turnout.from_pretrained"
+                "transformers cannot read this checkpoint, as it takes no quantized embedding, and "
+                "experts only in one format, without act-order or static scales; load it with "
+                "turnout.from_pretrained"
             )
             config["quantization_config"] = {"config_groups": {message: None}}
         return config
@@ -263,7 +263,7 @@ class _Writer:
     def config(self) -> Any:
         model = self.held.model
         config = copy.deepcopy(model.config)
-        config.architectures, config.dtype = [type(model).__name__], model.dtype
+        config.architectures, config.dtype = [type(model).__name__], self.held.dtype
         for name in ("transformers_weights", "quantization_config", "quantize_tied_head"):
             vars(config).pop(name, None)
         if self.is_uniform:
@@ -300,7 +300,8 @@ def save_pretrained(
     with target.staged() as folder:
         writer.config().to_json_file(folder / utils.CONFIG_NAME)
         if model.can_generate():
-            model.generation_config.to_json_file(folder / utils.GENERATION_CONFIG_NAME)
+            file = folder / utils.GENERATION_CONFIG_NAME
+            model.generation_config.to_json_file(file, keys_to_pop=["compile_config"])
         shards = Shards(folder, shard_bytes)
         for tensors in writer.tensors():
             shards.add(tensors)

@@ -21,6 +21,8 @@ ROLE_NAMES = {
 }
 LLAMA4, SWITCH = "Llama4TextExperts", "SwitchTransformersExperts"
 DBRX, JETMOE, NLLB = "DbrxExperts", "JetMoeMoE", "NllbMoeExperts"
+# These have the usual tensors, but in transformers 5.17 not the attributes that say so.
+_UNMARKED = ("Step3p7Experts", "LongcatFlashExperts")
 # The families whose experts do not follow transformers' interface, with each role's tensor.
 _OWN_WEIGHTS = {
     SWITCH: {"up": "expert_{}.wi.weight", "down": "expert_{}.wo.weight"},
@@ -72,6 +74,8 @@ class Site:
         self.interleaved = not getattr(module, "is_concatenated", True)
         self.has_bias: bool = getattr(module, "has_bias", self.kind == NLLB)
         self.has_norm: bool = getattr(module, "has_post_expert_norm", False)
+        # Experts after the others that return their input. gate_up_proj has unused rows for them.
+        self.identities: int = getattr(module, "zero_expert_num", 0)
         self.weights_on_input = self.kind == LLAMA4
         self.roles = ("gate", "up", "down") if self.gated else ("up", "down")
         first = "gate_up_proj" if self.gated else "up_proj"
@@ -152,7 +156,9 @@ class Site:
             weight = tensor_at(self.key(role, index))
             bias = tensor_at(self.bias_key(role, index)) if self.has_bias else None
             if self.is_stacked:
-                weight = weight.view(self.count, -1, weight.shape[-1])[index]
+                weight = (weight.unflatten(0, (self.count, -1)) if self.kind == DBRX else weight)[
+                    index
+                ]
                 bias = None if bias is None else bias[index, self.rows(role)]
             weight = weight.T if self.is_transposed(role) else weight
             result[role] = Projection(weight[self.rows(role)], bias)
@@ -163,7 +169,7 @@ def find_sites(model: nn.Module) -> list[Site]:
     return [
         Site(path, module)
         for path, module in model.named_modules()
-        if type(module).__name__ in (LLAMA4, *_OWN_WEIGHTS)
+        if type(module).__name__ in (LLAMA4, *_UNMARKED, *_OWN_WEIGHTS)
         or (hasattr(module, "is_concatenated") and hasattr(module, "down_proj"))
     ]
 

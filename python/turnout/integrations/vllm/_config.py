@@ -88,6 +88,8 @@ def _patching_dense_layers() -> Iterator[None]:
         yield
 
 
+# Those of the reader's methods whose tensors vLLM hands to the plugin.
+SERVED_METHODS = ("gptq", "awq", "compressed-tensors", "fp8", "modelopt", "mxfp4")
 EXPERT = re.compile(r"\bexperts\.\d+\.")  # In the name of a routed expert's tensor.
 
 _logger = init_logger("vllm.turnout")
@@ -183,7 +185,10 @@ class TurnoutModelConfig(ModelConfig):
             return Source(folder, "mxfp4", Mxfp4())
         elif name.startswith("modelopt"):
             fields |= fields.get("quantization", {}) | {"quant_method": "modelopt"}
-        return Source(folder, *methods.find_method(folder, fields))
+        source = Source(folder, *methods.find_method(folder, fields))
+        if source.method_name not in (None, *SERVED_METHODS):
+            refuse(f"quant_method {source.method_name!r}", f"use {' or '.join(SERVED_METHODS)}")
+        return source
 
     def _adopt_separate_file(self, folder: Path, method_name: str) -> None:
         """vLLM reads such a file only if `--quantization` names its method, as now it cannot."""
