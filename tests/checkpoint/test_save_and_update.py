@@ -67,7 +67,7 @@ def test_stock_transformers_reads_it(saved, tmp_path, family, format):
     pytest.importorskip("compressed_tensors")
     model = load(saved(family), format)
     model.save_pretrained(tmp_path)
-    assert distances(logits(stock(tmp_path).float()), logits(model)).median() < 0.02
+    assert distances(logits(torch.nn.Module.float(stock(tmp_path))), logits(model)).median() < 0.02
     assert_same_logits(load(tmp_path), model)
 
 
