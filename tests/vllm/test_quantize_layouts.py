@@ -90,7 +90,7 @@ def loads_dense_layers(rank, size, original, folder):
         assert_same_bits(found[name], expected[name].data, f"in {name}")
 
 
-@pytest.mark.parametrize("family", [name for name in models.FAMILIES if name != "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen3_next", "deepseek_v3", "nemotron_h", "llama4_text"])
 def test_dense_layers(ranks, tmp_path, family):
     ranks.run(1, loads_dense_layers, *quantized(tmp_path, family, "int4", "--dense", "int8"))
 

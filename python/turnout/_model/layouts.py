@@ -220,12 +220,14 @@ class Layout:
         """Patterns and classes stand for lists of names, which differ from reader to reader."""
         leaves = "|".join(leaf for names in ROLE_NAMES.values() for leaf in names)
         groups = [self.scheme.group([rf"re:{self._experts_module()}\.(.*[._])?\d+\.({leaves})$"])]
-        embeddings = self._embeddings()
+        # In vLLM a head is no "Linear", and it moves where a model has several parts.
+        head, module_at = self.source.model.get_output_embeddings(), self.source.model.get_submodule
+        heads = [path for path in self.dense if module_at(path) is head]
+        named = {*heads, *self._embeddings()}
         for rank, (scheme, _) in enumerate(Counter(self.dense.values()).most_common()):
-            paths = [
-                p for p, own in self.dense.items() if own == scheme and (rank or p in embeddings)
-            ]
+            paths = [p for p, own in self.dense.items() if own == scheme and (rank or p in named)]
             names = sorted({*paths, *map(self._dense_stem, paths)})
+            names += [r"re:.*\.lm_head$"] * any(path in heads for path in paths)
             groups.append(scheme.group(names if rank else ["Linear", *names]))
 
         def ending(name: str) -> str:

@@ -18,6 +18,8 @@ from turnout._weights.quantized import format_table
 METHODS = {"rtn": 0, "gptq": 32768, "smoothquant": 4096}
 # The default for int4 experts, by benchmarks/quantize.py, and the largest for dense layers.
 GROUP_SIZES = {"int4": 32, "int8": 128}
+# vLLM 0.35.0 takes these families' heads only in floating point.
+_PLAIN_HEADS = ("deepseek_v4", "qwen3_next", "zaya")
 
 
 def _dense_scheme(format: str, widths: Iterable[int]) -> Scheme:
@@ -92,6 +94,9 @@ class Recipe:
         modules = {
             k.removesuffix(".weight"): self.dense for k in keys if not source.is_converted(k)
         }
+        if model.config.model_type in _PLAIN_HEADS:
+            head = model.get_output_embeddings()
+            modules = {p: f for p, f in modules.items() if model.get_submodule(p) is not head}
         if self.embeddings:
             table = model.get_input_embeddings()
             paths = [
