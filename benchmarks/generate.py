@@ -1,7 +1,7 @@
 """Whole models on the CPU in Turnout, stock transformers and llama.cpp: speed, start, memory, KL.
 
     benchmarks/cpu/build_llama.sh ORIGINAL      # writes build/peers/Q4_0.gguf
-    turnout quantize ORIGINAL QUANTIZED --dense int8
+    turnout quantize ORIGINAL QUANTIZED --group-size 128 --dense int8
     python benchmarks/generate.py ORIGINAL QUANTIZED build/peers/Q4_0.gguf
 
 ORIGINAL runs in transformers, a GGUF file in llama-bench, and any other model in Turnout. They take

@@ -1,5 +1,6 @@
-"""Keeps Python's garbage collector from slowing a start."""
+"""Keeps garbage from slowing a model's start, and from staying in its memory."""
 
+import ctypes
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,3 +16,9 @@ def paused_gc() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def release_free_memory() -> None:
+    """glibc keeps the pages of freed blocks that lie between live ones, unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

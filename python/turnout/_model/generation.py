@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, GenerationMixin
 
+from turnout._base.collector import release_free_memory
 from turnout._base.pickling import in_saved_models
 from turnout._dispatch import autocast
 from turnout._dispatch.registry import needs_dispatcher
@@ -191,6 +192,8 @@ def fuse(model: Any, compile: bool = False) -> str:
         speed_up_attention(module)
         if "q_proj" in module._modules:  # This also joins q, k and v.
             counts["attention layers"] += bool(step_attention.for_decoding(module, Shared()))
+            if model.device.type == "cpu":
+                release_free_memory()  # Where they lay before.
         elif blocks.form_of(module):
             mix_in(module, blocks.FusedBlock)
             counts["MoE blocks"] += 1
