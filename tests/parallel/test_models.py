@@ -44,7 +44,7 @@ def root(tmp_path_factory):
         root / "mixed", *folders.quantized(root / "qwen3_moe", quantization, all_but_one)[:2]
     )
     for name, changes in (
-        ("damaged", {"model.layers.1.mlp.experts.3.up_proj.weight": torch.zeros(2, 2)}),
+        ("damaged", {"model.layers.1.mlp.experts.2.up_proj.weight": torch.zeros(2, 2)}),
         ("surplus", {"model.layers.1.mlp.experts.4.up_proj.weight": torch.zeros(2, 2)}),
     ):
         config, tensors = folders.read(root / "qwen3_moe")
@@ -86,7 +86,7 @@ def loads_its_share(rank, size, root):
     )
     models.assert_same_logits(share, whole)
 
-    with pytest.raises(turnout.CheckpointError if rank else RuntimeError, match=r"3\.up_proj"):
+    with pytest.raises(turnout.CheckpointError if rank else RuntimeError, match=r"2\.up_proj"):
         turnout.from_pretrained(root / "damaged", expert_parallel=True)
     with pytest.raises(turnout.CheckpointError, match=r"4\.up_proj.weight has no place"):
         turnout.from_pretrained(root / "surplus", expert_parallel=True)
