@@ -98,34 +98,63 @@ struct Intermediates {
   size_t bytes;
 };
 
-/// With `shared`, there is room to run that expert in the same launches: one more route a token,
+/// With `shared`, a GPU has room to run that expert in the same launches: one more route a token,
 /// and for a small batch its own inner rows.
 size_t routed_bytes(const Experts& experts, int64_t tokens, int64_t top_k, DType out_type,
                     const Experts* shared = nullptr) {
   check_routes(tokens, top_k);
   const Backend& backend = backend_for(experts.up.device);
   if (tokens == 0) return 0;
-  if (shared == nullptr) return backend.layer_workspace_bytes(experts, tokens, top_k, out_type);
+  if (shared == nullptr || backend.overlaps_steps())
+    return backend.layer_workspace_bytes(experts, tokens, top_k, out_type);
   return backend.layer_workspace_bytes(experts, tokens, top_k + 1, out_type) +
          backend.layer_workspace_bytes(*shared, std::min<int64_t>(tokens, 8), 1, out_type);
 }
 
-/// For a workspace that must also hold `step_bytes` for the routed experts.
+/// The workspace of each step, which follows the intermediates. The routed experts get all that is
+/// left.
+struct StepResources {
+  StepResources(const Resources& all, const Layer& layer, const TensorView& x,
+                const PackedWeight* router_weight, size_t routed_bytes)
+      : between(all.workspace, layer, x, router_weight), bytes(between.bytes) {
+    const Backend& backend = backend_for(x.device);
+    size_t start = between.bytes;
+    const auto take = [&](size_t needed) {
+      Resources step = all;
+      if (all.workspace != nullptr) {
+        step.workspace = static_cast<std::byte*>(all.workspace) + start;
+        step.workspace_bytes -= start;
+      }
+      bytes = std::max(bytes, start + needed);
+      if (backend.overlaps_steps()) start += round_up(needed, workspace_alignment);
+      return step;
+    };
+    if (router_weight) router = take(backend.linear_workspace_bytes(x, *router_weight));
+    if (layer.shared_gate) gate = take(backend.linear_workspace_bytes(x, *layer.shared_gate));
+    if (layer.shared)
+      shared = take(backend.layer_workspace_bytes(*layer.shared, x.shape[0], 1, x.dtype));
+    routed = take(routed_bytes);
+  }
+
+  Intermediates between;
+  size_t bytes;
+  Resources router = {};
+  Resources gate = {};
+  Resources shared = {};
+  Resources routed = {};
+};
+
 size_t workspace_bytes(const Layer& layer, const TensorView& x, const PackedWeight* router,
-                       size_t step_bytes) {
+                       size_t routed_bytes) {
   if (x.shape[0] == 0) return 0;
-  const Backend& backend = backend_for(x.device);
-  const auto hold = [&](size_t bytes) { step_bytes = std::max(step_bytes, bytes); };
-  if (router) hold(backend.linear_workspace_bytes(x, *router));
-  if (layer.shared_gate) hold(backend.linear_workspace_bytes(x, *layer.shared_gate));
-  if (layer.shared) hold(backend.layer_workspace_bytes(*layer.shared, x.shape[0], 1, x.dtype));
-  return with_alignment_slack(Intermediates(nullptr, layer, x, router).bytes + step_bytes);
+  return with_alignment_slack(StepResources({}, layer, x, router, routed_bytes).bytes);
 }
 
 /// `call` gets its logits from `router` unless that is null, and needs none for a single expert.
 Branch branch(const LayerCall& call, const PackedWeight* router, TensorView bias,
-              const Resources& resources) {
-  Branch result = {.experts = call, .router_resources = resources, .experts_resources = resources};
+              const Resources& for_router, const Resources& for_experts) {
+  Branch result = {
+      .experts = call, .router_resources = for_router, .experts_resources = for_experts};
   if (bias.present()) {  // As one row.
     const int64_t size = bias.shape[0], step = bias.strides[0];
     bias = {bias.data, bias.dtype, bias.device, 2, {1, size}, {size * step, step}};
@@ -212,12 +241,11 @@ size_t CheckedLayer::check_output(const TensorView& out, const Resources* expert
 
 void CheckedLayer::run(const Resources& resources) {
   const TensorView& x = inputs_.x;
-  Resources steps = check_.lend(resources, workspace_bytes_);
+  const Resources lent = check_.lend(resources, workspace_bytes_);
   check_.check_overlaps(&x);
   if (x.shape[0] == 0) return;
-  const Intermediates between(steps.workspace, layer_, x, router_);
-  steps.workspace = static_cast<std::byte*>(steps.workspace) + between.bytes;
-  steps.workspace_bytes -= between.bytes;
+  const StepResources steps(lent, layer_, x, router_, 0);
+  const Intermediates& between = steps.between;
 
   WholeLayerCall call = {.routed = branch({.out = out_,
                                            .x = x,
@@ -227,8 +255,8 @@ void CheckedLayer::run(const Resources& resources) {
                                            .routing = routing_,
                                            .experts = layer_.experts,
                                            .options = inputs_.options},
-                                          router_, layer_.router_bias, steps)};
-  call.routed.experts_resources = experts_resources_.value_or(steps);
+                                          router_, layer_.router_bias, steps.router,
+                                          experts_resources_.value_or(steps.routed))};
   LayerCall& routed = call.routed.experts;
   // The codes of a quantized x came with their own scales.
   if (routed.options.x_scales.present()) routed.experts.up_static_scales = {};
@@ -244,9 +272,9 @@ void CheckedLayer::run(const Resources& resources) {
                           .logits = between.gate_logits,
                           .routing = routing,
                           .experts = *layer_.shared},
-                         gate, {}, steps);
+                         gate, {}, steps.gate, steps.shared);
   }
-  backend_for(x.device).whole_layer(call);
+  backend_for(x.device).layer(call);
 }
 
 size_t experts_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k, DType dtype) {

@@ -45,7 +45,7 @@ struct LayerCall {
 struct Branch {
   std::optional<LinearCall> router = {};
   LayerCall experts = {};
-  Resources router_resources = {};  ///< The workspaces of all steps may be the same memory.
+  Resources router_resources = {};
   Resources experts_resources = {};
 };
 
@@ -103,18 +103,11 @@ class Backend {
 
   virtual size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k,
                                        DType dtype) const = 0;
-  virtual void layer(const LayerCall& call, const Resources& resources) const = 0;
-
-  /// A back end that can fuse the steps overrides this. The routed branch must come last, because
-  /// its output may be x.
-  virtual void whole_layer(const WholeLayerCall& call) const {
-    const auto run = [this](const Branch& branch) {
-      if (branch.router) linear(*branch.router, branch.router_resources);
-      layer(branch.experts, branch.experts_resources);
-    };
-    if (call.shared) run(*call.shared);
-    run(call.routed);
-  }
+  /// Whether a layer's routers and experts are under way at once, each in a workspace of its own.
+  /// Otherwise they share one, which has room for the shared expert in the routed ones' launches.
+  virtual bool overlaps_steps() const = 0;
+  /// The routed branch's output may be x.
+  virtual void layer(const WholeLayerCall& call) const = 0;
 };
 
 const Backend& cpu_backend();

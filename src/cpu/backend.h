@@ -30,7 +30,8 @@ class CpuBackend final : public Backend {
   void linear(const LinearCall& call, const Resources& resources) const override;
   size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k,
                                DType dtype) const override;
-  void layer(const LayerCall& call, const Resources& resources) const override;
+  bool overlaps_steps() const override { return true; }
+  void layer(const WholeLayerCall& call) const override;
 };
 
 /// Fills `ids` and `weights`, each [top_k], for one row of `logits`.

@@ -1,20 +1,24 @@
 // The MoE layer, in one parallel region:
 //
-//     route and stage the tokens | sort | up, activation, stage, down | combine, down | combine
+//     stage | router | route, stage | sort | up, activation, stage, down | combine, down | combine
 //
-// Each | is a barrier. A block of rows can start its down GEMM as soon as it is staged. That GEMM
-// computes one band of outputs at a time, so that the routes' FP32 outputs are still in cache when
-// they are combined, and the workspace stays small.
+// Each | is a barrier. A shared expert takes each step beside the routed ones. A block of rows can
+// start its down GEMM as soon as it is staged. That GEMM computes one band of outputs at a time, so
+// that the routes' FP32 outputs are still in cache when they are combined, and the workspace stays
+// small.
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <optional>
 
 #include "core/limits.h"
 #include "core/numbers.h"
 #include "core/report.h"
 #include "core/workspace.h"
 #include "cpu/backend.h"
+#include "cpu/linear.h"
 #include "cpu/projection.h"
 #include "cpu/threads.h"
 
@@ -87,47 +91,56 @@ struct Buffers {
 
 class Layer {
  public:
-  Layer(const LayerCall& call, const InstructionSet& set, void* workspace)
+  Layer(const LayerCall& call, void* workspace)
       : call_(call),
         experts_(call.experts),
         tokens_(call.out.shape[0]),
         top_k_(call.routing.top_k),
         stages_routes_(experts_.up_static_scales.present() && !call.options.x_scales.present()),
         hidden_type_(hidden_type_of(experts_, arithmetic_type_of(call))),
-        up_(set, experts_.up, arithmetic_type_of(call)),
-        down_(set, experts_.down, arithmetic_type_of(call)),
+        up_(instruction_set(experts_.up), experts_.up, arithmetic_type_of(call)),
+        down_(instruction_set(experts_.up), experts_.down, arithmetic_type_of(call)),
         buffers_(workspace, experts_, tokens_, top_k_, call.out.dtype),
         scheduler_(buffers_.blocks, std::min(block_rows_of(up_.gemm), block_rows_of(down_.gemm)),
                    {up_panels(), buffers_.band_panels, up_panels() + down_.gemm.weight.panels}) {}
 
-  void run(const Resources& resources) {
-    // One thread prepares a few tokens faster than all could, since they would need two more
-    // barriers.
-    const bool starts_alone = tokens_ <= 4;
-    if (starts_alone) {
-      const DefaultRounding rounding;
-      for (int64_t token = 0; token < tokens_; ++token) prepare(token);
-      sort_routes();
+  double work() const { return top_k_ * (up_.work(tokens_) + down_.work(tokens_)); }
+
+  /// One thread prepares a few tokens faster than all could, since they would need another barrier.
+  bool prepares_alone() const { return tokens_ <= 4; }
+
+  void prepare_alone() {
+    for (int64_t token = 0; token < tokens_; ++token) prepare(token);
+    sort_routes();
+  }
+
+  /// All threads call this. After a barrier, one of them sorts the routes.
+  void prepare() const {
+#pragma omp for schedule(static) nowait
+    for (int64_t token = 0; token < tokens_; ++token) prepare(token);
+  }
+
+  void sort_routes() {
+    const int64_t count = experts_.up.spec.experts;
+    const auto routes = static_cast<int32_t>(tokens_ * top_k_);
+    const int32_t* ids = buffers_.ids;
+    int32_t* ends = buffers_.ends;
+    std::fill_n(ends, count, 0);
+    for (int32_t route = 0; route < routes; ++route) {
+      if (ids[route] >= 0) ++ends[ids[route]];
     }
-    const double work = top_k_ * (up_.work(tokens_) + down_.work(tokens_));
-    in_parallel(thread_count(resources, work), [&] {
-      if (!starts_alone) {
-#pragma omp for schedule(static)
-        for (int64_t token = 0; token < tokens_; ++token) prepare(token);
-#pragma omp single
-        sort_routes();
-      }
-      project();
-    });
+    for (int32_t expert = 0, row = 0; expert < count; ++expert) {
+      const int32_t first_row = row;
+      row += ends[expert];
+      ends[expert] = first_row;
+      if (row > first_row) scheduler_.add(expert, first_row, row);
+    }
+    for (int32_t route = 0; route < routes; ++route) {
+      if (ids[route] >= 0) buffers_.row_routes[ends[ids[route]]++] = route;
+    }
   }
 
- private:
-  /// The scheduler counts the panels of the down projection after these.
-  int64_t up_panels() const { return up_.gemm.weight.panels; }
-  TileRange in_down(TileRange range) const {
-    return {range.block, range.panel - up_panels(), range.panels};
-  }
-
+  /// All threads. Nothing is written to the output, nor is the addend read, before a barrier.
   void project() {
     TileRange claimed = scheduler_.claim();
     scheduler_.work_until(up_panels(), up_.has_wide_tiles(), claimed,
@@ -137,6 +150,17 @@ class Layer {
       const int64_t count = std::min(buffers_.band_panels, panels - first);
       run_band(buffers_.bands[turn], first, count, claimed);
     }
+  }
+
+  void report() const {
+    report_kernel({.kernel = "layer", .family = instruction_set(experts_.up).name});
+  }
+
+ private:
+  /// The scheduler counts the panels of the down projection after these.
+  int64_t up_panels() const { return up_.gemm.weight.panels; }
+  TileRange in_down(TileRange range) const {
+    return {range.block, range.panel - up_panels(), range.panels};
   }
 
   void run_band(float* band, int64_t first, int64_t panels, TileRange& claimed) {
@@ -196,26 +220,6 @@ class Layer {
       }
       up_.kernels.stage(up_row(token * top_k_ + slot), up_.gemm, source);
       if (!stages_routes_) return;
-    }
-  }
-
-  void sort_routes() {
-    const int64_t count = experts_.up.spec.experts;
-    const auto routes = static_cast<int32_t>(tokens_ * top_k_);
-    const int32_t* ids = buffers_.ids;
-    int32_t* ends = buffers_.ends;
-    std::fill_n(ends, count, 0);
-    for (int32_t route = 0; route < routes; ++route) {
-      if (ids[route] >= 0) ++ends[ids[route]];
-    }
-    for (int32_t expert = 0, row = 0; expert < count; ++expert) {
-      const int32_t first_row = row;
-      row += ends[expert];
-      ends[expert] = first_row;
-      if (row > first_row) scheduler_.add(expert, first_row, row);
-    }
-    for (int32_t route = 0; route < routes; ++route) {
-      if (ids[route] >= 0) buffers_.row_routes[ends[ids[route]]++] = route;
     }
   }
 
@@ -319,6 +323,64 @@ class Layer {
   Scheduler scheduler_;
 };
 
+class WholeLayer {
+ public:
+  explicit WholeLayer(const WholeLayerCall& call) {
+    if (call.shared) add(0, *call.shared);
+    add(1, call.routed);
+  }
+
+  void run(const Resources& resources) {
+    double work = 0;
+    bool has_router = false;
+    bool alone = false;
+    for_each(routers_, [&](const Linear& router) { work += router.work(), has_router = true; });
+    for_each(layers_,
+             [&](const Layer& layer) { work += layer.work(), alone = layer.prepares_alone(); });
+    if (alone && !has_router) {
+      const DefaultRounding rounding;
+      for_each(layers_, &Layer::prepare_alone);
+    }
+    in_parallel(thread_count(resources, work), [&] {
+      if (has_router) write_logits();
+      if (!alone) {
+        for_each(layers_, [](const Layer& layer) { layer.prepare(); });
+#pragma omp barrier
+      }
+      if (!alone || has_router) {
+#pragma omp single
+        for_each(layers_, alone ? &Layer::prepare_alone : &Layer::sort_routes);
+      }
+      for_each(layers_, &Layer::project);
+    });
+    for_each(routers_, &Linear::report);
+    for_each(layers_, &Layer::report);
+  }
+
+ private:
+  void add(int index, const Branch& branch) {
+    if (branch.router) routers_[index].emplace(*branch.router, branch.router_resources.workspace);
+    layers_[index].emplace(branch.experts, branch.experts_resources.workspace);
+  }
+
+  template <class Step, class Function>
+  static void for_each(std::optional<Step> (&steps)[2], const Function& function) {
+    for (std::optional<Step>& step : steps) {
+      if (step) std::invoke(function, *step);
+    }
+  }
+
+  void write_logits() {
+    for_each(routers_, [](const Linear& router) { router.prepare(); });
+#pragma omp barrier
+    for_each(routers_, [](Linear& router) { router.multiply(); });
+#pragma omp barrier
+  }
+
+  std::optional<Linear> routers_[2];  ///< The shared expert's comes first.
+  std::optional<Layer> layers_[2];
+};
+
 }  // namespace
 
 size_t CpuBackend::layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t top_k,
@@ -326,9 +388,8 @@ size_t CpuBackend::layer_workspace_bytes(const Experts& experts, int64_t tokens,
   return Buffers(nullptr, experts, tokens, top_k, dtype).bytes;
 }
 
-void CpuBackend::layer(const LayerCall& call, const Resources& resources) const {
-  Layer(call, instruction_set(call.experts.up), resources.workspace).run(resources);
-  report_kernel({.kernel = "layer", .family = instruction_set(call.experts.up).name});
+void CpuBackend::layer(const WholeLayerCall& call) const {
+  WholeLayer(call).run(call.routed.experts_resources);
 }
 
 }  // namespace turnout::cpu

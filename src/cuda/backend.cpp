@@ -115,7 +115,8 @@ class CudaBackend final : public Backend {
   void route(const TensorView& ids, const TensorView& weights, const TensorView& logits,
              const RouteOptions& options, const Resources& resources) const override {
     const GpuScope scope(logits.device);
-    cuda::route(ids, weights, logits, options, stream_of(resources));
+    cuda::route(cuda::matrix_of(ids), cuda::matrix_of(weights), cuda::route_params(logits, options),
+                logits.shape[0], stream_of(resources));
   }
 
   size_t plan_workspace_bytes(int64_t routes, int64_t num_experts) const override {
@@ -155,11 +156,9 @@ class CudaBackend final : public Backend {
     return cuda::layer_workspace_bytes(as_computed(experts), tokens, top_k, dtype);
   }
 
-  void layer(const LayerCall& call, const Resources& resources) const override {
-    whole_layer({.routed = {.experts = call, .experts_resources = resources}});
-  }
+  bool overlaps_steps() const override { return false; }
 
-  void whole_layer(const WholeLayerCall& call) const override {
+  void layer(const WholeLayerCall& call) const override {
     const GpuScope scope(call.routed.experts.x.device);
     WholeLayerCall computed = {.routed = as_computed(call.routed)};
     if (call.shared) computed.shared = as_computed(*call.shared);

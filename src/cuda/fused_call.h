@@ -15,6 +15,8 @@ struct FusedCall : LayerCall {
   const float* gate_logits = nullptr;  ///< [token]
   /// The previous launch is the router's kernel, which writes nothing but logits.
   bool follows_router = false;
+  /// The call is a shared expert's own: every token takes the one expert, so no plan is needed.
+  bool is_dense = false;
 
   int32_t slots() const { return routing.top_k + (shared != nullptr ? 1 : 0); }
   int32_t all_experts() const {

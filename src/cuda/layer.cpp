@@ -69,13 +69,19 @@ class Layer {
     up_.has_plain_epilogue = experts_.up.gated && experts_.activation == Activation{} &&
                              !experts_.up_bias.present() && !experts_.gate_bias.present() &&
                              buffers_.inner.dtype == DType::bfloat16;
+    if (call.is_dense) {
+      buffers_.plan = {.packed_weight = static_cast<float*>(buffers_.weights.data)};
+      if (call.routing.scoring == Scoring::softmax) buffers_.plan.packed_weight = nullptr;
+      buffers_.outputs = matrix_of(call.out);
+    }
     down_.has_plain_epilogue = !experts_.down_bias.present();
     config_ = family_.configure_layer(buffers_.plan.table, up_, down_);
   }
 
   void run() const {
-    run_up(plan_and_prepare());
+    run_up(call_.is_dense ? weigh_and_prepare() : plan_and_prepare());
     run_down();
+    if (call_.is_dense) return;
     combine({.out = matrix_of(call_.out),
              .rows = buffers_.outputs,
              .addend = matrix_of(call_.options.addend),
@@ -104,6 +110,30 @@ class Layer {
     convert_rows(params, release_early, stream_);
   }
 
+  Tokens weigh_and_prepare() const {
+    if (buffers_.plan.packed_weight != nullptr)
+      route(buffers_.ids, buffers_.weights, call_.route(), tokens_, stream_);
+    const Input input =
+        prepare_input(matrix_of(call_.x), tokens_, {}, {}, experts_.up, buffers_.input_room);
+    convert_rows(input.convert, false, stream_);
+    return input.tokens;
+  }
+
+  /// Memory idles while the plan is made. If most experts will get a row, but so few that their
+  /// weights bound the time, it can already fetch some. Spreading the pieces over all experts keeps
+  /// memory busy through the whole GEMM.
+  Prefetch up_prefetch() const {
+    constexpr int64_t l2_share = 32 << 20;  // Of Hopper's 50 MB.
+    const int64_t bytes = up_.experts * up_.layout.expert_bytes;
+    const int64_t pieces = std::min(bytes, l2_share) / Prefetch::piece_bytes;
+    if (up_.rows < up_.experts || up_.rows > 48 * up_.experts || experts_.up.in_place.present ||
+        call_.options.expert_map.present() || pieces == 0) {
+      return {};
+    }
+    return {static_cast<const uint8_t*>(experts_.up.data), bytes / pieces / 128 * 128,
+            static_cast<int32_t>(pieces)};
+  }
+
   Tokens plan_and_prepare() const {
     const Matrix x = matrix_of(call_.x);
     const bool by_route =
@@ -129,7 +159,8 @@ class Layer {
                 .experts = call_.all_experts(),
                 .chunk_counts = buffers_.chunk_counts,
                 .out = buffers_.plan,
-                .convert = by_route ? ConvertParams{} : input.convert},
+                .convert = by_route ? ConvertParams{} : input.convert,
+                .prefetch = up_prefetch()},
                family_.sm_shared_bytes - reserved_shared_bytes, stream_);
     if (by_route) {
       input.convert.gather = buffers_.plan.packed_token;
@@ -275,6 +306,8 @@ void layer(const WholeLayerCall& call, const Gpu& gpu) {
     if (try_together(routed, *call.shared, call.routed.experts_resources, gpu)) return;
     FusedCall shared = {call.shared->experts};
     shared.follows_router = std::exchange(routed.follows_router, false);
+    shared.is_dense =
+        has_only_weights(shared.experts) && can_stage(matrix_of(shared.out), shared.out.shape[1]);
     run_experts(shared, call.shared->experts_resources, gpu);
   }
   run_experts(routed, call.routed.experts_resources, gpu);

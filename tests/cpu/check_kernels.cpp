@@ -157,7 +157,9 @@ void check_layer(const Case& kind, int64_t tokens, int64_t hidden, int64_t inner
         out.view, x.view, ids.view, gains.view, {}, {top_k}, {up.weight, down.weight}};
     const Tensor workspace =
         bytes(cpu_backend().layer_workspace_bytes(call.experts, tokens, top_k, kind.x_type));
-    cpu_backend().layer(call, {.workspace = workspace.view.data, .threads = 3});
+    cpu_backend().layer(
+        {.routed = {.experts = call,
+                    .experts_resources = {.workspace = workspace.view.data, .threads = 3}}});
     for (int64_t t = 0; t < tokens; ++t) {
       // Narrowing the output costs up to 2^-8, and a hidden value near a tie may round either way.
       const double error = error_of(out.row(t), expected[t]);

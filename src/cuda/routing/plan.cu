@@ -7,10 +7,10 @@
 #include <algorithm>
 
 #include "core/tuning.h"
-#include "cuda/activations/convert_rows.cuh"
 #include "cuda/common/runtime.h"
 #include "cuda/routing/route.cuh"
 #include "cuda/routing/scan.cuh"
+#include "cuda/routing/spare_cta.cuh"
 
 namespace turnout::cuda {
 namespace {
@@ -219,7 +219,7 @@ __global__ void __launch_bounds__(scan_threads, 2)
   if (blockIdx.x == 0 && threadIdx.x < tile::warp_threads) prefetch_bias(params.job.route);
   follow_previous_kernel();
   const int spare_cta = static_cast<int>(blockIdx.x) - params.chunks;
-  if (spare_cta >= 0) return convert_in_cta(params.job.convert, spare_cta);
+  if (spare_cta >= 0) return run_spare_cta(params.job, spare_cta);
   const Chunk chunk(params);
   if (params.job.route.logits.present()) chunk.route();
   chunk.count();
@@ -234,8 +234,7 @@ __global__ void __launch_bounds__(scan_threads, 2)
     finish_plan(const __grid_constant__ Params params) {
   follow_previous_kernel();
   const int spare_cta = static_cast<int>(blockIdx.x) - params.chunks;
-  if (spare_cta >= 0)
-    return convert_in_cta(params.job.convert, params.first_convert_cta + spare_cta);
+  if (spare_cta >= 0) return run_spare_cta(params.job, spare_cta, params.first_convert_cta);
   const Chunk chunk(params);
   chunk.sum_chunks();
   chunk.count();
@@ -272,18 +271,22 @@ void plan(const PlanJob& job, cudaStream_t stream) {
     params.route_warps = warps_that_fit(job.route.key_count(), tokens);
     params.kept_routes = params.chunks == 1 && tokens <= 2 * scan_warps ? tokens * job.top_k : 0;
   }
-  // Both launches are bound by latency, so each has time for part of a large conversion.
+  // Both launches are bound by latency, so each has time for part of a large conversion, and for
+  // every second piece to prefetch.
   const int64_t convert_ctas = shape_conversion(params.job.convert);
   const int64_t later_ctas =
       params.chunks > 1 && convert_ctas > max_chunks ? convert_ctas * 2 / 5 : 0;
   params.first_convert_cta = static_cast<int32_t>(convert_ctas - later_ctas);
-  LaunchShape shape = {.ctas = params.chunks + convert_ctas - later_ctas,
+  Prefetch& prefetch = params.job.prefetch;
+  if (params.chunks > 1) prefetch = {prefetch.data, 2 * prefetch.stride, prefetch.pieces / 2};
+  LaunchShape shape = {.ctas = params.chunks + prefetch.ctas() + convert_ctas - later_ctas,
                        .threads = scan_threads,
                        .shared_bytes = SharedPlan(params).end * 4,
                        .pdl = true};
   launch(begin_plan, shape, params, stream);
   if (params.chunks == 1) return;
-  shape.ctas = params.chunks + later_ctas;
+  prefetch.data += job.prefetch.stride;
+  shape.ctas = params.chunks + prefetch.ctas() + later_ctas;
   launch(finish_plan, shape, params, stream);
 }
 

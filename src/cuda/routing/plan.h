@@ -1,4 +1,5 @@
-// The plan on the GPU, with what may ride in its first launch: routing, and converting the input.
+// The plan on the GPU, with what may ride in its first launch: routing, converting the input, and
+// prefetching weights.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -24,6 +25,18 @@ struct PlanArrays {
   TileTable table = {};
 };
 
+/// Evenly spaced pieces of memory that spare CTAs ask L2 for.
+struct Prefetch {
+  static constexpr int piece_bytes = 8192;
+
+  const uint8_t* data = nullptr;
+  int64_t stride = 0;
+  int32_t pieces = 0;
+
+  /// So many keep memory busy. More would only put the plan's own loads behind theirs.
+  TURNOUT_HOST_DEVICE int ctas() const { return pieces > 0 ? 16 : 0; }
+};
+
 struct PlanJob {
   /// With `route.logits`, these are int32 and float32 scratch, which routing fills.
   Matrix ids = {};
@@ -37,6 +50,7 @@ struct PlanJob {
   int32_t* chunk_counts = nullptr;  ///< Scratch of `chunk_count_entries`.
   PlanArrays out = {};
   ConvertParams convert = {};
+  Prefetch prefetch = {};
 };
 
 int64_t chunk_count_entries(int64_t routes, int64_t experts);

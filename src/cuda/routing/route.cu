@@ -39,10 +39,9 @@ RouteParams route_params(const TensorView& logits, const RouteOptions& options) 
           .scale = options.scale};
 }
 
-void route(const TensorView& ids, const TensorView& weights, const TensorView& logits,
-           const RouteOptions& options, cudaStream_t stream) {
-  const Params params = {route_params(logits, options), matrix_of(ids), matrix_of(weights),
-                         logits.shape[0]};
+void route(const Matrix& ids, const Matrix& weights, const RouteParams& routing, int64_t tokens,
+           cudaStream_t stream) {
+  const Params params = {routing, ids, weights, tokens};
   launch(route_tokens,
          {.ctas = ceil_div<int64_t>(params.tokens, warps),
           .threads = warps * tile::warp_threads,

@@ -34,7 +34,7 @@ struct RouteParams {
 
 RouteParams route_params(const TensorView& logits, const RouteOptions& options);
 
-void route(const TensorView& ids, const TensorView& weights, const TensorView& logits,
-           const RouteOptions& options, cudaStream_t stream);
+void route(const Matrix& ids, const Matrix& weights, const RouteParams& routing, int64_t tokens,
+           cudaStream_t stream);
 
 }  // namespace turnout::cuda

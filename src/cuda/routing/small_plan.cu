@@ -2,10 +2,10 @@
 // and the first weight load. A thread has one route. Atomics hand out the rows and the tiles: their
 // order decides where a route is computed, and never its bits.
 #include "core/tuning.h"
-#include "cuda/activations/convert_rows.cuh"
 #include "cuda/common/runtime.h"
 #include "cuda/routing/plan.h"
 #include "cuda/routing/route.cuh"
+#include "cuda/routing/spare_cta.cuh"
 
 namespace turnout::cuda {
 namespace {
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(max_routes, 1)
     plan_few_routes(const __grid_constant__ PlanJob job) {
   if (blockIdx.x > 0) {
     follow_previous_kernel();
-    return convert_in_cta(job.convert, static_cast<int>(blockIdx.x) - 1);
+    return run_spare_cta(job, static_cast<int>(blockIdx.x) - 1);
   }
   auto& storage = *reinterpret_cast<Storage*>(ptx::shared_memory());
   auto* counts = reinterpret_cast<int32_t*>(&storage + 1);  // Later, the first rows.
@@ -97,10 +97,12 @@ void plan_layer(PlanJob job, int cta_shared_bytes, cudaStream_t stream) {
     return plan(job, stream);
   }
   const int64_t convert_ctas = shape_conversion(job.convert);
-  launch(
-      plan_few_routes,
-      {.ctas = 1 + convert_ctas, .threads = max_routes, .shared_bytes = shared_bytes, .pdl = true},
-      job, stream);
+  launch(plan_few_routes,
+         {.ctas = 1 + job.prefetch.ctas() + convert_ctas,
+          .threads = max_routes,
+          .shared_bytes = shared_bytes,
+          .pdl = true},
+         job, stream);
 }
 
 }  // namespace turnout::cuda
