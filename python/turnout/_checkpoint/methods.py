@@ -273,7 +273,7 @@ class _Group:
             stored.fail(
                 suffix, f"holds values beyond {self.bits} bits; correct num_bits in the config"
             )
-        return (values + middle).view(torch.uint8)
+        return values.add(middle).view(torch.uint8)
 
     def _zeros(self, stored: Stored, scales: Tensor) -> Tensor:
         rows, groups = scales.shape

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -49,8 +49,8 @@ class LazyWeight(Tensor):
     """
 
     _values: Callable[[], Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl
-    data = property(Tensor.detach, _refuse_writing)  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    data = property(Tensor.detach, _refuse_writing)
 
     @staticmethod
     def __new__(cls: Any, values: Callable[[], Tensor], like: Tensor, device: Any) -> Any:
@@ -99,9 +99,10 @@ class LazyWeight(Tensor):
 def lazy_weight(packed: PackedWeight, order: Tensor | None, dtype: torch.dtype) -> Tensor:
     """[out, in]. A compiled graph gets the op itself, and drops it if the values are unused."""
     arguments = packed._data, packed._integers, order, dtype
+    values: Tensor
     if torch.compiler.is_compiling():
-        values: Tensor = _dequantize_op(*arguments)
-        return values
-    like = torch.empty(packed.shape[1:], dtype=dtype, device="meta")
-    values = LazyWeight(lambda: _dequantize_op(*arguments), like, packed.device)
+        values = _dequantize_op(*arguments)
+    else:
+        like = torch.empty(packed.shape[1:], dtype=dtype, device="meta")
+        values = cast(Tensor, LazyWeight(lambda: _dequantize_op(*arguments), like, packed.device))
     return values

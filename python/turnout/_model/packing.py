@@ -23,7 +23,7 @@ from turnout._layers.moe import Experts, PackedModule
 from turnout._layers.routing import plan
 from turnout._layers.state import InferenceModule, check_state
 from turnout._model.lazy import lazy_weight
-from turnout._model.sites import DBRX, JETMOE, LLAMA4, NLLB, SWITCH, Expert, Site
+from turnout._model.sites import DBRX, JETMOE, LLAMA4, NLLB, SWITCH, Expert, Site, run_in_float32
 from turnout._weights.packed import Layout, PackedWeight, fill_at_once, layout_of, unpack
 from turnout._weights.quantized import QuantizedWeight, as_stack, named_tensors
 
@@ -305,7 +305,8 @@ class NormedExperts(RoutedExperts):
         inside = ids.clamp(0, self.num_experts - 1)
         rows = self.stock_class._apply_post_expert_norm(self, rows, inside[:, 0])
         rows = (rows.float() * top_k_weights.reshape(-1, 1)).masked_fill(inside != ids, 0)
-        return rows.view(*top_k_index.shape, hidden_states.shape[1]).sum(1).to(hidden_states.dtype)
+        routes = rows.view(*top_k_index.shape, hidden_states.shape[1])
+        return torch.sum(routes, 1).to(hidden_states.dtype)
 
 
 @in_saved_models
@@ -503,7 +504,12 @@ def install(model: nn.Module, site: Site, experts: RoutedExperts) -> None:
         block = site.path.rpartition(".")[0]
         model.set_submodule(block, Llama4Block(model.get_submodule(block), experts))
     elif site.kind == JETMOE:
-        model.set_submodule(site.path.rpartition(".")[0], JetMoeBlock(site.module, experts))
+        block = site.path.rpartition(".")[0]
+        model.set_submodule(block, JetMoeBlock(site.module, experts))
+        # Its attention has a router too. 16-bit logits merge close scores, and so change routes.
+        for path, module in model.get_submodule(block.rpartition(".")[0]).named_modules():
+            if path.endswith("router.layer") and isinstance(module, nn.Linear):
+                run_in_float32(module)
     elif site.kind in (SWITCH, DBRX):
         kind = SwitchExperts if site.kind == SWITCH else DbrxExperts
         model.set_submodule(site.path, kind(list(experts.parts), experts.local_ids))
