@@ -177,7 +177,7 @@ class Layerwise:
         self._on_experts(site, x, ids, visits)
         for _ in visits:
             pass
-        return y.split([len(each[0]) for each in routes])
+        return torch.split(y, [len(each[0]) for each in routes])
 
     def watch(self, path: str, on_input: Callable[[Tensor], None]) -> None:
         """`on_input` gets the rows that a linear layer reads, from all inputs at once."""

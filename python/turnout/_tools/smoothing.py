@@ -92,7 +92,7 @@ def _keeps_the_model(model: nn.Module, folds: dict[str, Fold], ids: Tensor) -> b
                 parameter.mul_(factor)
 
             def restore(_: Any, inputs: Any, scales: Tensor = scales) -> tuple[Tensor, ...]:
-                return inputs[0] * scales, *inputs[1:]
+                return (inputs[0] * scales).to(inputs[0].dtype), *inputs[1:]
 
             undo.enter_context(model.get_submodule(path).register_forward_pre_hook(restore))
         found = logits_of(model, ids).float()

@@ -31,7 +31,7 @@ class Sample:
 
     @classmethod
     def read(cls, path: Path | None, tokens: int) -> "Sample | None":
-        return path and cls(path, text.read_text(path, tokens))
+        return cls(path, text.read_text(path, tokens)) if path else None
 
 
 def tokenize(

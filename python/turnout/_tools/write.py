@@ -171,7 +171,7 @@ class _Quantizer:
             floats = self._read_expert(site, index, self._device)
             if choice := self._choices.get(site.path):
                 floats = choice.apply(index, floats)
-            quantized = {}
+            quantized: Expert = {}
             for roles in (site.roles[:-1], site.roles[-1:]):
                 weights = [gptq.floats_of(floats[role]) for role in roles]
                 rounded = round_together(weights, self._layout.scheme)
