@@ -84,6 +84,7 @@ PYTHON_LAYERS = (
     {"_dispatch", "_checkpoint", "_reference"},
     {"_layers"},
     {"_parallel", "_bench", "compat", "vulkan"},
+    {"_generation"},
     {"_model"},
     {"_tools", "integrations"},
     {"_cli", "__init__"},

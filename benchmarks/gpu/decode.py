@@ -23,7 +23,7 @@ from torch import Tensor
 
 import turnout
 from turnout._checkpoint.projection import Projection
-from turnout._model.generation import fuse
+from turnout._generation.fusing import fuse
 from turnout._model.packing import activation_of, install, pack_experts
 from turnout._model.sites import Expert, find_sites
 

@@ -17,8 +17,8 @@ from kit.models import COMMON, FAMILIES, distances, logits, tiny_model
 
 import turnout
 from turnout import _native
-from turnout._model import blocks, capture, generation, joining, step, step_attention, step_model
-from turnout._model.modules import Mixin
+from turnout._generation import blocks, capture, fusing, joining, step, step_attention, step_model
+from turnout._generation.modules import Mixin
 
 PATHS = ["cpu", "fixed", pytest.param("cuda", marks=pytest.mark.gpu)]
 WINDOWS = {
@@ -35,7 +35,7 @@ def path(request, monkeypatch):
     """Gives the device. `steps` on it counts the steps that did not take the eager path."""
     name = getattr(request, "param", "cpu")
     if name == "fixed":
-        monkeypatch.setattr(generation, "is_captured", lambda _: True)
+        monkeypatch.setattr(fusing, "is_captured", lambda _: True)
         monkeypatch.setattr(capture, "Graph", lambda function, _: function)
     monkeypatch.setattr(step, "LEAST_GROWTH", 4)
     monkeypatch.setattr(step, "_ALIGNMENT", 8)
@@ -196,7 +196,7 @@ def test_a_module_that_differs_stays_as_it_is(tmp_path, path):
         changed(layer.mlp.gate, "forward", lambda r: (r[0], r[1] ** 1.01, r[2]))
         changed(each.model.layers[1].mlp, "forward", lambda y: y.clamp(max=0.5))
         changed(layer.input_layernorm, "forward", lambda y: y * 1.001)
-    assert generation.fuse(model) == "fused 8 norms"
+    assert fusing.fuse(model) == "fused 8 norms"
     assert_same_writing(model, plain, path, prompts(model))
 
 

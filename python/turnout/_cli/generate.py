@@ -97,7 +97,7 @@ def generate(
             formats_chats,
         )
         from turnout._checkpoint.text import load_tokenizer
-        from turnout._model.generation import fuse
+        from turnout._generation.fusing import fuse
         from turnout._model.load import Loader, check_formats, describe, open_checkpoint
 
         check_formats(*formats)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from turnout._checkpoint.projection import Projection
+from turnout._generation.modules import stock_class
 from turnout._layers.moe import Experts, PackedModule
-from turnout._model.modules import stock_class
 from turnout._model.packing import PackedLinear, RoutedExperts, StagedExperts, TiedEmbedding
 from turnout._model.sites import Expert, Site, find_sites
 from turnout._weights.packed import Layout, fill_at_once, unpack

@@ -92,7 +92,7 @@ def from_pretrained(
     """
     require_transformers()
     with paused_gc():
-        from turnout._model import generation
+        from turnout._generation.fusing import fuse as fuse_model
         from turnout._model.load import Loader, check_formats, describe, open_checkpoint
         from turnout._model.sharding import load_shares
 
@@ -118,5 +118,5 @@ def from_pretrained(
     model = loader.fill(generation_config, load_share)
     log.info("%s on %s: %s", escape(str(name_or_folder)), device, describe(model))
     if fuse:
-        log.info("%s", generation.fuse(model, compile))
+        log.info("%s", fuse_model(model, compile))
     return model

@@ -10,7 +10,8 @@ from torch import nn
 
 from turnout._base.arguments import check_tensor
 from turnout._base.pickling import saved_names
-from turnout._model import dense, generation  # noqa: F401  They add to `saved_names`.
+from turnout._generation import fusing  # noqa: F401  It adds to `saved_names`.
+from turnout._model import dense  # noqa: F401  It does too.
 from turnout._model.packing import activation_of, install, mark_packed, pack_experts, refuse_to_save
 from turnout._model.sites import find_sites
 

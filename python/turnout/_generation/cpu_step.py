@@ -14,9 +14,9 @@ from torch import Tensor, get_num_threads, nn
 
 from turnout import _native
 from turnout._dispatch import ops
-from turnout._model.attention import additive
-from turnout._model.joining import Linear, _packed_linear
-from turnout._model.norms import FusedNorm
+from turnout._generation.attention import additive
+from turnout._generation.joining import Linear, _packed_linear
+from turnout._generation.norms import FusedNorm
 
 _WIDTHS = range(32, 257, 32)
 

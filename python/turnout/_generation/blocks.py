@@ -18,9 +18,7 @@ from torch import Tensor, nn
 from turnout._base.pickling import in_saved_models
 from turnout._dispatch import autocast, ops
 from turnout._dispatch.registry import needs_dispatcher
-from turnout._layers.moe import Experts, MoE, PackedModule, shared_output
-from turnout._layers.routing import route
-from turnout._model.modules import (
+from turnout._generation.modules import (
     Call,
     Mixin,
     Random,
@@ -33,6 +31,8 @@ from turnout._model.modules import (
     shadow,
     stock_class,
 )
+from turnout._layers.moe import Experts, MoE, PackedModule, shared_output
+from turnout._layers.routing import route
 
 
 class _Names(NamedTuple):

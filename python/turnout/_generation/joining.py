@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from turnout._dispatch import ops
 from turnout._dispatch.registry import needs_dispatcher
+from turnout._generation.modules import probed, shadow
 from turnout._layers.state import InferenceModule
-from turnout._model.modules import probed, shadow
 from turnout._weights.packed import Layout, unpack
 from turnout._weights.quantized import named_tensors
 

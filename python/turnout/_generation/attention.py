@@ -15,7 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from turnout._base.pickling import in_saved_models
 from turnout._dispatch import autocast
 from turnout._dispatch.registry import needs_dispatcher
-from turnout._model.modules import Mixin, mix_in, stock_class
+from turnout._generation.modules import Mixin, mix_in, stock_class
 
 _HAS_AMX = torch.cpu._is_amx_tile_supported()
 

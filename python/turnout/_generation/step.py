@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from turnout._model import capture
-from turnout._model.limits import is_out_of_memory
-from turnout._model.step_cache import StepCache
+from turnout._generation import capture
+from turnout._generation.limits import is_out_of_memory
+from turnout._generation.step_cache import StepCache
 
 # The buffers grow by half, but at least by this many tokens, since each growth takes a capture.
 LEAST_GROWTH = 512

@@ -10,7 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from turnout._base.pickling import in_saved_models
-from turnout._model.modules import Mixin, Random, agree, fingerprint, mix_in, probed, stock_class
+from turnout._generation.modules import (
+    Mixin,
+    Random,
+    agree,
+    fingerprint,
+    mix_in,
+    probed,
+    stock_class,
+)
 
 
 @in_saved_models

@@ -21,15 +21,15 @@ from turnout._base.collector import release_free_memory
 from turnout._base.pickling import in_saved_models
 from turnout._dispatch import autocast
 from turnout._dispatch.registry import needs_dispatcher
-from turnout._model import blocks, limits, step_attention
-from turnout._model.attention import FastAttention, speed_up_attention
-from turnout._model.capture import turns
-from turnout._model.modules import Mixin, has_global_hooks, is_watched, mix_in
-from turnout._model.norms import fuse_norm
-from turnout._model.step import Step, Unsuitable, kind_of
-from turnout._model.step_attention import Shared
-from turnout._model.step_cache import why_unsuitable
-from turnout._model.step_model import StepModel
+from turnout._generation import blocks, limits, step_attention
+from turnout._generation.attention import FastAttention, speed_up_attention
+from turnout._generation.capture import turns
+from turnout._generation.modules import Mixin, has_global_hooks, is_watched, mix_in
+from turnout._generation.norms import fuse_norm
+from turnout._generation.step import Step, Unsuitable, kind_of
+from turnout._generation.step_attention import Shared
+from turnout._generation.step_cache import why_unsuitable
+from turnout._generation.step_model import StepModel
 from turnout._parallel.expert_parallel import ExpertParallel
 
 log = logging.getLogger("turnout")

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from turnout._model import blocks, cpu_step, step_attention
-from turnout._model.attention import ConfigView, FastAttention
-from turnout._model.modules import (
+from turnout._generation import blocks, cpu_step, step_attention
+from turnout._generation.attention import ConfigView, FastAttention
+from turnout._generation.modules import (
     Call,
     Random,
     agree,
@@ -21,8 +21,8 @@ from turnout._model.modules import (
     shadow,
     takes_usual_inputs,
 )
-from turnout._model.step_attention import Shared, StepAttention
-from turnout._model.step_cache import StepCache
+from turnout._generation.step_attention import Shared, StepAttention
+from turnout._generation.step_cache import StepCache
 
 
 class _CpuAttention(cpu_step.NativeAttention, StepAttention):

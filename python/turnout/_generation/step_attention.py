@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer
 
-from turnout._model.attention import ConfigView, additive, attend_once, family_function
-from turnout._model.joining import Linear, direct, joined, out_features
-from turnout._model.modules import Call, Random, agree, fingerprint, probed, takes_usual_inputs
+from turnout._generation.attention import ConfigView, additive, attend_once, family_function
+from turnout._generation.joining import Linear, direct, joined, out_features
+from turnout._generation.modules import Call, Random, agree, fingerprint, probed, takes_usual_inputs
 
 _INPUTS = ("q_proj", "k_proj", "v_proj")
 _PROJECTIONS = (*_INPUTS, "o_proj")

@@ -1,0 +1,1 @@
+"""Makes a loaded model generate fast: fused modules, and decoding steps that a graph can hold."""
