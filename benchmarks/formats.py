@@ -25,6 +25,7 @@ VARIANTS: list[tuple[str, dict[str, Any]]] = [
     ("fp8", {}),
     ("fp8_block", {}),
     ("int4", {}),
+    ("int4", {"group_size": 32}),
     ("int4", {"symmetric": False}),
     ("int4", {"group_size": 32, "symmetric": False}),
     ("nvfp4", {}),
