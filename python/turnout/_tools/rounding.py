@@ -8,7 +8,7 @@ from torch import Tensor
 
 from turnout._checkpoint.encode import Scheme
 from turnout._checkpoint.projection import E4M3, pack_halves
-from turnout._weights.quantized import QuantizedWeight, quantize
+from turnout._weights.quantized import QuantizedWeight, format_table, quantize
 
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
@@ -68,7 +68,7 @@ def round_weight(weight: Tensor, format: str, group_size: int, symmetric: bool) 
 def round_together(weights: Sequence[Tensor], scheme: Scheme) -> list[QuantizedWeight]:
     """For matrices that an engine joins, as gate and up. vLLM keeps one global scale for both."""
     arguments = scheme.format, scheme.group_size, scheme.symmetric
-    if scheme.format != "nvfp4":
+    if not format_table()[scheme.format].has_global_scale:
         return [round_weight(weight, *arguments) for weight in weights]
     joined, rows = round_weight(torch.cat(list(weights)), *arguments), [len(w) for w in weights]
     parts = zip(joined.codes.split(rows), joined.scales.split(rows), strict=True)

@@ -205,12 +205,13 @@ __global__ void __launch_bounds__(tile::warpgroup_threads)
 
 TURNOUT_DEVICE void pack_factor(float& factor, uint32_t& kept, const PortableRow& source) {
   const WeightView& weight = *source.weight;
-  if (weight.spec.format == Format::mxfp4) {
+  const FormatInfo format = format_info(weight.spec.format);
+  if (format.scale == ScaleKind::e8m0) {
     for (int group = 0; group < weight.scales.shape[2]; ++group) {
       kept = max(kept, uint32_t{*source.at(weight.scales, group)});
     }
     factor = e8m0_to_float(static_cast<uint8_t>(kept)) * 0.5F;
-  } else if (weight.spec.format == Format::nvfp4) {
+  } else if (format.has_global_scale) {
     const TensorView& global = weight.global_scales;
     kept = static_cast<const uint32_t*>(global.data)[source.expert * global.strides[0]];
     factor = __uint_as_float(kept) * e4m3_scale_headroom;
@@ -221,10 +222,11 @@ TURNOUT_DEVICE void pack_factor(float& factor, uint32_t& kept, const PortableRow
 
 TURNOUT_DEVICE void unpack_factor(float factor, uint32_t kept, const PortableRow& target) {
   const WeightView& weight = *target.weight;
-  if (weight.spec.format == Format::nvfp4) {
+  const FormatInfo format = format_info(weight.spec.format);
+  if (format.has_global_scale) {
     const TensorView& global = weight.global_scales;
     static_cast<uint32_t*>(global.data)[target.expert * global.strides[0]] = kept;
-  } else if (weight.spec.format != Format::mxfp4) {
+  } else if (format.scale != ScaleKind::e8m0) {
     store_float(target.at(weight.scales, 0), weight.scales.dtype, 0, factor);
   }
 }
