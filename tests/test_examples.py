@@ -62,7 +62,8 @@ def test_the_layer_equals_the_original(example, tmp_path, family):
     assert layer.x.shape == (40, 64)
     errors = example.compare(layer, torch.device("cpu"))
     assert 0 < errors["turnout bf16"] < 0.008
-    assert errors["turnout bf16"] < errors["turnout int8"] < 0.03 < errors["turnout int4"] < 0.25
+    assert errors["turnout bf16"] < errors["turnout int8"] < 0.03
+    assert 4 * errors["turnout int8"] < errors["turnout int4"] < 0.25
 
 
 def test_a_saved_layer_keeps_as_many_experts_as_fit(example, monkeypatch, tmp_path):
