@@ -49,7 +49,7 @@ struct Strided : DequantizedTo16<T> {
 
    private:
     tile::SharedAddress first_;
-    int step_bytes_;
+    int step_bytes_ = 0;  ///< Only if transposed.
   };
 };
 
