@@ -72,6 +72,10 @@ def test_the_schedules_reach_what_only_some_calls_allow(backend, format, last):
     assert (firsts[-1]["schedule"], firsts[-1]["cluster"]) == last
 
 
+@pytest.mark.skipif(
+    not isinstance(_native.library, _native._Library),
+    reason="--runner makes every thread's calls on one thread of another process",
+)
 def test_reports_nest_and_hold_only_their_own_threads_calls(backend):
     call = caller(backend)
     call()
