@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "turnout/export.h"
 #include "turnout/tensor.h"
@@ -24,6 +25,9 @@ namespace turnout {
 /// "float" scales are float32, bfloat16 or float16. The low half of a byte is the even input; the
 /// unused half of an odd row's last byte is zero. int4 codes are unsigned. Without zero points, the
 /// zero is 8 for int4 and 0 for int8. One scale for a whole matrix is a view with stride 0.
+///
+/// In GGUF's formats, from q4_0 on, the codes are the file's blocks, uint8 [E, N, bytes of a row],
+/// and hold their scales. K is a whole number of blocks. Only the CPU runs them.
 enum class Format : int32_t {
   float32,  ///< On a GPU only for one matrix with a float32 output, such as a router.
   bfloat16,
@@ -34,6 +38,20 @@ enum class Format : int32_t {
   fp8_block,
   mxfp4,
   nvfp4,
+  q4_0,
+  q4_1,
+  q5_0,
+  q5_1,
+  q8_0,
+  q2_k,
+  q3_k,
+  q4_k,
+  q5_k,
+  q6_k,
+  iq4_nl,
+  iq4_xs,
+  gguf_mxfp4,
+  gguf_nvfp4,
 };
 
 /// The type in which activations enter the GEMMs.
@@ -87,6 +105,16 @@ struct PackedWeight {
   Device device = {};
   void* data = nullptr;  ///< Aligned to `packed_alignment`, unless it is read in place.
   InPlace in_place = {};
+  /// If up has one of GGUF's formats, its gate may have another.
+  std::optional<Format> gate_format = {};
+  /// In GGUF's formats, the gate may be packed apart, as an ungated weight. Then so is `data`.
+  const void* gate_data = nullptr;
+
+  WeightSpec gate_spec() const {
+    WeightSpec gate = spec;
+    gate.format = gate_format.value_or(spec.format);
+    return gate;
+  }
 };
 
 inline constexpr size_t packed_alignment = 64;

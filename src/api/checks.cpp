@@ -73,6 +73,23 @@ void check_activation(const Activation& activation) {
   softcap("up_softcap", activation.up_softcap);
 }
 
+void check_gguf(const char* name, const PackedWeight& weight) {
+  const bool is_gguf = format_info(weight.spec.format).is_gguf();
+  if (is_gguf && runs_gpu_kernels(weight.device)) {
+    fail(name, " is ", weight.spec.format,
+         ", and only the CPU runs GGUF's formats; keep it there, ",
+         "or for a GPU quantize its values again");
+  }
+  if (!weight.gate_format && weight.gate_data == nullptr) return;
+  if (!weight.gated) fail(name, " has gate_format or gate_data, but is not gated; set gated");
+  const WeightSpec gate = weight.gate_spec();
+  check_spec("gate", gate);
+  if (!is_gguf || !format_info(gate.format).is_gguf()) {
+    fail("the gate of ", name, " is ", gate.format, " and up is ", weight.spec.format,
+         "; only in GGUF's formats can they differ or lie apart, so pack them together, in one");
+  }
+}
+
 void check_projections(const PackedWeight& up, const PackedWeight& down) {
   check_packed("up", up);
   check_packed("down", down);
@@ -102,6 +119,10 @@ void check_spec(const char* name, const WeightSpec& spec) {
   check_size(name, "outputs", spec.out_features, limits::features);
   check_size(name, "inputs", spec.in_features, limits::features);
   check_group_size(name, spec);
+  if (format.is_gguf() && spec.in_features % format.block_inputs != 0) {
+    fail(name, " has ", spec.in_features, " inputs; in ", spec.format, " it needs a multiple of ",
+         format.block_inputs);
+  }
   if (spec.has_zeros && format.offset != OffsetKind::zero_point) {
     fail(name, " has zero points, but only ",
          formats_where([](auto& row) { return row.offset == OffsetKind::zero_point; }),
@@ -116,6 +137,7 @@ void check_spec(const char* name, const WeightSpec& spec) {
 void check_packed(const char* name, const PackedWeight& weight) {
   const WeightSpec& spec = weight.spec;
   check_spec(name, spec);
+  check_gguf(name, weight);
   if (!supports(spec, weight.compute)) {
     fail("compute is ", weight.compute, ", which ", name, " in ", spec.format,
          spec.group_size != 0 ? " with groups" : "", spec.has_zeros ? " and zero points" : "",
@@ -142,6 +164,13 @@ void check_packed_data(CallCheck& check, const char* name, const PackedWeight& w
                        bool written) {
   check.check_device(name, weight.device);
   if (weight.in_place.present) return check_in_place(check, name, weight);
+  if (weight.gate_data != nullptr) {
+    PackedWeight part = {weight.spec, weight.compute, false, weight.device, weight.data};
+    check_packed_data(check, name, part, written);
+    part.spec = weight.gate_spec();
+    part.data = const_cast<void*>(weight.gate_data);
+    return check_packed_data(check, "gate_data", part, written);
+  }
   const size_t expert_bytes = backend_for(weight.device).packed_expert_bytes(weight);
   check.memory(name, weight.data, expert_bytes * static_cast<size_t>(weight.spec.experts), written);
   if (reinterpret_cast<uintptr_t>(weight.data) % packed_alignment != 0) {

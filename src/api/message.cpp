@@ -52,11 +52,12 @@ std::ostream& operator<<(std::ostream& text, Compute compute) {
 }
 
 std::ostream& operator<<(std::ostream& text, CodeKind kind) {
-  return print(text, kind, {"float32", "bfloat16", "float16", "uint4", "int8", "e4m3", "e2m1"});
+  return print(text, kind,
+               {"float32", "bfloat16", "float16", "uint4", "int8", "e4m3", "e2m1", "gguf"});
 }
 
 std::ostream& operator<<(std::ostream& text, ScaleKind kind) {
-  return print(text, kind, {"none", "floats", "e8m0", "e4m3"});
+  return print(text, kind, {"none", "floats", "e8m0", "e4m3", "gguf"});
 }
 
 std::string formats_where(const std::function<bool(const FormatInfo&)>& keep) {

@@ -21,6 +21,11 @@ constexpr Names weight_names = {"weight", "codes", "scales", "zeros", "global_sc
 constexpr Names gate_names = {"gate", "gate.codes", "gate.scales", "gate.zeros",
                               "gate.global_scales"};
 
+int64_t code_columns(const FormatInfo& format, int64_t inputs) {
+  if (format.is_gguf()) return inputs / format.gguf.inputs * format.gguf.bytes;
+  return ceil_div<int64_t>(inputs, element_bytes(format.code_type) * 8 / format.code_bits);
+}
+
 /// `scale_row`, if given, is the one row that the scales repeat, and all that is written of them.
 void check_tensors(CallCheck& check, const Names& names, const WeightView& weight, bool written,
                    const TensorView* scale_row = nullptr) {
@@ -35,16 +40,14 @@ void check_tensors(CallCheck& check, const Names& names, const WeightView& weigh
   };
   const FormatInfo format = format_info(spec.format);
   const int64_t group = scale_group(spec);
-  const int64_t codes_per_element = element_bytes(format.code_type) * 8 / format.code_bits;
-  const auto codes = {spec.experts, spec.out_features,
-                      ceil_div(spec.in_features, codes_per_element)};
+  const auto codes = {spec.experts, spec.out_features, code_columns(format, spec.in_features)};
   const auto grid = {spec.experts, ceil_div<int64_t>(spec.out_features, format.block_outputs),
                      group == 0 ? 1 : ceil_div(spec.in_features, group)};
   const DType scale_type = scale_type_of(spec);
   const char* grid_axes = "[experts, outputs or their blocks, groups]";
   one(names.codes, weight.codes, true, {{format.code_type}, codes, "[experts, outputs, columns]"});
   if (scale_row == nullptr) {
-    one(names.scales, weight.scales, format.is_quantized(), {{scale_type}, grid, grid_axes});
+    one(names.scales, weight.scales, format.has_scales(), {{scale_type}, grid, grid_axes});
   } else {
     CallCheck(names.codes, weight.codes.device)
         .input(names.scales, weight.scales, {{scale_type}, grid, grid_axes});
@@ -62,20 +65,24 @@ Resources check_transfer(const PackedWeight& packed, const WeightView& weight,
   if (packed.in_place.present) {
     fail("packed is read in place, so it has no packed form; give it memory of its own");
   }
+  if (packed.gate_data != nullptr) {
+    fail("packed has gate_data; pack or unpack each of the two alone, as an ungated weight");
+  }
   if (packed.gated != (gate != nullptr)) {
     fail("gate is ", gate == nullptr ? "missing" : "given", ", but packed.gated is ",
          packed.gated ? "true" : "false", "; pass a gate exactly for a gated weight");
   }
   CallCheck check("packed", packed.device);
   check_packed_data(check, "packed", packed, packing);
-  const auto projection = [&](const Names& names, const WeightView& portable) {
-    if (portable.spec != packed.spec) {
+  const auto projection = [&](const Names& names, const WeightView& portable,
+                              const WeightSpec& spec) {
+    if (portable.spec != spec) {
       fail(names.weight, ".spec differs from packed.spec; use one spec for both");
     }
     check_tensors(check, names, portable, !packing);
   };
-  projection(weight_names, weight);
-  if (gate != nullptr) projection(gate_names, *gate);
+  projection(weight_names, weight, packed.spec);
+  if (gate != nullptr) projection(gate_names, *gate, packed.gate_spec());
   check.check_overlaps();
   return check.lend(resources, 0);
 }
@@ -109,6 +116,7 @@ void check_matrices(CallCheck& check, const char* name, const TensorView& matric
 
 size_t packed_expert_bytes(const PackedWeight& weight) {
   check_packed("weight", weight);
+  if (weight.gate_data != nullptr) fail("weight has gate_data; ask for each of the two alone");
   return backend_for(weight.device).packed_expert_bytes(weight);
 }
 
@@ -127,9 +135,9 @@ void unpack(const WeightView& weight, const WeightView* gate, const PackedWeight
 void quantize(const WeightView& quantized, const TensorView& source, const Resources& resources) {
   const WeightSpec& spec = quantized.spec;
   check_spec("quantized", spec);
-  if (!format_info(spec.format).is_quantized()) {
+  if (!format_info(spec.format).has_scales()) {
     fail("the format of quantized is ", spec.format, "; use ",
-         formats_where(&FormatInfo::is_quantized), ", or prepack float weights as they are");
+         formats_where(&FormatInfo::has_scales), ", or prepack float weights as they are");
   }
   const bool one_scale = wants_one_scale(quantized);
   if (one_scale && !(format_info(spec.format).quantizes_per_tensor() && is_per_channel(spec))) {

@@ -7,19 +7,21 @@
 
 #include <cstdint>
 
+#include "core/gguf.h"
 #include "core/portable.h"
 #include "turnout/weight.h"
 
 namespace turnout {
 
 /// The number that is stored for each weight. Kernels have one decoder for each kind.
-enum class CodeKind : int32_t { float32, bfloat16, float16, uint4, int8, e4m3, e2m1 };
+enum class CodeKind : int32_t { float32, bfloat16, float16, uint4, int8, e4m3, e2m1, gguf };
 
 enum class ScaleKind : int32_t {
   none,
   floats,  ///< float32, bfloat16 or float16, as `WeightSpec::scale_type` says.
   e8m0,
   e4m3,
+  gguf,  ///< They lie among the codes: see `FormatInfo::gguf`.
 };
 
 enum class OffsetKind : int32_t {
@@ -52,11 +54,26 @@ struct FormatInfo {
   /// More compute types, for weights with one scale for each row and no zero points.
   uint32_t per_channel_computes = 0;
   bool reads_in_place = false;  ///< Kernels can read the portable form, without `prepack`.
+  GgufBlock gguf = {};
 
   constexpr bool is_quantized() const { return scale != ScaleKind::none; }
+  constexpr bool is_gguf() const { return gguf.present(); }
+  /// Whether it has a tensor of scales, which are also the formats that `quantize` writes.
+  constexpr bool has_scales() const { return is_quantized() && !is_gguf(); }
   /// Whether `quantize` offers one scale for a whole matrix.
   constexpr bool quantizes_per_tensor() const { return code_bits == 8 && block_inputs == 0; }
 };
+
+TURNOUT_HOST_DEVICE constexpr FormatInfo gguf_format(const char* name, const GgufBlock& block) {
+  return {.name = name,
+          .code = CodeKind::gguf,
+          .code_bits = block.codes.low.bits + block.codes.high.bits,
+          .code_type = DType::uint8,
+          .scale = ScaleKind::gguf,
+          .block_inputs = block.inputs,
+          .computes = compute_set(Compute::int8_group),
+          .gguf = block};
+}
 
 /// The table. The row of a value that is no member of Format has no name.
 TURNOUT_HOST_DEVICE constexpr FormatInfo format_info(Format format) {
@@ -92,10 +109,65 @@ TURNOUT_HOST_DEVICE constexpr FormatInfo format_info(Format format) {
               .computes = compute_set(Compute::fp8)};
     case Format::mxfp4:
       return {.name = "mxfp4", .code = CodeKind::e2m1, .code_bits = 4, .code_type = DType::uint8,
-              .scale = ScaleKind::e8m0, .block_inputs = 32};
+              .scale = ScaleKind::e8m0, .block_inputs = 32,
+              .computes = compute_set(Compute::int8_group)};
     case Format::nvfp4:
       return {.name = "nvfp4", .code = CodeKind::e2m1, .code_bits = 4, .code_type = DType::uint8,
               .scale = ScaleKind::e4m3, .block_inputs = 16, .has_global_scale = true};
+    // A plane is {offset, bits, stride}.
+    case Format::q4_0:
+      return gguf_format("q4_0", {.type = "Q4_0", .inputs = 32, .bytes = 18, .codes = {{2, 4, 16}},
+                                  .zero = 8});
+    case Format::q4_1:
+      return gguf_format("q4_1", {.type = "Q4_1", .inputs = 32, .bytes = 20, .codes = {{4, 4, 16}},
+                                  .minimum_offset = 2});
+    case Format::q5_0:
+      return gguf_format("q5_0", {.type = "Q5_0", .inputs = 32, .bytes = 22,
+                                  .codes = {{6, 4, 16}, {2, 1, 1}}, .zero = 16});
+    case Format::q5_1:
+      return gguf_format("q5_1", {.type = "Q5_1", .inputs = 32, .bytes = 24,
+                                  .codes = {{8, 4, 16}, {4, 1, 1}}, .minimum_offset = 2});
+    case Format::q8_0:
+      return gguf_format("q8_0", {.type = "Q8_0", .inputs = 32, .bytes = 34, .codes = {{2, 8, 32}},
+                                  .code = GgufCode::int8});
+    case Format::q2_k:
+      return gguf_format("q2_k", {.type = "Q2_K", .inputs = 256, .bytes = 84, .group = 16,
+                                  .codes = {{16, 2, 32}}, .scale_offset = 80, .minimum_offset = 82,
+                                  .sub_scales = SubScales::planes, .subs = {{0, 4, 16}}});
+    case Format::q3_k:
+      return gguf_format("q3_k", {.type = "Q3_K", .inputs = 256, .bytes = 110, .group = 16,
+                                  .codes = {{32, 2, 32}, {0, 1, 32}}, .zero = 4,
+                                  .scale_offset = 108, .sub_scales = SubScales::planes,
+                                  .subs = {{96, 4, 8}, {104, 2, 4}}, .sub_zero = 32});
+    case Format::q4_k:
+      return gguf_format("q4_k", {.type = "Q4_K", .inputs = 256, .bytes = 144,
+                                  .codes = {{16, 4, 32}}, .minimum_offset = 2,
+                                  .sub_scales = SubScales::six_bits, .subs = {{4}}});
+    case Format::q5_k:
+      return gguf_format("q5_k", {.type = "Q5_K", .inputs = 256, .bytes = 176,
+                                  .codes = {{48, 4, 32}, {16, 1, 32}}, .minimum_offset = 2,
+                                  .sub_scales = SubScales::six_bits, .subs = {{4}}});
+    case Format::q6_k:
+      return gguf_format("q6_k", {.type = "Q6_K", .inputs = 256, .bytes = 210, .group = 16,
+                                  .codes = {{0, 4, 64}, {128, 2, 32}}, .zero = 32,
+                                  .scale_offset = 208, .sub_scales = SubScales::int8,
+                                  .subs = {{192}}});
+    case Format::iq4_nl:
+      return gguf_format("iq4_nl", {.type = "IQ4_NL", .inputs = 32, .bytes = 18,
+                                    .codes = {{2, 4, 16}}, .code = GgufCode::iq4});
+    case Format::iq4_xs:
+      return gguf_format("iq4_xs", {.type = "IQ4_XS", .inputs = 256, .bytes = 136,
+                                    .codes = {{8, 4, 16}}, .code = GgufCode::iq4,
+                                    .sub_scales = SubScales::planes,
+                                    .subs = {{4, 4, 1}, {2, 2, 1}}, .sub_zero = 32});
+    case Format::gguf_mxfp4:
+      return gguf_format("gguf_mxfp4", {.type = "MXFP4", .inputs = 32, .bytes = 17,
+                                        .codes = {{1, 4, 16}}, .code = GgufCode::e2m1,
+                                        .scale = GgufScale::e8m0});
+    case Format::gguf_nvfp4:
+      return gguf_format("gguf_nvfp4", {.type = "NVFP4", .inputs = 64, .bytes = 36, .group = 16,
+                                        .codes = {{4, 4, 8}}, .code = GgufCode::e2m1,
+                                        .scale = GgufScale::e4m3});
   }
   // clang-format on
   return {};
@@ -133,6 +205,7 @@ TURNOUT_HOST_DEVICE constexpr DType scale_type_of(const WeightSpec& spec) {
     case ScaleKind::e8m0: return DType::uint8;
     case ScaleKind::e4m3: return DType::float8_e4m3;
     case ScaleKind::none:
+    case ScaleKind::gguf:
     case ScaleKind::floats: break;
   }
   return spec.scale_type;

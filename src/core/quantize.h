@@ -112,6 +112,7 @@ TURNOUT_HOST_DEVICE constexpr float largest_value(CodeKind code) {
     case CodeKind::int8: return 127.0F;
     case CodeKind::e4m3: return 448.0F;
     case CodeKind::e2m1: return 6.0F;
+    case CodeKind::gguf:
     case CodeKind::float32:
     case CodeKind::bfloat16:
     case CodeKind::float16: break;  // Never quantized.
@@ -278,6 +279,7 @@ TURNOUT_HOST_DEVICE Scale write_scale(const WeightView& weight, const Region& re
       return {step == 0.0F ? bits_to_float(float_infinity_bits) : step, 0.0F};
     }
     case ScaleKind::none:
+    case ScaleKind::gguf:
     case ScaleKind::floats: break;
   }
   Scale scale = choose_scale(weight.spec, range);
@@ -311,6 +313,7 @@ TURNOUT_HOST_DEVICE uint8_t encode(CodeKind kind, float value, Scale scale) {
     case CodeKind::int8: return integer(-128.0F, 127.0F);
     case CodeKind::e4m3: return float_to_e4m3(steps);
     case CodeKind::e2m1: return float_to_e2m1(steps);
+    case CodeKind::gguf:
     case CodeKind::float32:
     case CodeKind::bfloat16:
     case CodeKind::float16: break;  // Never quantized.

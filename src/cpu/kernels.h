@@ -30,7 +30,8 @@ struct Upcoming {
 struct Tile {
   const Gemm* gemm = nullptr;
   const std::byte* panel = nullptr;
-  const std::byte* next_panel = nullptr;  ///< Only prefetched.
+  const std::byte* second_strip = nullptr;  ///< In the layout of strips.h. `panel` is the first.
+  const std::byte* next_panel = nullptr;    ///< Only prefetched.
   const std::byte* const* rows = nullptr;
   int row_count = 0;
   /// [row, 64], aligned to a cache line. For int8 weights and operands they are int32.

@@ -1,4 +1,4 @@
-// The prepacked layout, the same for every instruction set.
+// The prepacked layout, the same for every instruction set. strips.h has that of GGUF's formats.
 //
 //     expert: [panel]
 //     panel:  header, [group]       64 channels; if gated, 32 of up and then the same 32 of gate
@@ -60,6 +60,10 @@ struct Layout {
   int group_bytes = 0;
   int64_t panel_bytes = 0;
 
+  /// With CodeKind::gguf, for each half of a panel. The fields on groups and headers are unused.
+  Format strip_formats[2] = {};
+  int64_t strip_bytes[2] = {};
+
   static constexpr int row_scales_offset = panel_channels * 4;
   static constexpr int row_zeros_offset = panel_channels * 8;
 
@@ -85,6 +89,7 @@ constexpr int code_offset(CodeKind code, Compute compute, int channel, int input
     case CodeKind::bfloat16: return (input / 2 * panel_channels + channel) * 4 + input % 2 * 2;
     case CodeKind::e4m3: return input * panel_channels + channel;
     case CodeKind::int8: return channel * 4 + input;
+    case CodeKind::gguf:  // Not in this layout.
     case CodeKind::uint4:
     case CodeKind::e2m1: break;
   }

@@ -13,6 +13,7 @@
 #include "core/quantize.h"
 #include "cpu/backend.h"
 #include "cpu/layout.h"
+#include "cpu/strips.h"
 #include "cpu/threads.h"
 
 namespace turnout::cpu {
@@ -22,13 +23,16 @@ using quantization::index_of;
 
 /// What the kernels assume of a format, besides a decoder for its kind of code.
 constexpr bool kernels_can_read(FormatInfo row) {
+  if (row.is_gguf()) return true;  // strips.cpp has their conditions.
   const bool is_integer = row.code == CodeKind::uint4 || row.code == CodeKind::int8;
+  const bool is_mxfp4 = row.code == CodeKind::e2m1 && row.scale == ScaleKind::e8m0;
   const int groups = row.group_sizes | row.block_inputs;
   const uint32_t computes = row.computes | row.per_channel_computes;
   return groups % (is_integer ? 32 : smallest_group) == 0 && groups < 2 * largest_group &&
          (row.block_outputs == 1 || row.block_outputs == fp8_block_size) &&
          row.default_zero == (row.code == CodeKind::uint4 ? 8 : 0) &&
-         (is_integer || (computes & compute_set(Compute::int8, Compute::int8_group)) == 0) &&
+         (is_integer || is_mxfp4 ||
+          (computes & compute_set(Compute::int8, Compute::int8_group)) == 0) &&
          !(row.reads_in_place && row.is_quantized());
 }
 static_assert(every_format(kernels_can_read));
@@ -36,7 +40,8 @@ static_assert(every_format(kernels_can_read));
 GroupScales group_scales_of(const WeightSpec& spec) {
   const FormatInfo format = format_info(spec.format);
   switch (format.scale) {
-    case ScaleKind::none: return GroupScales::none;
+    case ScaleKind::none:
+    case ScaleKind::gguf: return GroupScales::none;
     case ScaleKind::e8m0: return GroupScales::e8m0;
     case ScaleKind::e4m3: return GroupScales::e4m3;
     case ScaleKind::floats: break;
@@ -170,6 +175,7 @@ void move_codes(const Channel& channel) {
     case CodeKind::float16: return move_whole_codes<To, CodeKind::float16, uint16_t>(channel);
     case CodeKind::int8: return move_whole_codes<To, CodeKind::int8, uint8_t>(channel);
     case CodeKind::e4m3: return move_whole_codes<To, CodeKind::e4m3, uint8_t>(channel);
+    case CodeKind::gguf: return;  // See `move_strips`.
     case CodeKind::uint4:
     case CodeKind::e2m1: break;
   }
@@ -258,6 +264,19 @@ void move_headers(const Channel& channel) {
 }
 
 template <Direction To>
+void move_strips(uint8_t* panel, const Layout& layout, const WeightView& weight,
+                 const WeightView* gate, int64_t index) {
+  for (int half = 0; half < 2; panel += layout.strip_bytes[half++]) {
+    const WeightView& source = half == 1 && gate != nullptr ? *gate : weight;
+    const int64_t expert = index / layout.panels;
+    const int64_t first_row = index % layout.panels * layout.panel_outputs() +
+                              (gate == nullptr ? half * half_channels : 0);
+    To == Direction::pack ? pack_strip(panel, source, expert, first_row)
+                          : unpack_strip(source, expert, first_row, panel);
+  }
+}
+
+template <Direction To>
 void move_weight(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
                  const Resources& resources) {
   const Layout layout = layout_of(packed);
@@ -270,6 +289,13 @@ void move_weight(const PackedWeight& packed, const WeightView& weight, const Wei
 #pragma omp for schedule(guided) nowait
     for (int64_t index = 0; index < panels; ++index) {
       uint8_t* panel = static_cast<uint8_t*>(packed.data) + index * layout.panel_bytes;
+      if (layout.code == CodeKind::gguf) {
+        // Two strips of different formats may leave the end of their panel unused.
+        if (To == Direction::pack)
+          std::memset(panel + layout.panel_bytes - cache_line, 0, cache_line);
+        move_strips<To>(panel, layout, weight, gate, index);
+        continue;
+      }
       if (To == Direction::pack) std::memset(panel, 0, static_cast<size_t>(layout.panel_bytes));
       const int64_t first_row = index % layout.panels * width;
       const auto channel = [&](int lane) {
@@ -308,10 +334,26 @@ void ask_for_huge_pages([[maybe_unused]] const PackedWeight& packed) {
 #endif
 }
 
+Layout layout_of_strips(const PackedWeight& weight) {
+  Layout layout{.code = CodeKind::gguf, .compute = weight.compute, .gated = weight.gated};
+  layout.panels = ceil_div<int64_t>(weight.spec.out_features, layout.panel_outputs());
+  layout.inputs = round_up<int64_t>(weight.spec.in_features, run_inputs);
+  layout.group_inputs = largest_group;
+  for (int half = 0; half < 2; ++half) {
+    layout.strip_formats[half] =
+        strip_format((half == 0 ? weight.spec : weight.gate_spec()).format);
+    const GgufBlock block = format_info(layout.strip_formats[half]).gguf;
+    layout.strip_bytes[half] = layout.inputs / block.inputs * block.bytes * half_channels;
+  }
+  layout.panel_bytes = round_up<int64_t>(layout.strip_bytes[0] + layout.strip_bytes[1], cache_line);
+  return layout;
+}
+
 }  // namespace
 
 Layout layout_of(const PackedWeight& weight) {
   const WeightSpec& spec = weight.spec;
+  if (has_strips(spec.format, weight.compute)) return layout_of_strips(weight);
   const FormatInfo format = format_info(spec.format);
   Layout layout{.code = format.code, .compute = weight.compute, .gated = weight.gated};
   layout.panels = ceil_div<int64_t>(spec.out_features, layout.panel_outputs());

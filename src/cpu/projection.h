@@ -72,8 +72,16 @@ class Projection {
 
   const std::byte* panel_at(TileRange range) const {
     const Layout& layout = gemm.weight;
+    if (weight_.gate_data != nullptr) return strip_apart(weight_.data, 0, range);
     return static_cast<const std::byte*>(weight_.data) +
            (range.block->expert * layout.panels + range.panel) * layout.panel_bytes;
+  }
+
+  /// Of up or gate, where each is packed as an ungated weight, which has an even number of strips.
+  const std::byte* strip_apart(const void* data, int half, TileRange range) const {
+    const int64_t index =
+        range.block->expert * round_up<int64_t>(gemm.weight.panels, 2) + range.panel;
+    return static_cast<const std::byte*>(data) + index * gemm.weight.strip_bytes[half];
   }
 
   StridedTile strided_at(TileRange range) const {
@@ -87,6 +95,8 @@ class Projection {
     alignas(cache_line) float accumulators[largest_block_rows * panel_channels];
     tile.accumulators = accumulators;
     tile.panel = panel_at(range);
+    tile.second_strip = weight_.gate_data != nullptr ? strip_apart(weight_.gate_data, 1, range)
+                                                     : tile.panel + gemm.weight.strip_bytes[0];
     tile.next_panel = next_panel != nullptr ? next_panel : tile.panel;
     kernels.multiply(tile);
     const int64_t first = range.panel * gemm.weight.panel_outputs();

@@ -92,6 +92,7 @@ Quantizer quantizer_of(CodeKind code) {
     case CodeKind::int8: return quantize_region<CodeKind::int8, 8>;
     case CodeKind::e4m3: return quantize_region<CodeKind::e4m3, 8>;
     case CodeKind::e2m1: return quantize_region<CodeKind::e2m1, 4>;
+    case CodeKind::gguf:
     case CodeKind::float32:
     case CodeKind::bfloat16:
     case CodeKind::float16: break;  // The API refuses to quantize to these.

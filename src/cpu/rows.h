@@ -9,6 +9,7 @@
 //
 // With int8_group, the row's scale is 1, and is followed by a float32 scale for each run of 32
 // inputs. The compensation is then a float32, summed over the values times those scales.
+// For GGUF's formats it is another form, in strips.h, and is followed by that scale of 1.
 #pragma once
 
 #include <cstddef>
@@ -17,6 +18,7 @@
 #include "core/portable.h"
 #include "cpu/layout.h"
 #include "cpu/strided.h"
+#include "cpu/strips.h"
 #include "turnout/tensor.h"
 
 namespace turnout::cpu {
@@ -51,6 +53,7 @@ inline Gemm gemm_of(const PackedWeight& weight, DType x_type, bool has_bfloat16)
   const ActivationQuantization quantization = activation_quantization(weight);
   const bool is_int8 = quantization.type == DType::int8;
   const bool fits_bfloat16 = code != CodeKind::float32 && code != CodeKind::float16 &&
+                             code != CodeKind::gguf &&
                              (x_type == DType::bfloat16 || quantization.type == DType::float8_e4m3);
   if (has_bfloat16 && fits_bfloat16) gemm.operand = Operand::bfloat16;
   if (is_int8) gemm.operand = Operand::int8;
@@ -61,6 +64,11 @@ inline Gemm gemm_of(const PackedWeight& weight, DType x_type, bool has_bfloat16)
                       !matrix_of(weight, gemm.weight, 0).is_transposed();
 
   const int64_t padded = round_up<int64_t>(gemm.inputs, largest_group);
+  if (code == CodeKind::gguf && is_int8) {
+    gemm.scale_offset = padded / run_inputs * int64_t{sizeof(RunRecord)};
+    gemm.row_bytes = gemm.scale_offset + cache_line;
+    return gemm;
+  }
   const int64_t words = quantization.present() ? padded / gemm.weight.group_inputs : 0;
   gemm.group_words_offset = padded * operand_bytes(gemm.operand);
   gemm.scale_offset = gemm.group_words_offset + words * 4;

@@ -92,7 +92,8 @@ TURNOUT_BIND(std::string, format_table) {
          << "', 'scale': '" << row.scale << "', 'scale_type': '" << scale_type_of({format})
          << "', 'group_sizes': " << row.group_sizes << ", 'block_inputs': " << row.block_inputs
          << ", 'block_outputs': " << row.block_outputs << ", 'default_zero': " << row.default_zero
-         << ", 'has_zero_point': " << (row.offset == OffsetKind::zero_point)
+         << ", 'has_zero_point': " << (row.offset == OffsetKind::zero_point) << ", 'gguf_type': '"
+         << (row.is_gguf() ? row.gguf.type : "") << "', 'block_bytes': " << row.gguf.bytes
          << ", 'has_global_scale': " << row.has_global_scale
          << ", 'quantizes_per_tensor': " << row.quantizes_per_tensor() << ", 'computes': {";
     for (int index = 0; index < compute_count; ++index) {
@@ -132,14 +133,14 @@ TURNOUT_BIND(size_t, packed_expert_bytes) {
 TURNOUT_BIND(void, prepack) {
   const PackedWeight packed = read.packed();
   const WeightView weight = read.weight_view(packed.spec);
-  const WeightView gate = packed.gated ? read.weight_view(packed.spec) : WeightView{};
+  const WeightView gate = packed.gated ? read.weight_view(packed.gate_spec()) : WeightView{};
   turnout::prepack(packed, weight, packed.gated ? &gate : nullptr, read.resources(packed.device));
 }
 
 TURNOUT_BIND(void, unpack) {
   const PackedWeight packed = read.packed();
   const WeightView weight = read.weight_view(packed.spec);
-  const WeightView gate = packed.gated ? read.weight_view(packed.spec) : WeightView{};
+  const WeightView gate = packed.gated ? read.weight_view(packed.gate_spec()) : WeightView{};
   turnout::unpack(weight, packed.gated ? &gate : nullptr, packed, read.resources(packed.device));
 }
 

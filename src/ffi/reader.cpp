@@ -277,7 +277,11 @@ WeightView Reader::weight_view(const WeightSpec& spec) {
 }
 
 PackedWeight Reader::layout() {
-  return {.spec = spec(), .compute = choice<Compute>("compute"), .gated = integer("gated") != 0};
+  PackedWeight weight = {.spec = spec(), .compute = choice<Compute>("compute")};
+  const int32_t gate = small_integer("gated");  // 0, 1, or the gate's Format if it has its own.
+  weight.gated = gate != 0;
+  if (gate > 1) weight.gate_format = Format{gate};
+  return weight;
 }
 
 PackedWeight Reader::readable(const TensorView& weight, const TensorView* gate) {

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 import torch
+from support.blocks import TYPES
 
 import turnout
-from turnout._weights.quantized import format_table, quantized_formats
+from turnout._weights.quantized import format_table, gguf_formats, quantized_formats
 
 E4M3, U8, F32 = torch.float8_e4m3fn, torch.uint8, torch.float32
 
@@ -18,13 +19,15 @@ DOCUMENTED = {
     "int8": ((torch.int8, 200, 333), (F32, 200, 1), {"int8": 0, "int8_group": 32}),
     "fp8": ((E4M3, 200, 333), (F32, 200, 1), {"fp8": 0}),
     "fp8_block": ((E4M3, 200, 333), (F32, 2, 3), {"fp8": 128}),
-    "mxfp4": ((U8, 200, 167), (U8, 200, 11), {}),
+    "mxfp4": ((U8, 200, 167), (U8, 200, 11), {"int8_group": 32}),
     "nvfp4": ((U8, 200, 167), (E4M3, 200, 21), {}),
 }
 
 
 def test_the_table_has_the_documented_formats():
-    assert list(format_table()) == ["float32", "bfloat16", "float16", *DOCUMENTED]
+    assert list(gguf_formats()) == list(TYPES)
+    blocks = [row.name for row in gguf_formats().values()]
+    assert list(format_table()) == ["float32", "bfloat16", "float16", *DOCUMENTED, *blocks]
     assert list(quantized_formats()) == list(DOCUMENTED)
 
 

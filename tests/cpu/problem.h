@@ -139,9 +139,7 @@ struct Weight {
         return e2m1_to_float(code) * double{e4m3_to_float(scales.at<uint8_t>(at))} * globals[e];
       case Format::fp8:
       case Format::fp8_block: return e4m3_to_float(code) * double{scales[at]};
-      case Format::float32:
-      case Format::bfloat16:
-      case Format::float16: break;
+      default: break;
     }
     std::abort();  // Float weights have returned above.
   }

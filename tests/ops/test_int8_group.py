@@ -114,5 +114,5 @@ def test_the_callers_own_scales_and_other_formats_are_refused():
         turnout.linear(x, packed, static_scales=torch.ones(1))
     with pytest.raises(ValueError, match="x_scales was given, but the weights have int8_group"):
         turnout.linear(x, packed, x_scales=torch.ones(1, 1))
-    with pytest.raises(ValueError, match="int4 or int8 with int8_group"):
-        turnout.prepack(random_weight(Format("mxfp4"), (1, 8, 64)), "int8_group")
+    with pytest.raises(ValueError, match=r"int4, int8, mxfp4, q4_0, .* with int8_group"):
+        turnout.prepack(random_weight(Format("nvfp4"), (1, 8, 64)), "int8_group")

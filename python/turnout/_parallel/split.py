@@ -74,7 +74,8 @@ def take_inputs(weight: Weight, part: range) -> Weight:
     if group := rules.block_inputs or weight.group_size:
         grid = _coarser(part, group)
         scales, zeros = scales[..., grid], None if zeros is None else zeros[..., grid]
-    codes = weight.codes[..., _coarser(part, rules.codes_per_byte)]
+    start, stop = (rules.codes_shape(0, end)[1] for end in (part.start, part.stop))
+    codes = weight.codes[..., start:stop]
     return replace(weight, codes=codes, scales=scales, zeros=zeros, in_features=len(part))
 
 

@@ -1,7 +1,8 @@
 """A row of the format table, src/core/formats.h, and what follows from it for tensors.
 
 The rows come from the compiled library: see `format_table` in quantized.py. Values are decoded
-here in plain torch, so that the FP64 reference shares no arithmetic with the kernels.
+here in plain torch or by the gguf package, so that the FP64 reference shares no arithmetic with
+the kernels.
 """
 
 from __future__ import annotations
@@ -9,11 +10,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 # The float types by their values in turnout::DType.
 TYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+
+def import_gguf() -> Any:
+    try:
+        import gguf
+    except ModuleNotFoundError as error:
+        raise ImportError("GGUF needs the gguf package; install 'turnout[gguf]'") from error
+    return gguf
 
 
 def format_of(dtype: torch.dtype) -> str:
@@ -53,6 +63,8 @@ class Format:
     default_zero: int
     has_global_scale: bool
     quantizes_per_tensor: bool
+    gguf_type: str  # Empty for the other formats.
+    block_bytes: int  # Of one of GGUF's blocks.
     computes: dict[str | None, Compute]  # None is native compute.
 
     @classmethod
@@ -73,9 +85,24 @@ class Format:
         return 8 // self.code_bits
 
     def codes_shape(self, out_features: int, in_features: int) -> tuple[int, int]:
+        if self.gguf_type:
+            return out_features, in_features // self.block_inputs * self.block_bytes
         return out_features, -(-in_features // self.codes_per_byte)
 
+    def inputs_in(self, columns: int) -> int:
+        """Of a row of codes with that many elements."""
+        if not self.gguf_type:
+            return columns * self.codes_per_byte
+        if columns % self.block_bytes:
+            raise ValueError(
+                f"a row has {columns} bytes; in {self.gguf_type} it is made of blocks of "
+                f"{self.block_bytes}, so check the type"
+            )
+        return columns // self.block_bytes * self.block_inputs
+
     def scales_shape(self, out_features: int, in_features: int, group_size: int) -> tuple[int, int]:
+        if self.gguf_type:
+            return out_features, 0
         inputs = self.block_inputs or group_size
         return -(-out_features // self.block_outputs), -(-in_features // inputs) if inputs else 1
 
@@ -105,6 +132,14 @@ class Format:
             values = codes.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)
             return torch.cat((values, -values))[codes.int()]
         raise NotImplementedError(f"{self.name} has {self.code} codes, which have no decoder")
+
+    def decode_blocks(self, blocks: Tensor) -> Tensor:
+        """The float32 values of rows of GGUF's blocks, by the library that defines them."""
+        gguf = import_gguf()
+        rows = blocks.cpu().contiguous().numpy()
+        with numpy.errstate(all="ignore"):  # Scales may be infinite, as in any other format.
+            values = gguf.dequantize(rows, gguf.GGMLQuantizationType[self.gguf_type])
+        return torch.from_numpy(values).to(blocks.device)
 
     def decode_scales(self, scales: Tensor) -> Tensor:
         return (scales.view(torch.float8_e8m0fnu) if self.scale == "e8m0" else scales).float()

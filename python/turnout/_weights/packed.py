@@ -33,12 +33,15 @@ Source = Callable[[slice], Sequence[Weight]]
 class Layout(NamedTuple):
     """Describes packed data: a uint8 tensor [experts, bytes of one expert]."""
 
-    specs: tuple[Spec, ...]  # One projection, or up and gate. They differ at most in `per_tensor`.
+    # One projection, or up and gate. They differ at most in `per_tensor`, or in GGUF's format.
+    specs: tuple[Spec, ...]
     compute: str | None
 
     def integers(self) -> tuple[int, ...]:
         """A turnout::PackedWeight, less its memory."""
-        return *self.specs[0].integers(), compute_numbers()[self.compute], len(self.specs) - 1
+        up, gate = self.specs[0], self.specs[-1]
+        gated = len(self.specs) - 1 if gate.format == up.format else gate.integers()[0]
+        return *up.integers(), compute_numbers()[self.compute], gated
 
     @property
     def activation_quantization(self) -> Compute:
@@ -62,8 +65,9 @@ class Layout(NamedTuple):
 def layout_of(stacks: Sequence[Weight], compute: str | None) -> Layout:
     choose("compute", compute, compute_numbers())
     specs = tuple(spec_of(stack) for stack in stacks)
+    free = "format" if all(format_table()[s.format].gguf_type for s in specs) else "per_tensor"
     for field, up, gate in zip(Spec._fields, specs[0], specs[-1], strict=True):
-        if up != gate and field != "per_tensor":
+        if up != gate and field != free:
             raise ValueError(
                 f"gate has {field} {gate}, but up has {up}; they are packed together, so give them "
                 "the same shape and format"

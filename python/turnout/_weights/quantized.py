@@ -6,8 +6,9 @@ import ast
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -31,7 +32,13 @@ def format_table() -> Mapping[str, Format]:
 
 
 def quantized_formats() -> dict[str, Format]:
-    return {name: row for name, row in format_table().items() if row.scale != "none"}
+    """Those that `quantize` writes."""
+    return {name: row for name, row in format_table().items() if row.scale not in ("none", "gguf")}
+
+
+def gguf_formats() -> dict[str, Format]:
+    """By GGUF's names for them."""
+    return {row.gguf_type: row for row in format_table().values() if row.gguf_type}
 
 
 def _formats_where(keep: Callable[[Format], bool]) -> str:
@@ -49,7 +56,8 @@ class QuantizedWeight:
     """One matrix [N, K], or a stack of experts [E, N, K]. docs/api.md lists each format's tensors.
 
     `group_size` is 32, 64 or 128 for grouped int4 and int8, and otherwise 0. `in_features` is
-    needed only where 4-bit rows have an odd length.
+    needed only where 4-bit rows have an odd length. In GGUF's formats the codes hold their scales,
+    and `scales` has no columns: see `from_gguf`.
     """
 
     format: str
@@ -62,14 +70,17 @@ class QuantizedWeight:
     in_features: int = 0
 
     def __post_init__(self) -> None:
-        rules = choose("format", self.format, quantized_formats())
+        formats = {name: row for name, row in format_table().items() if row.scale != "none"}
+        rules = choose("format", self.format, formats)
         self._check_type("codes", (rules.code_type,))
         if self.codes.dim() not in (2, 3):
             raise ValueError(
                 f"codes has shape {list(self.codes.shape)}; it must be [out, in] or "
                 "[experts, out, in]"
             )
-        in_features = self.in_features or self.codes.shape[-1] * rules.codes_per_byte
+        in_features = self.in_features or rules.inputs_in(self.codes.shape[-1])
+        if rules.gguf_type and in_features % rules.block_inputs:
+            raise ValueError(f"in_features is {in_features}; leave it out for {self.format}")
         group_size = rules.check_group_size(self.group_size, in_features)
         object.__setattr__(self, "in_features", in_features)
         object.__setattr__(self, "group_size", group_size)
@@ -92,7 +103,7 @@ class QuantizedWeight:
             self._check_shape("global_scales", experts)
         elif self.global_scales is not None:
             raise ValueError(f"global_scales was given, but {self.format} has none; leave it out")
-        if rules.codes_per_byte == 2 and not self.codes.is_meta:
+        if rules.codes_per_byte == 2 and not rules.gguf_type and not self.codes.is_meta:
             self._check_halves()
 
     def _check_type(self, name: str, types: Sequence[torch.dtype]) -> None:
@@ -167,6 +178,22 @@ class QuantizedWeight:
         points = None if zeros is None else _machete_zero_points(zeros, scales).mT.contiguous()
         return cls("int4", rows, scales.mT.contiguous(), zeros=points, group_size=group_size)
 
+    @classmethod
+    def from_gguf(cls, blocks: Tensor | numpy.ndarray[Any, Any], type: Any) -> QuantizedWeight:
+        """From uint8 `blocks` [..., N, bytes of a row], as the gguf package reads them.
+
+        `type` is a name such as "Q4_K", or a `gguf.GGMLQuantizationType`. A tensor is shared, and
+        an array is copied.
+        """
+        name = getattr(type, "name", type)
+        rules = choose("type", name.upper() if isinstance(name, str) else name, gguf_formats())
+        if isinstance(blocks, numpy.ndarray):
+            blocks = torch.from_numpy(numpy.array(blocks))
+        scales = check_tensor("blocks", blocks).new_empty(
+            (*blocks.shape[:-1], 0), dtype=torch.float32
+        )
+        return cls(rules.name, blocks, scales)
+
     @property
     def _rules(self) -> Format:
         return format_table()[self.format]
@@ -187,6 +214,8 @@ class QuantizedWeight:
     def dequantize(self) -> Tensor:
         """The weight's values in float32."""
         rules = self._rules
+        if rules.gguf_type:
+            return rules.decode_blocks(self.codes)
         values = rules.decode_codes(self.codes, self.in_features)
         if rules.has_zero_point:
             values -= rules.default_zero if self.zeros is None else self._spread(self.zeros.float())
@@ -333,6 +362,8 @@ def weight_view(stack: Weight) -> tuple[Tensor | None, ...]:
     """The four tensors of a turnout::WeightView."""
     if isinstance(stack, Tensor):
         return stack, None, None, None
+    if stack._rules.gguf_type:
+        return stack.codes, None, None, None
     tensors = stack._tensors()
     if spec_of(stack).per_tensor:
         for name in tensors.keys() & {"scales", "zeros"}:

@@ -56,9 +56,15 @@ TURNOUT_INLINE void store_fp16(void* target, Floats values) {
   store(target, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-TURNOUT_INLINE Bytes double_e2m1(Bytes codes) {
-  const __m256i table = _mm256_broadcastsi128_si256(load<__m128i>(doubled_e2m1));
-  return Bytes(_mm256_shuffle_epi8(table, __m256i(codes)));
+TURNOUT_INLINE Bytes lookup_bytes(const void* table, Bytes codes) {
+  const __m256i entries = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return Bytes(_mm256_shuffle_epi8(entries, __m256i(codes)));
+}
+TURNOUT_INLINE Bytes double_e2m1(Bytes codes) { return lookup_bytes(doubled_e2m1, codes); }
+
+template <class Vector>
+TURNOUT_INLINE void pin(Vector& value) {
+  asm("" : "+x"(value));
 }
 
 constexpr int byte_bias = int8_bias;

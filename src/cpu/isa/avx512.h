@@ -45,10 +45,13 @@ TURNOUT_INLINE void store_fp16(void* target, Floats values) {
   store(target, _mm512_maskz_cvtps_ph(0xFFFF, values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-TURNOUT_INLINE Bytes double_e2m1(Bytes codes) {
-  const __m512i table = _mm512_broadcast_i32x4(load<__m128i>(doubled_e2m1));
-  return Bytes(_mm512_shuffle_epi8(table, __m512i(codes)));
+TURNOUT_INLINE Bytes lookup_bytes(const void* table, Bytes codes) {
+  return Bytes(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(codes)));
 }
+TURNOUT_INLINE Bytes double_e2m1(Bytes codes) { return lookup_bytes(doubled_e2m1, codes); }
+
+/// The dot products have their sums built in, so nothing can be reordered.
+TURNOUT_INLINE void pin(Ints& /*value*/) {}
 
 constexpr int byte_bias = int8_bias;
 

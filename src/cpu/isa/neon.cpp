@@ -49,9 +49,13 @@ TURNOUT_INLINE void store_bytes(void* target, Ints values) {
 TURNOUT_INLINE void store_halves(void* target, Words values) { store(target, vmovn_u32(values)); }
 TURNOUT_INLINE void store_fp16(void* target, Floats values) { store(target, vcvt_f16_f32(values)); }
 
-TURNOUT_INLINE Bytes double_e2m1(Bytes codes) {
-  return vqtbl1q_s8(vld1q_s8(doubled_e2m1), uint8x16_t(codes));
+TURNOUT_INLINE Bytes lookup_bytes(const void* table, Bytes codes) {
+  return vqtbl1q_s8(load<int8x16_t>(table), uint8x16_t(codes));
 }
+TURNOUT_INLINE Bytes double_e2m1(Bytes codes) { return lookup_bytes(doubled_e2m1, codes); }
+
+/// The dot products have their sums built in, so nothing can be reordered.
+TURNOUT_INLINE void pin(Ints& /*value*/) {}
 
 using NibblePartial = Ints;
 TURNOUT_INLINE Ints dot_nibbles(Ints acc, Ints weights, Ints x) {

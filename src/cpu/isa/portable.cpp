@@ -60,6 +60,14 @@ TURNOUT_INLINE void store_fp16(void* target, Floats values) {
   store_halves(target, codes);
 }
 
+inline Bytes lookup_bytes(const void* table, Bytes codes) {
+  for (int i = 0; i < vector_bytes; ++i)
+    codes[i] = static_cast<const int8_t*>(table)[codes[i] & 15];
+  return codes;
+}
+
+TURNOUT_INLINE void pin(Shorts& /*value*/) {}
+
 /// `doubled_e2m1` by arithmetic, as SSE2 cannot look bytes up.
 TURNOUT_INLINE Bytes double_e2m1(Bytes codes) {
   const Bytes index = codes & 7;

@@ -18,12 +18,16 @@ class Prefetcher {
   Prefetcher() = default;
   /// `start` counts from the panel's first byte.
   TURNOUT_INLINE Prefetcher(const Tile& tile, int64_t start, int bytes, int advances)
-      : next_(tile.panel + start),
-        end_(reinterpret_cast<uintptr_t>(tile.panel + tile.gemm->weight.panel_bytes)),
-        next_panel_(tile.next_panel),
+      : Prefetcher(tile.panel + start, tile.panel + tile.gemm->weight.panel_bytes, tile.next_panel,
+                   bytes, advances, tile.prefetches_into_l1) {}
+  TURNOUT_INLINE Prefetcher(const std::byte* start, const std::byte* end,
+                            const std::byte* next_panel, int bytes, int advances, bool into_l1)
+      : next_(start),
+        end_(reinterpret_cast<uintptr_t>(end)),
+        next_panel_(next_panel),
         lines_(ceil_div(bytes, advances * cache_line)),
         stride_(ceil_div(bytes, advances * lines_)),
-        into_l1_(tile.prefetches_into_l1) {}
+        into_l1_(into_l1) {}
 
   TURNOUT_INLINE void advance() {
     if (const auto address = reinterpret_cast<uintptr_t>(next_); address >= end_) [[unlikely]] {

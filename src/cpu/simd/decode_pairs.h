@@ -73,7 +73,8 @@ void with_pair_decoder(const Tile& tile) {
     case CodeKind::int8: return Multiply::template run<Paired<Int8ToFloat>>(tile);
     case CodeKind::e4m3: return Multiply::template run<Paired<Fp8ToFloat>>(tile);
     case CodeKind::e2m1: return Multiply::template run<LookUpPairs<e2m1_pairs>>(tile);
-    case CodeKind::float32:  // These two never get bfloat16 operands: see `gemm_of`.
+    case CodeKind::gguf:  // These three never get bfloat16 operands: see `gemm_of`.
+    case CodeKind::float32:
     case CodeKind::float16:
     case CodeKind::bfloat16: return Multiply::template run<Plain<2>>(tile);
   }

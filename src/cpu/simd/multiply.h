@@ -1,4 +1,5 @@
-// The one micro-kernel, for every format, operand type and instruction set.
+// The micro-kernel for every operand type and instruction set. Only GGUF's formats with integer
+// operands have another, in multiply_strips.h.
 //
 // Each output has its own lane and takes its inputs in order, and operands are exact however they
 // are decoded. So its bits do not depend on the register tile's shape, which makes it
@@ -7,6 +8,7 @@
 
 #include "cpu/simd/chunk.h"
 #include "cpu/simd/dot.h"
+#include "cpu/simd/multiply_strips.h"
 
 namespace turnout::cpu {
 namespace {
@@ -241,12 +243,88 @@ void multiply_as(const Tile& tile) {
   }
 }
 
+/// Writes a strip's exact values into its half of a chunk of float32 operands.
+struct DequantizeStrip {
+  template <Format F>
+  static void run(float* operands, const std::byte* strip, const Chunk& chunk,
+                  StripScales& scales) {
+    using Decoder = StripDecoder<F>;
+    constexpr GgufBlock block = Decoder::block;
+    const auto skipped = static_cast<int>(chunk.first_input % StripScales::inputs);
+    strip += (chunk.first_input - skipped) / block.inputs * block.bytes * half_channels;
+    if (skipped == 0 || block.inputs < StripScales::inputs) {
+      Decoder::template read_scales<0>(scales, strip,
+                                       std::max(skipped + chunk.inputs, block.inputs));
+    }
+    for (int input = skipped; input < skipped + chunk.inputs; input += run_inputs) {
+      const std::byte* codes = Decoder::run_at(strip, input / run_inputs);
+      TURNOUT_KEEP_LOOP
+      for (int first = 0; first < half_channels; first += lanes) {
+        Words steps[run_steps];
+        TURNOUT_UNROLL
+        for (int step = 0; step < run_steps; ++step)
+          steps[step] = Decoder::whole(codes, step, first);
+        TURNOUT_KEEP_LOOP
+        for (int step = 0; step < run_steps; ++step) {
+          const int at = input + step * step_inputs;
+          write_values<block.has_minimums()>(operands + (at - skipped) * panel_channels + first,
+                                             steps[step], zero_operand(block), scales,
+                                             at / block.group, first);
+        }
+      }
+    }
+  }
+
+  template <bool HasMinimums>
+  TURNOUT_INLINE static void write_values(float* target, Words step, int zero,
+                                          const StripScales& scales, int group, int first) {
+    const auto scale = load<Floats>(scales.scales[group] + first);
+    const Floats minimum = HasMinimums ? load<Floats>(scales.minimums[group] + first) : Floats{};
+    TURNOUT_UNROLL
+    for (int i = 0; i < step_inputs; ++i) {
+      const Floats code = to_floats(Ints(step >> i * 8 & 0xFF) - zero);
+      store(target + i * panel_channels, multiply_add(code, scale, minimum));
+    }
+  }
+};
+
+/// For GGUF's formats with float32 operands.
+inline void multiply_dequantized(const Tile& tile) {
+  constexpr int chunk_inputs = FloatDot::chunk_inputs / 2;
+  const Layout& weight = tile.gemm->weight;
+  alignas(cache_line) float operands[chunk_inputs * panel_channels];
+  alignas(cache_line) float ones[panel_channels];
+  std::fill_n(ones, panel_channels, 1.0F);
+  StripScales scales[2];
+  const int passes = ceil_div(tile.row_count, FloatDot::rows);
+  UpcomingFetcher fetcher(tile, ceil_div(static_cast<int>(weight.inputs), chunk_inputs) * passes);
+  Chunk chunk{};
+  chunk.group_inputs = chunk_inputs;
+  chunk.codes = reinterpret_cast<const std::byte*>(operands);
+  chunk.scales = ones;
+  chunk.stored_bytes = static_cast<int>(weight.panel_bytes * chunk_inputs / weight.inputs);
+  chunk.prefetch =
+      weight.panel_bytes;  // Two strips are read at once, so the next panel is fetched.
+  for (; chunk.first_input < weight.inputs; chunk.first_input += chunk_inputs) {
+    chunk.inputs =
+        static_cast<int>(std::min<int64_t>(chunk_inputs, weight.inputs - chunk.first_input));
+    for (int half = 0; half < 2; ++half) {
+      with_gguf_format<DequantizeStrip>(weight.strip_formats[half], operands + half * half_channels,
+                                        half == 0 ? tile.panel : tile.second_strip, chunk,
+                                        scales[half]);
+    }
+    run_tiles<FloatDot, Plain<4>, FloatDot::rows>(tile, chunk, fetcher);
+    chunk.prefetch += chunk.stored_bytes;
+  }
+}
+
 /// For int8 and float32 operands, which every instruction set has.
 template <class Int4RowDot = Int4Dot, class Int4RunDot = ScaledRunDot<Int4Dot>,
           WeightDecoder Int4Decoder = Nibbles>
 void multiply(const Tile& tile) {
   const CodeKind code = tile.gemm->weight.code;
   if (tile.gemm->weight.compute == Compute::int8_group) {
+    if (code == CodeKind::gguf) return multiply_strips(tile);
     if (code == CodeKind::uint4) return multiply_as<Int4RunDot, Int4Decoder>(tile);
     return multiply_as<ScaledRunDot<Int8Dot>, Plain<1>>(tile);
   }
@@ -262,6 +340,7 @@ void multiply(const Tile& tile) {
     case CodeKind::int8: return multiply_as<FloatDot, Int8ToFloat>(tile);
     case CodeKind::e4m3: return multiply_as<FloatDot, Fp8ToFloat>(tile);
     case CodeKind::e2m1: return multiply_as<FloatDot, E2m1ToFloat>(tile);
+    case CodeKind::gguf: return multiply_dequantized(tile);
   }
 }
 

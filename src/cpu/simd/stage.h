@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd/convert.h"
+#include "cpu/simd/decode_strips.h"
 #include "cpu/simd/transpose.h"
 
 namespace turnout::cpu {
@@ -142,10 +143,11 @@ struct SumOfWords {
   TURNOUT_INLINE Words operator()(Words a, Words b) const { return a + b; }
 };
 
+using FourFloats = float __attribute__((vector_size(16)));
+
 /// For int8_group: the scales of the four runs of the piece that starts at input `first`.
 template <class Values>
-TURNOUT_INLINE void write_run_scales(std::byte* row, const Gemm& gemm, int64_t first,
-                                     const Values& values_at) {
+TURNOUT_INLINE FourFloats run_scales(int64_t first, const Values& values_at) {
   static_assert(piece_inputs == 4 * int8_group_size);
   // With the sign as the lowest bit, one maximum finds both the magnitude and its sign.
   Words keys[4] = {};
@@ -158,49 +160,139 @@ TURNOUT_INLINE void write_run_scales(std::byte* row, const Gemm& gemm, int64_t f
   const Floats magnitude = at_least(Floats(key >> 1), smallest_magnitude);
   const Words is_not_finite = Words(key >= float_infinity_bits << 1);
   const Words scales = Words(magnitude * 0x1p-7F) | ~key << 31 | is_not_finite;
-  std::memcpy(row + gemm.run_scales_offset + first / int8_group_size * 4, &scales, 16);
+  return load<FourFloats>(&scales);
 }
 
-/// The codes and compensations of the same piece.
-template <class Values>
-TURNOUT_INLINE void write_runs(std::byte* row, const Gemm& gemm, int64_t first,
-                               const Values& values_at) {
-  using Four = float __attribute__((vector_size(16)));
-  const auto scales = load<Four>(row + gemm.run_scales_offset + first / int8_group_size * 4);
-  const Four reciprocals = 1.0F / scales;
-  Words sums[4] = {};
-  TURNOUT_UNROLL
-  for (int i = 0; i < piece_inputs; i += lanes) {
-    const Floats scaled = values_at(first + i) * reciprocals[i / int8_group_size];
-    const Floats clamped = scaled < 127.0F ? scaled : splat(127.0F);  // A NaN becomes 127 too.
-    // Adding this rounds to an integer, which then is the difference of the bits.
-    const Floats aligner = splat(0x1.8p23F);
-    const Ints codes = Ints(clamped + aligner) - Ints(aligner);
-    store_bytes(row + first + i, codes);
-    sums[i / int8_group_size] += Words(codes);
-  }
-  const Floats run_sums = to_floats(Ints(reduce_four(sums, SumOfWords())));
-  const Layout& weight = gemm.weight;
-  const Four by_run = load<Four>(&run_sums) * static_cast<float>(-shared_zero(weight)) * scales;
-  std::byte* target = row + gemm.group_words_offset;
-  if (weight.group_inputs == 32) {
-    store(target + first / 8, by_run);
-  } else if (weight.group_inputs == 64) {
-    store(target + first / 16, std::array{by_run[0] + by_run[1], by_run[2] + by_run[3]});
-  } else {
-    store(target + first / 32, (by_run[0] + by_run[1]) + (by_run[2] + by_run[3]));
-  }
+TURNOUT_INLINE Ints round_in_run(Floats scaled) {
+  const Floats clamped = scaled < 127.0F ? scaled : splat(127.0F);  // A NaN becomes 127 too.
+  // Adding this rounds to an integer, which then is the difference of the bits.
+  const Floats aligner = splat(0x1.8p23F);
+  return Ints(clamped + aligner) - Ints(aligner);
 }
 
-inline void stage_runs(std::byte* row, const Gemm gemm, const Span& source) {
+/// The form of rows.h.
+struct GroupForm {
+  TURNOUT_INLINE static void write_scales(std::byte* row, const Gemm& gemm, int64_t first,
+                                          FourFloats scales) {
+    store(row + gemm.run_scales_offset + first / int8_group_size * 4, scales);
+  }
+
+  /// The codes and compensations of the same piece.
+  template <class Values>
+  TURNOUT_INLINE static void write_codes(std::byte* row, const Gemm& gemm, int64_t first,
+                                         const Values& values_at) {
+    const auto scales =
+        load<FourFloats>(row + gemm.run_scales_offset + first / int8_group_size * 4);
+    const FourFloats reciprocals = 1.0F / scales;
+    Words sums[4] = {};
+    TURNOUT_UNROLL
+    for (int i = 0; i < piece_inputs; i += lanes) {
+      const Ints codes = round_in_run(values_at(first + i) * reciprocals[i / int8_group_size]);
+      store_bytes(row + first + i, codes);
+      sums[i / int8_group_size] += Words(codes);
+    }
+    const Floats run_sums = to_floats(Ints(reduce_four(sums, SumOfWords())));
+    const Layout& weight = gemm.weight;
+    const FourFloats by_run =
+        load<FourFloats>(&run_sums) * static_cast<float>(-shared_zero(weight)) * scales;
+    std::byte* target = row + gemm.group_words_offset;
+    if (weight.group_inputs == 32) {
+      store(target + first / 8, by_run);
+    } else if (weight.group_inputs == 64) {
+      store(target + first / 16, std::array{by_run[0] + by_run[1], by_run[2] + by_run[3]});
+    } else {
+      store(target + first / 32, (by_run[0] + by_run[1]) + (by_run[2] + by_run[3]));
+    }
+  }
+};
+
+/// The form of strips.h.
+struct RecordForm {
+  TURNOUT_INLINE static std::byte* record_at(std::byte* row, int64_t input) {
+    return row + input / run_inputs * int64_t{sizeof(RunRecord)};
+  }
+
+  TURNOUT_INLINE static void write_scales(std::byte* row, const Gemm& /*gemm*/, int64_t first,
+                                          FourFloats scales) {
+    for (int run = 0; run < 4; ++run) {
+      store<float>(record_at(row, first + run * run_inputs) + offsetof(RunRecord, scale),
+                   scales[run]);
+    }
+  }
+
+  template <class Values>
+  TURNOUT_INLINE static void write_codes(std::byte* row, const Gemm& /*gemm*/, int64_t first,
+                                         const Values& values_at) {
+    for (const int64_t end = first + piece_inputs; first < end; first += run_inputs) {
+      std::byte* record = record_at(row, first);
+      const float reciprocal = 1.0F / load<float>(record + offsetof(RunRecord, scale));
+      TURNOUT_UNROLL
+      for (int i = 0; i < run_inputs; i += lanes) {
+        store_bytes(record + i, round_in_run(values_at(first + i) * reciprocal));
+      }
+    }
+  }
+
+  using EightShorts = int16_t __attribute__((vector_size(16)));
+
+  /// Adds up the codes of each half run as the two narrow sums of a dot product would: the first
+  /// two inputs of each step, and the last two. The four results repeat.
+  TURNOUT_INLINE static EightShorts narrow_sums(const std::byte* record) {
+    using EightHalves = uint16_t __attribute__((vector_size(16)));
+    EightShorts pairs[2];
+    for (int half = 0; half < 2; ++half) {
+      const auto codes = load<EightHalves>(record + half * 16);
+      pairs[half] = (EightShorts(codes << 8) >> 8) + (EightShorts(codes) >> 8);
+    }
+    const EightShorts fours =
+        __builtin_shufflevector(pairs[0], pairs[1], 0, 1, 8, 9, 2, 3, 10, 11) +
+        __builtin_shufflevector(pairs[0], pairs[1], 4, 5, 12, 13, 6, 7, 14, 15);
+    return fours + __builtin_shufflevector(fours, fours, 4, 5, 6, 7, 0, 1, 2, 3);
+  }
+
+  TURNOUT_INLINE static uint32_t start_of(int early, int late, int centre) {
+    if constexpr (!has_narrow_sums) return static_cast<uint32_t>(-centre * (early + late));
+    return static_cast<uint16_t>(-centre * early) | static_cast<uint32_t>(-centre * late) << 16;
+  }
+
+  static void write_sums(std::byte* row, const Layout& weight) {
+    int centres[2];
+    bool by_halves[2];
+    for (int strip = 0; strip < 2; ++strip) {
+      const GgufBlock block = format_info(weight.strip_formats[strip]).gguf;
+      centres[strip] = centre_of(block);
+      by_halves[strip] = block.group < run_inputs;
+    }
+    for (std::byte* end = record_at(row, weight.inputs); row != end; row += sizeof(RunRecord)) {
+      const EightShorts sums = narrow_sums(row);
+      const int halves[] = {sums[0] + sums[1], sums[2] + sums[3]};
+      const auto scale = load<float>(row + offsetof(RunRecord, scale));
+      store(row + offsetof(RunRecord, sum), scale * static_cast<float>(halves[0] + halves[1]));
+      for (int i = 0; i < 2; ++i) {
+        store(row + offsetof(RunRecord, half_sums) + i * 4, scale * static_cast<float>(halves[i]));
+        std::byte* starts = row + offsetof(RunRecord, starts) + i * sizeof(RunRecord::starts[0]);
+        if (by_halves[i]) {
+          store(starts, start_of(sums[0], sums[1], centres[i]));
+          store(starts + 4, start_of(sums[2], sums[3], centres[i]));
+        } else {
+          store(starts, start_of(sums[0] + sums[2], sums[1] + sums[3], centres[i]));
+        }
+      }
+    }
+  }
+};
+
+template <class Form>
+void stage_runs(std::byte* row, const Gemm gemm, const Span& source) {
   store(row + gemm.scale_offset, 1.0F);
   // Contiguous rows take two loops. In one, each piece's codes would stall on its maximum and its
   // division.
   const int64_t whole =
       source.stride == 1 && source.dtype != DType::float16 ? gemm.inputs & -piece_inputs : 0;
   const auto stage_whole = [&](const auto& plain) {
-    for (int64_t i = 0; i < whole; i += piece_inputs) write_run_scales(row, gemm, i, plain);
-    for (int64_t i = 0; i < whole; i += piece_inputs) write_runs(row, gemm, i, plain);
+    for (int64_t i = 0; i < whole; i += piece_inputs)
+      Form::write_scales(row, gemm, i, run_scales(i, plain));
+    for (int64_t i = 0; i < whole; i += piece_inputs) Form::write_codes(row, gemm, i, plain);
   };
   is_plain_bfloat16(source)
       ? stage_whole(Bfloat16Values{source.data})
@@ -208,14 +300,18 @@ inline void stage_runs(std::byte* row, const Gemm gemm, const Span& source) {
   alignas(cache_line) float values[piece_inputs];
   for (int64_t first = whole; first < gemm.inputs; first += piece_inputs) {
     read_piece(values, source, first, gemm.inputs);
-    write_run_scales(row, gemm, first, StoredFloats{values, first});
-    write_runs(row, gemm, first, StoredFloats{values, first});
+    Form::write_scales(row, gemm, first, run_scales(first, StoredFloats{values, first}));
+    Form::write_codes(row, gemm, first, StoredFloats{values, first});
   }
 }
 
 inline void stage(std::byte* row, const Gemm& gemm, const RowSource& source) {
   const Compute compute = gemm.weight.compute;
-  if (compute == Compute::int8_group) return stage_runs(row, gemm, source.values);
+  if (compute == Compute::int8_group) {
+    if (gemm.weight.code != CodeKind::gguf) return stage_runs<GroupForm>(row, gemm, source.values);
+    stage_runs<RecordForm>(row, gemm, source.values);
+    return RecordForm::write_sums(row, gemm.weight);
+  }
   const bool quantizes = compute != Compute::native && element_bytes(source.values.dtype) > 1;
   float scale = gemm.has_block_scales ? 1.0F : scale_of(source, compute, 0, 0, gemm.inputs);
   store(row + gemm.scale_offset, scale);

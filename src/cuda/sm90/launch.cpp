@@ -121,6 +121,11 @@ GemmKernels kernels_for(Format format, const WeightLayout& layout, DType tokens)
                                                : int4_kernels(tokens);
     case Format::mxfp4:
     case Format::nvfp4: return fp4_kernels(info.scale, tokens);
+    // clang-format off
+    case Format::q4_0: case Format::q4_1: case Format::q5_0: case Format::q5_1: case Format::q8_0:
+    case Format::q2_k: case Format::q3_k: case Format::q4_k: case Format::q5_k: case Format::q6_k:
+    case Format::iq4_nl: case Format::iq4_xs: case Format::gguf_mxfp4: case Format::gguf_nvfp4:
+    // clang-format on
     case Format::float32: break;
   }
   throw ValueError(std::string("Hopper has no kernel for ") + info.name + " weights; use the CPU");

@@ -12,6 +12,7 @@ Order code_order(CodeKind code, Compute compute) {
     case CodeKind::e2m1: return native ? Order::nibbles_to_16 : Order::nibbles_to_8;
     case CodeKind::int8:
     case CodeKind::e4m3: return native ? Order::bytes_to_16 : Order::tile;
+    case CodeKind::gguf:
     case CodeKind::float32:
     case CodeKind::bfloat16:
     case CodeKind::float16: break;
