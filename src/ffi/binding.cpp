@@ -94,7 +94,10 @@ TURNOUT_BIND(std::string, format_table) {
          << ", 'block_outputs': " << row.block_outputs << ", 'default_zero': " << row.default_zero
          << ", 'has_zero_point': " << (row.offset == OffsetKind::zero_point) << ", 'gguf_type': '"
          << (row.is_gguf() ? row.gguf.type : "") << "', 'block_bytes': " << row.gguf.bytes
-         << ", 'has_global_scale': " << row.has_global_scale
+         << ", 'float16_offsets': (";
+    if (row.is_gguf() && row.gguf.scale == GgufScale::float16) text << row.gguf.scale_offset << ',';
+    if (row.gguf.has_minimums()) text << row.gguf.minimum_offset << ',';
+    text << ')' << ", 'has_global_scale': " << row.has_global_scale
          << ", 'quantizes_per_tensor': " << row.quantizes_per_tensor() << ", 'computes': {";
     for (int index = 0; index < compute_count; ++index) {
       const Compute compute{index};

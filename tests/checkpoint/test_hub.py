@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
-from kit import folders
+from kit import folders, gguf_files
 from kit.hub import Hub, connect, final_norm
 from kit.models import tiny_model
 
@@ -44,6 +44,19 @@ def test_each_library_loads_the_others_cache_offline(hub, load, tmp_path, first,
     for library in ("turnout", "transformers"):
         assert load(library, name, subfolder=subfolder, local_files_only=True) == expected
     assert not hub.downloads
+
+
+def test_the_parts_of_one_gguf_file_are_downloaded(hub, load, tmp_path):
+    expected = gguf_files.save(tmp_path / "chosen.gguf", split_max_tensors=20).model.norm.weight
+    parts = sorted(path.name for path in tmp_path.iterdir())
+    gguf_files.save(tmp_path / "other.gguf")
+    name = hub.publish(tmp_path)
+    assert load("turnout", name, gguf_file=parts[0], dtype="float32") == expected.tolist()
+    assert sorted(hub.downloads) == parts and len(parts) == 2
+    with pytest.raises(CheckpointError, match=r"absent\.gguf could not be fetched"):
+        load("turnout", name, gguf_file="absent.gguf")
+    with pytest.raises(CheckpointError, match=r"is in GGUF; .* as gguf_file"):
+        load("turnout", name)
 
 
 def test_only_the_chosen_weights_are_downloaded(hub, load, saved, tmp_path):

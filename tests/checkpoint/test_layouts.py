@@ -309,7 +309,7 @@ def test_what_is_not_read_is_named(one_layer, tmp_path, quantization, words):
 )
 def test_other_containers_are_named(one_layer, tmp_path, file, words):
     (tmp_path / file).write_bytes(b"weights")
-    for source in (tmp_path / file, tmp_path, tmp_path):
+    for source in (tmp_path / file, tmp_path, tmp_path)[words == "GGUF" :]:
         with pytest.raises(CheckpointError, match=f"is in {words}"):
             load(source)
         if source == tmp_path:

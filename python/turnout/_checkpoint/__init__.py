@@ -4,6 +4,7 @@
 """
 
 from importlib.util import find_spec
+from os.path import isdir
 
 
 class CheckpointError(ValueError):
@@ -17,6 +18,11 @@ class CheckpointError(ValueError):
 def reason(error: BaseException) -> str:
     """All that a library's exception says, on one line."""
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def is_gguf(name: object, gguf_file: str | None = None) -> bool:
+    """Whether a model's name, with the option of transformers, means a GGUF file."""
+    return gguf_file is not None or (str(name).lower().endswith(".gguf") and not isdir(str(name)))
 
 
 def require_transformers() -> None:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -41,9 +41,17 @@ def is_finite(tensor: Tensor) -> bool:
     return not tensor.numel() or all(end.isfinite() for end in (tensor.amin(), tensor.amax()))
 
 
-def _identity(path: Path) -> tuple[int, ...]:
+def identity_of(path: Path) -> tuple[int, ...]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
+
+
+class _File(Protocol):
+    path: Path
+    shapes: dict[str, tuple[int, ...]]
+    types: dict[str, torch.dtype | None]
+
+    def read(self, name: str, index: int | slice | None) -> Any: ...
 
 
 class _Safetensors:
@@ -52,7 +60,7 @@ class _Safetensors:
     def __init__(self, path: Path, keep_open: Callable[[Path, Any], Any]) -> None:
         self.path, self._keep_open = path, keep_open
         try:
-            self._identity = _identity(path)
+            self._identity = identity_of(path)
             file = keep_open(path, self._identity)
         except SafetensorError as error:
             raise CheckpointError(f"{path} {_damage(path, error)}; {AGAIN}") from error
@@ -83,28 +91,28 @@ class _Safetensors:
         with self.path.open("rb") as file:
             file.seek(self._starts[name] + first * math.prod(rest) * dtype.itemsize)
             file.readinto(data.numpy().data)
-        _check_identity(self.path, self._identity)
+        check_identity(self.path, self._identity)
         return data.view(dtype).view(shape)
 
     @cached_property
     def _starts(self) -> dict[str, int]:
         """Where each tensor lies, by the header that safetensors has checked."""
-        _check_identity(self.path, self._identity)
+        check_identity(self.path, self._identity)
         with self.path.open("rb") as file:
             size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(size))
         return {name: 8 + size + header[name]["data_offsets"][0] for name in self.shapes}
 
 
-def _check_identity(path: Path, identity: tuple[int, ...]) -> None:
+def check_identity(path: Path, identity: tuple[int, ...]) -> None:
     """A file may be opened several times, and must be the same one each time."""
-    if _identity(path) != identity:
+    if identity_of(path) != identity:
         raise OSError("the file changed while it was being loaded")
 
 
 def _open(path: Path, identity: tuple[int, ...]) -> Any:
     file = safe_open(path, "pt", backend="pread")
-    _check_identity(path, identity)
+    check_identity(path, identity)
     return file
 
 
@@ -121,7 +129,9 @@ class _Held:
     def __init__(self, path: Path, tensors: Mapping[str, Tensor], copies: bool = False) -> None:
         self.path, self._tensors, self._copies = path, tensors, copies
         self.shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-        self.types = {name: tensor.dtype for name, tensor in tensors.items()}
+        self.types: dict[str, torch.dtype | None] = {
+            name: tensor.dtype for name, tensor in tensors.items()
+        }
 
     def read(self, name: str, index: int | slice | None) -> Any:
         tensor = self._tensors[name] if index is None else self._tensors[name][index]
@@ -163,7 +173,7 @@ class Tensors:
     def __init__(self, folder: Path, table: Path, fetch: Callable[[list[str]], None]) -> None:
         """`table` is an index or the only file. `fetch` brings shards into `folder`."""
         self.folder, self.table = folder, table
-        self._files: dict[str, _Safetensors | _Held] = {}
+        self._files: dict[str, _File] = {}
         index = read_json(table) if table.suffix == ".json" else None
         metadata = (index or {}).get("metadata")
         self.metadata = metadata if isinstance(metadata, dict) else {}

@@ -1,7 +1,7 @@
 """Finds a checkpoint's files in a folder, or fetches them from the Hub."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
@@ -13,7 +13,7 @@ from transformers import modeling_utils, utils
 from transformers.utils.hub import cached_files
 from transformers.utils.peft_utils import ADAPTER_CONFIG_NAME
 
-from turnout._checkpoint import CheckpointError, reason
+from turnout._checkpoint import CheckpointError, is_gguf, reason
 from turnout._checkpoint.files import AGAIN, INDEX, Tensors
 
 HUB_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download", "subfolder")
@@ -22,7 +22,6 @@ SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken", "tokenizer
 _AUTOGPTQ_WEIGHTS = "gptq_model*.safetensors"
 # Files that are sound, but that transformers' models do not take.
 _FOREIGN = {
-    "*.gguf": "GGUF",
     "consolidated*.safetensors": "Mistral's own format",
     "consolidated*.pth": "Meta's or Mistral's own format",
     "*.onnx": "ONNX",
@@ -31,6 +30,11 @@ _FOREIGN = {
 
 def _refuse_foreign(place: object, names: Iterable[str]) -> None:
     for name in sorted(names):
+        if is_gguf(name):
+            raise CheckpointError(
+                f"{place}: {name} is in GGUF; to run such a model, pass that file's path, or its "
+                "name as gguf_file. Quantizing and comparing need a checkpoint for transformers"
+            )
         for pattern, format in _FOREIGN.items():
             if fnmatch(Path(name).name.lower(), pattern):
                 raise CheckpointError(
@@ -50,6 +54,24 @@ def _weights_by_transformers(name: str, **options: Any) -> Path:
     # Unless told that the model has code of its own, it asks the Hub to convert pickled weights.
     (file,), _ = until_index(name, gguf_file=None, user_agent=None, is_remote_code=True, **options)
     return Path(file)
+
+
+def gguf_paths(
+    name: str, file: str | None, parts: Callable[[str], list[str]], **hub_options: Any
+) -> list[Path]:
+    """`name` is a GGUF file, or a folder or a model on the Hub that has `file`."""
+    root = Path(name).expanduser()
+    if file is None or root.is_dir():
+        path = root / (hub_options.get("subfolder") or "") / file if file else root
+        return [path.with_name(part) for part in parts(path.name)]
+    try:
+        options: Any = hub_options | {"subfolder": hub_options.get("subfolder") or ""}
+        return [Path(path) for path in cached_files(name, parts(file), **options) or ()]
+    except Exception as error:  # The HTTP client's exceptions differ between releases.
+        raise CheckpointError(
+            f"{name} is not a folder, and {file} could not be fetched from the Hub "
+            f"({reason(error)}); check both names, the network and your access to the model"
+        ) from error
 
 
 class Source:

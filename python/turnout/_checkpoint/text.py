@@ -30,7 +30,8 @@ def _vocabularies(folder: Path) -> list[str]:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return bool(_vocabularies(folder))
+    """`folder` may be a GGUF file, here and below."""
+    return folder.is_file() or bool(_vocabularies(folder))
 
 
 def _mirror(folder: Path, mirror: Path) -> None:
@@ -63,6 +64,10 @@ def _muted_descriptor() -> Iterator[None]:
 
 def load_tokenizer(folder: Path, config: Any = None) -> Any:
     """`config` is the model's: transformers chooses some tokenizers by the model's name."""
+    if folder.is_file():
+        from turnout._checkpoint.gguf_tokenizer import gguf_tokenizer
+
+        return gguf_tokenizer(folder)
     if not has_tokenizer(folder):
         raise CheckpointError(f"{folder} has no tokenizer.json; copy the model's tokenizer there")
     # tiktoken would keep a copy of the vocabulary under its path, which is new each time.

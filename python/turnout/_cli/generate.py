@@ -14,8 +14,8 @@ from typer import Option
 
 from turnout._base.collector import paused_gc
 from turnout._base.terminal import escaping_output
-from turnout._checkpoint import require_transformers
-from turnout._cli.options import Compute, Device, Model, pick_compute, pick_device
+from turnout._checkpoint import is_gguf, require_transformers
+from turnout._cli.options import Compute, Device, GgufFile, Runnable, pick_compute, pick_device
 
 
 def _memory(device: torch.device) -> str:
@@ -65,7 +65,7 @@ def _converse(chat: Any, new_streamer: Callable[[], Any]) -> None:
 
 @escaping_output()
 def generate(
-    model: Model,
+    model: Runnable,
     prompt: Annotated[
         str | None, typer.Argument(help="What to ask or to continue. Leave it out to chat.")
     ] = None,
@@ -79,6 +79,7 @@ def generate(
     ] = None,
     compute: Compute = "auto",
     device: Device = "auto",
+    gguf_file: GgufFile = None,
 ) -> None:
     """Write a model's answer to a prompt, or chat with it, and report speed and memory."""
     if prompt is not None:
@@ -86,7 +87,7 @@ def generate(
     elif raw:
         raise ValueError("--raw leaves out the template that a chat needs; pass a prompt too")
     require_transformers()
-    target = pick_device(device)
+    target = pick_device(device, is_gguf(model, gguf_file))
     formats = quantize and quantize.lower(), pick_compute(compute), dense and dense.lower()
     with paused_gc():
         from turnout._checkpoint.chat import Chat
@@ -101,7 +102,7 @@ def generate(
         from turnout._model.load import Loader, check_formats, describe, open_checkpoint
 
         check_formats(*formats)
-        checkpoint = open_checkpoint(model, target)
+        checkpoint = open_checkpoint(model, target, gguf_file)
     if not checkpoint.model.can_generate():
         raise ValueError(f"{model} is a {type(checkpoint.model).__name__}, which writes no text")
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.model.config)

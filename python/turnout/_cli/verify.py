@@ -6,14 +6,14 @@ from typing import Annotated
 from typer import Option
 
 from turnout._base.terminal import escaping_output
-from turnout._checkpoint import require_transformers
-from turnout._cli.options import Compute, Device, Model, pick_compute, pick_device
+from turnout._checkpoint import is_gguf, require_transformers
+from turnout._cli.options import Compute, Device, GgufFile, Runnable, pick_compute, pick_device
 from turnout._tools.progress import reporting
 
 
 @escaping_output()
 def verify(
-    model: Model,
+    model: Runnable,
     against: Annotated[
         str | None, Option(help="The original model: compare weights, KL and perplexity.")
     ] = None,
@@ -24,11 +24,12 @@ def verify(
     tokens: Annotated[int, Option(min=2, help="How much of that text to use.")] = 2048,
     compute: Compute = "auto",
     device: Device = "auto",
+    gguf_file: GgufFile = None,
 ) -> None:
     """Check every tensor of a checkpoint, run it briefly, and say what is wrong."""
     require_transformers()
     from turnout._tools.verify import verify_checkpoint
 
-    options = tokens, pick_compute(compute), pick_device(device)
+    options = tokens, pick_compute(compute), pick_device(device, is_gguf(model, gguf_file))
     with reporting() as report:
-        verify_checkpoint(model, against, text, *options, report)
+        verify_checkpoint(model, against, text, *options, report, gguf_file)

@@ -429,6 +429,9 @@ class Checkpoint(Reader):
         self.sites = [site for site in self.sites if not site.path.startswith(starts)]
         return starts
 
+    def generation_config(self) -> Any:
+        return skeleton.generation_config(self.config_file)
+
     def _refuse_surplus(self, names: Iterable[str]) -> None:
         if names := self.needed(names):
             more = f" (nor have {len(names) - 1} more)" if len(names) > 1 else ""

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from turnout._checkpoint.projection import Projection
 from turnout._generation.modules import stock_class
-from turnout._layers.moe import Experts, PackedModule
+from turnout._layers.moe import Experts, PackedModule, formats_in
 from turnout._model.packing import PackedLinear, RoutedExperts, StagedExperts, TiedEmbedding
 from turnout._model.sites import Expert, Site, find_sites
 from turnout._weights.packed import Layout, fill_at_once, unpack
-from turnout._weights.quantized import Spec, Weight, as_stack
+from turnout._weights.quantized import Spec, Weight, as_stack, format_table
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,12 @@ class Inventory:
     def __init__(self, model: Any, action: str) -> None:
         """`action` is what the caller does, for messages."""
         self.model, self._action = model, action
+        if blocks := sorted(name for name in formats_in(model) if format_table()[name].gguf_type):
+            raise RuntimeError(
+                f"{action} cannot write GGUF's formats, and the model has {blocks[0]}; use "
+                "state_dict or torch.save, which keep them, or load the model with quantize and "
+                "quantize_dense"
+            )
         config = copy.deepcopy(model.config)
         # Where the embedding is packed, the first parameter may be one that stays in float32.
         types = (module.dtype for module in model.modules() if isinstance(module, PackedLinear))

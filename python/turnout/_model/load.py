@@ -1,5 +1,7 @@
 """Fills a model from its checkpoint, one tensor or one expert at a time."""
 
+from __future__ import annotations
+
 import copy
 import os
 import re
@@ -7,13 +9,14 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
 from turnout._base.arguments import FLOAT_TYPES, choose
+from turnout._checkpoint import is_gguf
 from turnout._checkpoint.files import NOT_FINITE, is_finite
 from turnout._checkpoint.projection import Projection, with_compute
 from turnout._layers.moe import PackedModule
@@ -21,6 +24,11 @@ from turnout._model import dense, packing, skeleton
 from turnout._model.checkpoint import Checkpoint
 from turnout._model.sites import Expert, Site, routing_tensors, run_in_float32
 from turnout._weights.quantized import compute_numbers, quantize, quantized_formats
+
+if TYPE_CHECKING:  # It needs the gguf package.
+    from turnout._model.gguf_checkpoint import GgufCheckpoint
+
+AnyCheckpoint: TypeAlias = "Checkpoint | GgufCheckpoint"
 
 
 def _progress(steps: Any, title: str) -> Any:
@@ -35,9 +43,15 @@ def _has_tied_format(projection: Projection) -> bool:
     return (weight.format, weight.group_size) == packing.TIED_FORMAT
 
 
+def _is_in_blocks(value: Tensor | Projection) -> bool:
+    """Whether it has one of GGUF's formats."""
+    weight = value if isinstance(value, Tensor) else value.weight
+    return not isinstance(weight, Tensor) and bool(weight._rules.gguf_type)
+
+
 @dataclass
 class Loader:
-    checkpoint: Checkpoint
+    checkpoint: AnyCheckpoint
     device: torch.device
     format: str | None = None
     compute: str | None = None
@@ -99,11 +113,17 @@ class Loader:
         if key in self._dense_keys and isinstance(value, Tensor):
             value = self._quantized(key, value, self.dense_format)
         if isinstance(value, Projection):
-            if type(self.checkpoint.model.get_submodule(path)) is nn.Linear:
+            module = self.checkpoint.model.get_submodule(path)
+            if self.dense_format and _is_in_blocks(value):
+                value = value.dequantize()  # It is too narrow to quantize again, or is a table.
+            elif type(module) is nn.Linear or (
+                type(module) is nn.Embedding and _is_in_blocks(value)
+            ):
                 return packing.pack_linear(
                     self._with_compute(path, value), self.checkpoint.dtype, self.device
                 )
-            value = value.dequantize()  # A router, whose module reads the weight itself.
+            else:
+                value = value.dequantize()  # A router, whose module reads the weight itself.
         elif is_routing and value.dtype == torch.float32:
             dtype = torch.float32
         return value.to(self.device, dtype)
@@ -172,6 +192,14 @@ class Loader:
             self._set(key, value)
             if value.dtype != dtype and (router := routing[key]):
                 widened.add(router)
+        tables = [path for path in linears if type(model.get_submodule(path)) is nn.Embedding]
+        for path in tables:
+            if head and ties.pop(f"{head}.weight", None):
+                self._install(head, linears[path])
+                packing.share_head(model, {path: model.get_submodule(path)}, linears.pop(path))
+            else:
+                table = packing.PackedEmbedding(model.get_submodule(path), linears.pop(path))
+                model.set_submodule(path, table)
         self._tie(ties)
         for path, linear in linears.items():
             self._install(path, linear)
@@ -189,6 +217,16 @@ class Loader:
         for site in _progress(self.checkpoint.sites, "Packing experts"):
             packing.install(self.checkpoint.model, site, self.pack_experts(site, range(site.count)))
 
+    def _check_gguf_device(self) -> None:
+        has_blocks = torch.uint8 in map(
+            self.checkpoint.tensors.dtype, self.checkpoint.tensors.names
+        )
+        if has_blocks and self.device.type != "cpu" and not (self.format and self.dense_format):
+            raise ValueError(
+                f"device is {self.device}, but only the CPU runs GGUF's formats; use that, or have "
+                'the weights rounded again with quantize="int4" and quantize_dense="int8"'
+            )
+
     @torch.inference_mode(False)
     def fill(
         self, generation_config: Any = None, load_weights: Callable[[], None] | None = None
@@ -200,9 +238,11 @@ class Loader:
                 f"quantize is {self.format!r}, but {type(model).__name__} has no experts; "
                 "leave it out"
             )
+        if checkpoint.method_name == "GGUF":
+            self._check_gguf_device()
         if model.can_generate():
             given = copy.deepcopy(generation_config)
-            model.generation_config = given or skeleton.generation_config(checkpoint.config_file)
+            model.generation_config = given or checkpoint.generation_config()
         (load_weights or self._load_weights)()
         for path, source in checkpoint.tied_sites.items():
             packing.share_experts(model, path, source)
@@ -220,10 +260,15 @@ def check_formats(format: str | None, compute: str | None, dense_format: str | N
 
 @torch.inference_mode(False)
 def open_checkpoint(
-    name: str | os.PathLike[str], device: torch.device, **options: Any
-) -> Checkpoint:
+    name: str | os.PathLike[str], device: torch.device, gguf_file: str | None = None, **options: Any
+) -> AnyCheckpoint:
     """For a GPU a float32 model opens in bfloat16, since its kernels take no float32 inputs."""
-    return Checkpoint(name, FLOAT_TYPES if device.type == "cpu" else FLOAT_TYPES[1:], **options)
+    types = FLOAT_TYPES if device.type == "cpu" else FLOAT_TYPES[1:]
+    if not is_gguf(name, gguf_file):
+        return Checkpoint(name, types, **options)
+    from turnout._model.gguf_checkpoint import GgufCheckpoint
+
+    return GgufCheckpoint(str(name), gguf_file, types, **options)
 
 
 def describe(model: nn.Module) -> str:
@@ -233,7 +278,8 @@ def describe(model: nn.Module) -> str:
         if isinstance(module, PackedModule):
             for buffer, layout in module._layouts.items():
                 inputs = layout.compute or "unquantized"
-                kind = f"{layout.specs[0].format} weights with {inputs} activations"
+                formats = " and ".join(dict.fromkeys(spec.format for spec in layout.specs))
+                kind = f"{formats} weights with {inputs} activations"
                 sizes[kind] += module.get_buffer(buffer).nbytes
     parts = [f"{size / 1e6:,.1f} MB of {kind}" for kind, size in sizes.most_common()]
     return "; ".join(parts) or "no experts and no quantized layers, so nothing runs on Turnout"

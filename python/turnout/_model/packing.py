@@ -173,6 +173,18 @@ class TiedEmbedding(Replacement):
         return f"{self.num_embeddings}, {self.embedding_dim}, from the head"
 
 
+@in_saved_models
+class PackedEmbedding(TiedEmbedding):
+    """A packed table that no head shares."""
+
+    def __init__(self, embedding: nn.Embedding, table: PackedLinear) -> None:
+        super().__init__(embedding, table)
+        self.head = vars(self).pop("head")
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}"
+
+
 def share_head(model: Any, tables: dict[str, nn.Embedding], head: PackedLinear) -> None:
     for path, table in tables.items():
         model.set_submodule(path, TiedEmbedding(table, head))
@@ -398,12 +410,18 @@ class _Stack:
         return result
 
 
+def _pack_together(up: Projection, gate: Projection) -> bool:
+    weights = [each.weight for each in (up, gate) if isinstance(each.weight, QuantizedWeight)]
+    are_gguf = len(weights) == 2 and all(weight._rules.gguf_type for weight in weights)
+    return _signature(up) == _signature(gate) or (are_gguf and up.compute == gate.compute)
+
+
 def _fuses(expert: Expert) -> bool:
     up, gate = expert["up"], expert.get("gate", expert["up"])
     return (
         all(projection.order is None for projection in expert.values())
         and up.compute == expert["down"].compute
-        and _signature(up) == _signature(gate)
+        and _pack_together(up, gate)
         and (up.input_scale is None or bool(up.input_scale == gate.input_scale))
     )
 

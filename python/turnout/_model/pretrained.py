@@ -14,7 +14,7 @@ from turnout._base.arguments import choose
 from turnout._base.collector import paused_gc
 from turnout._base.devices import default_device, usable_device
 from turnout._base.terminal import escape
-from turnout._checkpoint import require_transformers
+from turnout._checkpoint import is_gguf, require_transformers
 from turnout._parallel.exchange import check_group
 from turnout._weights.formats import FLOAT_FORMATS
 
@@ -29,14 +29,14 @@ def _take(options: dict[str, Any], name: str, other_name: str) -> Any:
     return other if value is None else value
 
 
-def _take_device(options: dict[str, Any]) -> torch.device:
+def _take_device(options: dict[str, Any], in_gguf: bool) -> torch.device:
     device = _take(options, "device", "device_map")
     if isinstance(device, dict):
         if len(places := set(device.values())) != 1:
             raise ValueError(f"device_map is {device}; a model loads on one device, so name one")
         (device,) = places
     if device == "auto":
-        return default_device()
+        return torch.device("cpu") if in_gguf else default_device()
     return usable_device("cpu" if device is None else device)
 
 
@@ -81,7 +81,7 @@ def from_pretrained(
     `quantize_dense` one for its attention, shared experts, dense MLPs and head. A head that is tied
     to the embedding always gets int8. `compute` is "auto", None, "int8", "int8_group" or "fp8".
     `options` are `device` and those of transformers' own `from_pretrained`, such as `dtype`,
-    `revision`, `attn_implementation` and config fields.
+    `revision`, `gguf_file`, `attn_implementation` and config fields. The name may be a GGUF file's.
 
     With `fuse`, MoE blocks, norms and attention run in few kernels, and on a GPU `generate` decodes
     in a CUDA graph. `compile` adds `torch.compile` of one decoder layer there, reused by all.
@@ -103,7 +103,8 @@ def from_pretrained(
     name = "experts_implementation"
     choose(name, options.pop(name, "turnout"), {"turnout": None})
     group = _take_group(options)
-    device, dtype = _take_device(options), _take_dtype(options)
+    device = _take_device(options, is_gguf(name_or_folder, options.get("gguf_file")))
+    dtype = _take_dtype(options)
     if compile and device.type != "cuda":
         raise ValueError(f'compile is True, but device is {device}; it is for device="cuda"')
     generation_config = options.pop("generation_config", None)

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -22,6 +22,9 @@ from turnout._model.sites import Site
 from turnout._parallel.exchange import on_every_rank
 from turnout._parallel.expert_parallel import ExpertParallel
 from turnout._parallel.split import expert_range
+
+if TYPE_CHECKING:  # It needs the gguf package.
+    from turnout._model.gguf_checkpoint import GgufCheckpoint
 
 # Fields of a config that say where it came from, not what it describes.
 _PROVENANCE = ("_name_or_path", "transformers_version", "_commit_hash")
@@ -48,7 +51,9 @@ def _fields(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     return fields
 
 
-def _settings_of(checkpoint: Checkpoint, sample: nn.Module | None) -> dict[str, str]:
+def _settings_of(
+    checkpoint: Checkpoint | GgufCheckpoint, sample: nn.Module | None
+) -> dict[str, str]:
     """What ranks must agree on, besides the weights.
 
     `sample` is one expert, packed with this rank's options.
@@ -91,7 +96,7 @@ def _files_identity(tensors: Tensors) -> str:
 def _tensor_digest(tensors: Tensors, name: str) -> str:
     shape = tensors.shape(name)
     # A stack of experts is read one expert at a time, as the loader reads it.
-    indices = range(shape[0]) if len(shape) > 2 and "expert" in name else [None]
+    indices = range(shape[0]) if len(shape) > 2 and re.search("expert|_exps", name) else [None]
     return _digest(tensors.read(name, index=index) for index in indices)
 
 
@@ -134,7 +139,7 @@ class _LoadedLayer(ExpertParallel):
 
 
 def load_shares(
-    checkpoint: Checkpoint,
+    checkpoint: Checkpoint | GgufCheckpoint,
     group: dist.ProcessGroup,
     load_others: Callable[[], None],
     pack: Callable[[Site, range], RoutedExperts],

@@ -19,7 +19,7 @@ from turnout._checkpoint import CheckpointError, reason, streaming, text
 from turnout._checkpoint.files import is_finite
 from turnout._checkpoint.projection import Projection
 from turnout._model.checkpoint import Checkpoint
-from turnout._model.load import Loader, check_formats, describe, open_checkpoint
+from turnout._model.load import AnyCheckpoint, Loader, check_formats, describe, open_checkpoint
 from turnout._model.packing import PackedLinear, RoutedExperts
 from turnout._model.sites import Site
 from turnout._tools import quality
@@ -41,12 +41,12 @@ def _has_finite_values(value: Tensor | Projection) -> bool:
     return is_finite(weight if isinstance(weight, Tensor) else weight.codes)
 
 
-def _check_other(checkpoint: Checkpoint, key: str) -> None:
+def _check_other(checkpoint: AnyCheckpoint, key: str) -> None:
     if not _has_finite_values(checkpoint.read_other(key)):
         checkpoint.tensors.fail(checkpoint.name(key), "holds a NaN or an infinity")
 
 
-def _check_expert(checkpoint: Checkpoint, site: Site, index: int) -> None:
+def _check_expert(checkpoint: AnyCheckpoint, site: Site, index: int) -> None:
     for role, projection in checkpoint.read_expert(site, index).items():
         if not _has_finite_values(projection):
             checkpoint.fail_expert(
@@ -54,7 +54,7 @@ def _check_expert(checkpoint: Checkpoint, site: Site, index: int) -> None:
             )
 
 
-def _checks(checkpoint: Checkpoint) -> Iterator[Callable[[], None]]:
+def _checks(checkpoint: AnyCheckpoint) -> Iterator[Callable[[], None]]:
     """Each raises a CheckpointError for one weight or expert."""
     for key in checkpoint.untied():
         yield partial(_check_other, checkpoint, key)
@@ -63,7 +63,7 @@ def _checks(checkpoint: Checkpoint) -> Iterator[Callable[[], None]]:
             yield partial(_check_expert, checkpoint, site, index)
 
 
-def problems(checkpoint: Checkpoint, advance: Callable[[], None]) -> tuple[list[str], bool]:
+def problems(checkpoint: AnyCheckpoint, advance: Callable[[], None]) -> tuple[list[str], bool]:
     """What is wrong with the tensors, and whether all of them were checked."""
     found: dict[str, None] = {}
     failures = 0
@@ -83,8 +83,8 @@ def problems(checkpoint: Checkpoint, advance: Callable[[], None]) -> tuple[list[
     return list(found), True
 
 
-def _check_comparable(checkpoint: Checkpoint, original: Checkpoint) -> None:
-    def shapes(each: Checkpoint) -> dict[str, Any]:
+def _check_comparable(checkpoint: AnyCheckpoint, original: Checkpoint) -> None:
+    def shapes(each: AnyCheckpoint) -> dict[str, Any]:
         return {key: list(value.shape) for key, value in each.model.state_dict().items()}
 
     ours, theirs = shapes(checkpoint), shapes(original)
@@ -112,7 +112,7 @@ def _add(errors: Sequence[RelativeError], found: Tensor, expected: Tensor) -> No
 
 
 def _layer_errors(
-    checkpoint: Checkpoint, original: Checkpoint
+    checkpoint: AnyCheckpoint, original: Checkpoint
 ) -> Iterator[tuple[str, float, float]]:
     """The path and both errors of each quantized dense layer, and of each layer's experts."""
     for key in filter(checkpoint.has, checkpoint.others):
@@ -147,7 +147,7 @@ class _SharingLoader(Loader):
         return super().pack_experts(site, ids[:1])
 
 
-def _prompt(checkpoint: Checkpoint, note: Callable[[str], None]) -> tuple[Any, Tensor]:
+def _prompt(checkpoint: AnyCheckpoint, note: Callable[[str], None]) -> tuple[Any, Tensor]:
     """The tokenizer, if there is one to use, and some tokens."""
     if text.has_tokenizer(checkpoint.folder):
         try:
@@ -164,7 +164,7 @@ def _prompt(checkpoint: Checkpoint, note: Callable[[str], None]) -> tuple[Any, T
 
 @torch.no_grad()
 def _run_trial(
-    checked: Checkpoint, device: torch.device, compute: str | None, note: Callable[[str], None]
+    checked: AnyCheckpoint, device: torch.device, compute: str | None, note: Callable[[str], None]
 ) -> None:
     """Raises a CheckpointError unless it runs. All of `checked` must have been read."""
     checkpoint = open_checkpoint(checked.folder, device)
@@ -191,7 +191,7 @@ def _run_trial(
 
 
 def _check(
-    name: str, checkpoint: Checkpoint, device: torch.device, compute: str | None, report: Report
+    name: str, checkpoint: AnyCheckpoint, device: torch.device, compute: str | None, report: Report
 ) -> None:
     steps = len(checkpoint.untied()) + sum(site.count for site in checkpoint.sites)
     found, is_all = problems(checkpoint, report.stage("Checking", steps))
@@ -213,7 +213,7 @@ def _check(
     )
 
 
-def _compare(checkpoint: Checkpoint, original: Checkpoint, report: Report) -> None:
+def _compare(checkpoint: AnyCheckpoint, original: Checkpoint, report: Report) -> None:
     _check_comparable(checkpoint, original)
     paths = {site.path for site in original.sites}
     advance = report.stage("Comparing", len(paths))
@@ -233,11 +233,12 @@ def verify_checkpoint(
     compute: str | None,
     device: torch.device,
     report: Report,
+    gguf_file: str | None = None,
 ) -> None:
     """With `against` or `text_file`, this also runs the whole model on a text."""
     sample = text.read_text(text_file, tokens) if text_file else text.default_text()
     check_formats(None, compute)
-    checkpoint = Checkpoint(model)
+    checkpoint = open_checkpoint(model, torch.device("cpu"), gguf_file)
     _check(model, checkpoint, device, compute, report)
     folders = [checkpoint.folder]
     if against is not None:

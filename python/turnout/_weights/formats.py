@@ -65,6 +65,7 @@ class Format:
     quantizes_per_tensor: bool
     gguf_type: str  # Empty for the other formats.
     block_bytes: int  # Of one of GGUF's blocks.
+    float16_offsets: tuple[int, ...]  # Of the scales of that type within a block.
     computes: dict[str | None, Compute]  # None is native compute.
 
     @classmethod
@@ -140,6 +141,13 @@ class Format:
         with numpy.errstate(all="ignore"):  # Scales may be infinite, as in any other format.
             values = gguf.dequantize(rows, gguf.GGMLQuantizationType[self.gguf_type])
         return torch.from_numpy(values).to(blocks.device)
+
+    def has_finite_scales(self, rows: Tensor) -> bool:
+        """For rows of GGUF's blocks."""
+        blocks = rows.unflatten(-1, (-1, self.block_bytes))
+        if self.gguf_type == "MXFP4":
+            return not (blocks[..., 0] == 0xFF).any()
+        return not any((blocks[..., at + 1] & 0x7C == 0x7C).any() for at in self.float16_offsets)
 
     def decode_scales(self, scales: Tensor) -> Tensor:
         return (scales.view(torch.float8_e8m0fnu) if self.scale == "e8m0" else scales).float()

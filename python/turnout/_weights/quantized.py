@@ -412,6 +412,21 @@ def quantize(
     return result if w.dim() == 3 else result[0]
 
 
+def with_global_scale(weight: QuantizedWeight, scale: Tensor) -> QuantizedWeight | None:
+    """GGUF's NVFP4 as our own, which has a place for that scale. None for its other formats."""
+    if weight.format != "gguf_nvfp4":
+        return None
+    blocks = weight.codes.unflatten(-1, (-1, weight._rules.block_bytes))
+    scales = blocks[..., :4].flatten(-2)  # GGUF ignores their signs, and reads 0x7F as zero.
+    if (scales == 0xFF).any():  # That is 480 there, which E4M3 lacks.
+        return None
+    scales = (scales & 0x7F).masked_fill(scales == 0x7F, 0).view(torch.float8_e4m3fn)
+    groups = blocks[..., 4:].unflatten(-1, (4, 8))
+    codes = torch.cat((groups & 15, groups >> 4), -1).flatten(-3)
+    pairs = codes[..., ::2] | codes[..., 1::2] << 4
+    return QuantizedWeight("nvfp4", pairs, scales, global_scales=scale)
+
+
 def _machete_zero_points(zeros: Tensor, scales: Tensor) -> Tensor:
     if check_tensor("zeros", zeros).shape != scales.shape:
         raise ValueError(

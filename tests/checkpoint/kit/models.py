@@ -63,7 +63,7 @@ def auto_class(family):
 @torch.no_grad()
 def tiny_model(family="qwen3_moe", **changes):
     torch.manual_seed(0)
-    fields = COMMON | FAMILIES[family] if family in FAMILIES else SWITCH
+    fields = SWITCH if family == "switch_transformers" else COMMON | FAMILIES.get(family, {})
     config = transformers.AutoConfig.for_model(family, **fields | changes)
     model = auto_class(family).from_config(config).eval()
     # Zero biases and unit norms would hide a tensor that was not loaded.
