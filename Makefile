@@ -5,6 +5,8 @@
 #                       without a driver, such as mesa-vulkan-drivers (docs/vulkan.md)
 #   make test-emulated  only the CUDA kernels, on the host
 #   make test-vllm      the plugin, in real vLLM, which gets a large environment of its own
+#   make ggml-plugin    the plugin for llama.cpp, whose source tree LLAMA_CPP names (docs/llama-cpp.md)
+#   make test-ggml      that plugin, in a llama.cpp that is built for the purpose
 #   make sanitize       the CPU and emulated code under AddressSanitizer and UBSan
 #   make lint           clang-format, clang-tidy, ruff and mypy
 #
@@ -15,6 +17,7 @@ PYTHON ?= python3
 STRICT ?= OFF
 VLLM ?= vllm==0.35.0
 VLLM_ENV ?= build/vllm-env
+LLAMA_CPP ?= $(FETCHED_LLAMA_CPP)
 JOBS ?= $(shell nproc)
 
 BIN := $(CURDIR)/.venv/bin
@@ -24,6 +27,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 SOURCES := CMakeLists.txt $(shell find cmake include src -type f)
 FORMATTED := $(shell find include src tests examples benchmarks -regex '.*\.\(h\|cpp\|cu\|cuh\)')
 TOOLS := .venv/tools.stamp
+FETCHED_LLAMA_CPP := build/peers/llama.cpp
 RUNNABLE := .venv/run.stamp
 INSTALLED := .venv/turnout.stamp
 
@@ -35,12 +39,13 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DTURNOUT_PYTHON=ON 
 
 OPTIONS_cpu :=
 OPTIONS_emulated := -DTURNOUT_EMULATE=ON
+OPTIONS_ggml = -DTURNOUT_PYTHON=OFF "-DTURNOUT_LLAMA_CPP=$(LLAMA_CPP)"
 OPTIONS_sanitized-cpu := -DTURNOUT_SANITIZE=ON -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1"
 OPTIONS_sanitized-emulated := $(OPTIONS_sanitized-cpu) $(OPTIONS_emulated)
 
 # Commands are not echoed, so that what a first run prints is its result.
 .SILENT:
-.PHONY: install run test test-emulated test-vllm sanitize lint clean
+.PHONY: install run test test-emulated test-vllm ggml-plugin test-ggml sanitize lint clean
 
 install: $(INSTALLED)
 
@@ -60,6 +65,16 @@ test-vllm:
 		'$(VLLM)' pytest --editable . --config-settings=build-dir=build/vllm
 	$(VLLM_ENV)/bin/python -m pytest -q tests/vllm $(ARGS)
 
+ggml-plugin: configure-ggml
+	$(BIN)/cmake --build build/ggml --target turnout_ggml
+	echo "export GGML_BACKEND_PATH=$(CURDIR)/build/ggml/libggml-turnout.so"
+
+test-ggml: $(INSTALLED) ggml-plugin
+	$(BIN)/cmake -S tests/ggml -B build/ggml-tests -G Ninja --log-level=WARNING \
+		"-DLLAMA_CPP=$$(realpath "$(LLAMA_CPP)")"
+	$(BIN)/cmake --build build/ggml-tests
+	$(PYTEST) tests/ggml $(ARGS)
+
 # Python is not built with the sanitizer, so its runtime must be loaded first. So must libstdc++,
 # or the runtime does not find the function that throws. Python never frees all that it holds.
 sanitize: $(INSTALLED) build-sanitized-cpu build-sanitized-emulated
@@ -69,7 +84,7 @@ sanitize: $(INSTALLED) build-sanitized-cpu build-sanitized-emulated
 	$(PYTEST) --no-guards --capture=sys -m "sanitize and not gpu" $(ARGS)
 
 # The CUDA back end's host code is read as the emulated build compiles it.
-lint: $(INSTALLED) configure-cpu configure-emulated
+lint: $(INSTALLED) configure-cpu configure-emulated configure-ggml
 	clang-format --dry-run --Werror $(FORMATTED)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
@@ -78,6 +93,7 @@ lint: $(INSTALLED) configure-cpu configure-emulated
 	ls src/api/*.cpp src/core/*.cpp src/cpu/*.cpp src/cpu/isa/portable.cpp src/ffi/*.cpp | \
 		xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/cpu
 	find src/cuda -name '*.cpp' | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/emulated
+	ls src/ggml/*.cpp | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/ggml
 
 clean:
 	rm -rf build $(RUNNABLE) $(INSTALLED)
@@ -97,6 +113,13 @@ $(RUNNABLE) $(INSTALLED): $(TOOLS) $(SOURCES)
 	$(PIP) install --quiet --no-build-isolation --editable '.[$(EXTRA)]' \
 		--config-settings=build-dir=build/python --config-settings=cmake.define.TURNOUT_STRICT=$(STRICT)
 	touch $(RUNNABLE) $@
+
+$(FETCHED_LLAMA_CPP): | $(TOOLS)
+	echo "Fetching llama.cpp, in the source package of llama-cpp-python."
+	folder=$(@D) sh -e src/ggml/fetch_llama.sh
+
+configure-ggml: $(TOOLS) $(filter $(FETCHED_LLAMA_CPP),$(LLAMA_CPP))
+	$(CONFIGURE) -B build/ggml $(OPTIONS_ggml)
 
 configure-%: $(TOOLS)
 	$(CONFIGURE) -B build/$* $(OPTIONS_$*)

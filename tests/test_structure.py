@@ -12,6 +12,7 @@ SUFFIXES = {".h", ".cuh", ".cpp", ".cu"}
 # What each layer may include besides itself and the plain-data headers include/turnout/*.h.
 MAY_INCLUDE = {
     "ffi": {"api", "core"},
+    "ggml": {"core"},  # It calls the public API.
     "api": {"core"},  # It reaches the back ends only through core/backend.h.
     "cpu": {"core"},
     "cuda": {"tile", "core"},
@@ -60,6 +61,7 @@ def test_only_the_binding_knows_python_and_only_the_gpu_layers_know_cuda():
     foreign = {
         r"(tvm|dlpack)/|Python\.h": {"ffi"},
         r"(torch|ATen|c10)/": set(),
+        r"ggml[-.]": {"ggml"},
         r"cuda[_./]": {"cuda", "tile"},
     }
     wrong = [

@@ -6,7 +6,7 @@ set -eu
 here=$(cd "$(dirname "$0")" && pwd)
 model=$(cd "$1" && pwd)
 folder=${2:-$here/../../build/peers}
-. "$here/fetch_llama.sh"
+. "$here/../../src/ggml/fetch_llama.sh"
 
 cmake -S $source -B llama --log-level=WARNING -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
   -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_APP=OFF \

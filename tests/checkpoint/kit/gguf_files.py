@@ -9,7 +9,7 @@ YARN = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 4.0, "beta_fast": 16.0
 YARN |= {"original_max_position_embeddings": 8}
 QWEN3_5 = {"num_experts": 4, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
 QWEN3_5 |= {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
-QWEN3_5 |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32}
+QWEN3_5 |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
 SECTIONS = {"rope_type": "default", "rope_theta": 1e6, "partial_rotary_factor": 0.5}
 SECTIONS |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
@@ -138,6 +138,7 @@ def metadata_of(config):
     head_size = (
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     )
+    inner = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
     keys = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -145,6 +146,9 @@ def metadata_of(config):
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "feed_forward_length": inner,
+        "expert_feed_forward_length": inner,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "rope.freq_base": float(rope["rope_theta"]),
         "rope.dimension_count": int(head_size * rope.get("partial_rotary_factor", 1)),
@@ -155,9 +159,15 @@ def metadata_of(config):
         keys |= {"rope.scaling.type": "yarn", "rope.scaling.factor": rope["factor"]}
         keys["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
         keys["rope.scaling.yarn_beta_fast"] = rope["beta_fast"]
+        keys["rope.scaling.yarn_truncate"] = rope.get("truncate", True)
+    if config.model_type == "minimax_m2":
+        keys["expert_gating_func"] = 2
     if "mrope_section" in rope:
+        keys["full_attention_interval"] = 2
+        keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         keys["rope.dimension_sections"] = [*rope["mrope_section"], 0]
     own = {
+        "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
         "attention.scale": "attention_multiplier",
         "embedding_scale": "embedding_multiplier",
         "residual_scale": "residual_multiplier",
@@ -201,9 +211,9 @@ def write(path, architecture, metadata, tensors, more=None, **options):
     return path
 
 
-def save(path, architecture="qwen3moe", type_of=usual_type, fused=False, **options):
+def save(path, architecture="qwen3moe", type_of=usual_type, fused=False, changes=None, **options):
     """Returns the model that the file holds, in float32."""
-    model = model_for(architecture)
+    model = model_for(architecture, **changes or {})
     tensors = tensors_of(model, architecture, type_of, fused)
     write(path, architecture, metadata_of(model.config), tensors, **options)
     return model
