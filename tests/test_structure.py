@@ -75,7 +75,7 @@ def test_only_the_binding_knows_python_and_only_the_gpu_layers_know_cuda():
 
 def test_inline_assembly_stands_only_in_the_ptx_folder():
     users = [path for path in sources() if re.search(r"\b(asm|__asm__|__asm)\b", code(path))]
-    users.remove(ROOT / "src/cpu/isa/avx2.cpp")  # Its `pin` is a statement with no instruction.
+    users.remove(ROOT / "src/cpu/simd/prelude.h")  # TURNOUT_PIN has no instruction.
     assert {path.parent for path in users} == {ROOT / "include/turnout/tile/ptx"}, users
 
 

@@ -3,9 +3,10 @@
     benchmarks/cpu/build_peers.sh
     python benchmarks/cpu/compare.py
 
-Every side starts from the same bfloat16 weights and router logits, and reads its weights from
-memory, not from a cache. Each keeps its best time over the rounds, as do the ceilings behind the
-floor. The error is the worst checked row's, against FP64 on the weights before quantization.
+Every side has the same router logits and the same blocks, which ggml has quantized, and reads them
+from memory, not from a cache. Each keeps its best time over the rounds, as do the ceilings behind
+the floor. The error is the worst checked row's, against FP64 on those blocks' values. Beside Q4_0
+and Q8_0, Turnout also runs its own int4 and int8, each checked against its own values.
 One thread is timed by its CPU time, which leaves out the turns of other programs.
 """
 
@@ -31,16 +32,21 @@ from turnout._bench.catalog import find_shape
 from turnout._bench.spec import Shape
 from turnout._bench.weights import FloatWeights, random_weights
 from turnout._bench.workload import random_logits
+from turnout._weights.quantized import Weight, gguf_formats
 
 COLD_BYTES = 1 << 29  # What each side's copies of the weights add up to, at least.
 CHECKED_TOKENS = 8
-BITS = {"q4_0": 4, "q8_0": 8, "bf16": 16}
+DISTINCT_EXPERTS = 8  # The others repeat their values, since ggml takes minutes to quantize all.
+OWN_FORMATS = {"Q4_0": (("int4", 128), ("int4", 32)), "Q8_0": (("int8", 0),)}
+
+Parts = dict[str, Weight]  # By role.
 
 
 @dataclass(frozen=True)
 class Side:
     name: str
     run: Callable[[Tensor, Tensor], Tensor]  # Takes x and logits.
+    parts: Parts
     x_type: torch.dtype = torch.bfloat16
     expert_bytes: int = 0  # Turnout only, for the floor.
 
@@ -63,15 +69,31 @@ class Peers:
         """One sample of bytes a second and of operations a second."""
         threads, library = torch.get_num_threads(), self._library
         size = ctypes.c_size_t(self._memory.nbytes)
-        rate = library.bfloat16_rate if ggml_type == "bf16" else library.int8_rate
+        rate = library.bfloat16_rate if ggml_type == "BF16" else library.int8_rate
         return library.read_bandwidth(address(self._memory), size, threads), rate(threads)
 
-    def sides(self, weights: FloatWeights, ggml_type: str, stack: ExitStack) -> Iterator[Side]:
-        shape, library = weights.shape, self._library
+    def quantize(self, weight: Tensor, ggml_type: str) -> Weight:
+        if ggml_type == "BF16":
+            return weight
+        values = weight[:DISTINCT_EXPERTS].float().contiguous()
+        rows, inputs = values.flatten(0, 1).shape
+        row_bytes = gguf_formats()[ggml_type].codes_shape(rows, inputs)[1]
+        blocks = torch.empty((*values.shape[:2], row_bytes), dtype=torch.uint8)
+        self._library.quantize_rows(
+            address(blocks), ggml_type.encode(), address(values), rows, inputs
+        )
+        return turnout.QuantizedWeight.from_gguf(
+            blocks[torch.arange(len(weight)) % len(blocks)], ggml_type
+        )
+
+    def sides(self, shape: Shape, parts: Parts, ggml_type: str, stack: ExitStack) -> Iterator[Side]:
+        library = self._library
+        stored = {role: w if isinstance(w, Tensor) else w.codes for role, w in parts.items()}
+        gate_up, down = torch.cat((stored["gate"], stored["up"]), 1), stored["down"].contiguous()
         for repack in (False, True):
-            options = repack, copy_count(shape, ggml_type), torch.get_num_threads()
+            options = repack, copy_count(parts), torch.get_num_threads()
             sizes = shape.experts, shape.hidden, shape.inner
-            data = address(weights.gate_up), address(weights.down)
+            data = address(gate_up), address(down)
             layer = ctypes.c_void_p(library.layer_new(ggml_type.encode(), *options, *sizes, *data))
             if not layer:
                 continue
@@ -82,28 +104,23 @@ class Peers:
                 memory = (ctypes.c_float * x.numel()).from_address(out)
                 return torch.frombuffer(memory, dtype=torch.float32)
 
-            yield Side(f"ggml {ggml_type}{', repacked' if repack else ''}", run, torch.float32)
+            yield Side(
+                f"ggml {ggml_type}{', repacked' if repack else ''}", run, parts, torch.float32
+            )
 
 
 def address(tensor: Tensor) -> ctypes.c_void_p:
     return ctypes.c_void_p(tensor.data_ptr())
 
 
-def copy_count(shape: Shape, ggml_type: str) -> int:
-    return math.ceil(COLD_BYTES / (shape.experts * shape.expert_weights * BITS[ggml_type] / 8))
+def copy_count(parts: Parts) -> int:
+    return math.ceil(COLD_BYTES / sum(part.nbytes for part in parts.values()))
 
 
-def turnout_side(
-    weights: FloatWeights, ggml_type: str, group_size: int, compute: str | None
-) -> Side:
-    def convert(weight: Tensor) -> Tensor | turnout.QuantizedWeight:
-        if ggml_type == "q4_0":
-            return turnout.quantize(weight, "int4", group_size=group_size)
-        return turnout.quantize(weight, "int8") if ggml_type == "q8_0" else weight
-
-    shape = weights.shape
-    parts = {name: convert(weight) for name, weight in weights.projections().items()}
-    router = weights.down.new_zeros(shape.experts, shape.hidden)  # The logits are given.
+def turnout_side(name: str, shape: Shape, parts: Parts, compute: str | None) -> Side:
+    """Where activations are quantized they come as float32, as ggml's do."""
+    x_type = torch.float32 if compute else torch.bfloat16
+    router = torch.zeros(shape.experts, shape.hidden, dtype=x_type)  # The logits are given.
     layers = itertools.cycle(
         [
             turnout.MoE(
@@ -111,15 +128,31 @@ def turnout_side(
                 turnout.Experts(parts["up"], parts["down"], parts["gate"], compute=compute),
                 shape.top_k,
             )
-            for _ in range(copy_count(shape, ggml_type))
+            for _ in range(copy_count(parts))
         ]
     )
-    name = {"q4_0": f"int4, groups of {group_size}", "q8_0": "int8", "bf16": "bf16"}[ggml_type]
     return Side(
         f"turnout {name}, compute={compute}",
         lambda x, logits: next(layers)(x, logits=logits),
-        expert_bytes=sum(part.nbytes for part in parts.values()) // shape.experts,
+        parts,
+        x_type,
+        sum(part.nbytes for part in parts.values()) // shape.experts,
     )
+
+
+def sides_of(
+    weights: FloatWeights, ggml_type: str, peers: Peers, stack: ExitStack
+) -> Iterator[Side]:
+    shape, floats = weights.shape, weights.projections()
+    parts = {role: peers.quantize(weight, ggml_type) for role, weight in floats.items()}
+    yield turnout_side(ggml_type, shape, parts, None if ggml_type == "BF16" else "int8_group")
+    for format, group_size in OWN_FORMATS.get(ggml_type, ()):
+        own: Parts = {role: turnout.quantize(w, format, group_size) for role, w in floats.items()}
+        for compute in ("int8_group", "int8"):
+            yield turnout_side(f"{format}, groups of {group_size or 'a row'}", shape, own, compute)
+    yield from peers.sides(shape, parts, ggml_type, stack)
+    if ggml_type == "BF16":
+        yield transformers_side(weights)
 
 
 def transformers_experts(weights: FloatWeights) -> torch.nn.Module:
@@ -140,10 +173,10 @@ def transformers_experts(weights: FloatWeights) -> torch.nn.Module:
 
 
 def transformers_side(weights: FloatWeights) -> Side:
-    shape = weights.shape
+    shape, parts = weights.shape, Parts(weights.projections())
     copies = [weights] + [
         FloatWeights(shape, weights.gate_up.clone(), weights.down.clone())
-        for _ in range(copy_count(shape, "bf16") - 1)
+        for _ in range(copy_count(parts) - 1)
     ]
     layers = itertools.cycle([transformers_experts(copy) for copy in copies])
 
@@ -152,7 +185,7 @@ def transformers_side(weights: FloatWeights) -> Side:
         y: Tensor = next(layers)(x, ids, (scores / scores.sum(-1, keepdim=True)).to(x.dtype))
         return y
 
-    return Side("transformers grouped_mm", run)
+    return Side("transformers grouped_mm", run, parts)
 
 
 def compare(
@@ -163,12 +196,11 @@ def compare(
     x = torch.randn(tokens, shape.hidden, generator=generator).bfloat16()
     routings = random_logits(shape, 8 if tokens <= 8 else 1, tokens, "uniform", generator)
     warm_up = random_logits(shape, 1, tokens, "uniform", generator)[0]
-    parts = weights.projections()
-    expected = _reference.Experts(parts["up"], parts["down"], parts["gate"])(
-        x[:CHECKED_TOKENS], *_reference.route(routings[0, :CHECKED_TOKENS], shape.top_k)
-    )
+    routes = _reference.route(routings[0, :CHECKED_TOKENS], shape.top_k)
     errors = []
     for side in sides:
+        reference = _reference.Experts(side.parts["up"], side.parts["down"], side.parts["gate"])
+        expected = reference(x[:CHECKED_TOKENS], *routes)
         out = side.run(x.to(side.x_type), routings[0]).view(x.shape)
         errors.append(_reference.row_errors(out[:CHECKED_TOKENS], expected).max().item())
 
@@ -189,7 +221,7 @@ def compare(
     computing = 2 * tokens * shape.top_k * shape.expert_weights / rate
     best_peer = min(t for side, t in zip(sides, seconds, strict=True) if not side.expert_bytes)
     for side, elapsed, error in zip(sides, seconds, errors, strict=True):
-        row = f"| {tokens} | {side.name} | {elapsed * 1e3:.3f} | {error:.1%} |"
+        row = f"| {tokens} | {side.name} | {elapsed * 1e3:.3f} | {error:.2%} |"
         if side.expert_bytes:
             floor = max((hit * side.expert_bytes + 2 * x.nbytes) / bandwidth, computing)
             row += f" {best_peer / elapsed:.2f} | {floor / elapsed:.0%} |"
@@ -200,7 +232,10 @@ def compare(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", nargs="+", default=["qwen3-30b-a3b", "granite-1b-a400m"])
-    parser.add_argument("--type", nargs="+", default=list(BITS), choices=list(BITS))
+    usual = ["Q4_K", "Q6_K", "IQ4_XS", "MXFP4", "Q4_0", "Q8_0", "BF16"]
+    parser.add_argument(
+        "--type", nargs="+", default=usual, type=str.upper, choices=[*gguf_formats(), "BF16"]
+    )
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 8, 64, 512])
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=5, help="more are run for few tokens")
@@ -219,13 +254,7 @@ def main() -> None:
         print("|---" * 7 + "|")
         for ggml_type in options.type:
             with ExitStack() as stack:
-                groups = (128, 32) if ggml_type == "q4_0" else (0,)
-                computes = (None,) if ggml_type == "bf16" else ("int8_group", "int8")
-                choices = itertools.product(groups, computes)
-                sides = [turnout_side(weights, ggml_type, *choice) for choice in choices]
-                sides += peers.sides(weights, ggml_type, stack)
-                if ggml_type == "bf16":
-                    sides.append(transformers_side(weights))
+                sides = list(sides_of(weights, ggml_type, peers, stack))
                 for tokens in options.tokens:
                     rows = compare(sides, peers, weights, ggml_type, tokens, options.rounds)
                     print(*rows, sep="\n", flush=True)

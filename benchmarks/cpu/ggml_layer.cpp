@@ -3,6 +3,7 @@
 #include <ggml-backend.h>
 #include <ggml-cpp.h>
 #include <ggml-cpu.h>
+#include <strings.h>
 #include <sys/mman.h>
 
 #include <cstdint>
@@ -30,17 +31,10 @@ ggml_backend_buffer_type_t repacking_buffer_type() {
   return nullptr;
 }
 
-void fill(ggml_tensor* weight, const ggml_bf16_t* source) {
-  const int64_t size = weight->ne[0] * weight->ne[1];
-  std::vector<char> codes(ggml_nbytes(weight));
-#pragma omp parallel for
-  for (int64_t expert = 0; expert < weight->ne[2]; ++expert) {
-    std::vector<float> values(size);
-    ggml_bf16_to_fp32_row(source + expert * size, values.data(), size);
-    ggml_quantize_chunk(weight->type, values.data(), codes.data() + expert * weight->nb[2], 0,
-                        weight->ne[1], weight->ne[0], nullptr);
-  }
-  ggml_backend_tensor_set(weight, codes.data(), 0, codes.size());
+ggml_type type_named(const char* name) {
+  int type = 0;
+  while (strcasecmp(ggml_type_name(static_cast<ggml_type>(type)), name) != 0) ++type;
+  return static_cast<ggml_type>(type);
 }
 
 /// In huge pages, as Turnout's weights are.
@@ -102,13 +96,19 @@ struct Layer {
 
 extern "C" {
 
-/// `type` is "q4_0", "q8_0" or "bf16". Null if `repack` is set and ggml cannot repack that type.
+/// `type` is one of ggml's names.
+void quantize_rows(void* blocks, const char* type, const float* values, int rows, int inputs) {
+  const ggml_type codes = type_named(type);
+#pragma omp parallel for
+  for (int64_t row = 0; row < rows; ++row) {
+    ggml_quantize_chunk(codes, values, blocks, row * inputs, 1, inputs, nullptr);
+  }
+}
+
+/// The weights are in that type. Null if `repack` is set and ggml cannot repack that type.
 void* layer_new(const char* type, int repack, int copies, int threads, int experts, int hidden,
-                int inner, const ggml_bf16_t* gate_up, const ggml_bf16_t* down) {
-  const std::string_view name = type;
-  const ggml_type codes = name == "q4_0"   ? GGML_TYPE_Q4_0
-                          : name == "q8_0" ? GGML_TYPE_Q8_0
-                                           : GGML_TYPE_BF16;
+                int inner, const void* gate_up, const void* down) {
+  const ggml_type codes = type_named(type);
   auto layer = std::make_unique<Layer>();
   ggml_backend_cpu_set_n_threads(layer->backend.get(), threads);
   ggml_context* context = layer->weights.get();
@@ -118,8 +118,8 @@ void* layer_new(const char* type, int repack, int copies, int threads, int exper
   if (buffer_type == nullptr) return nullptr;
   layer->buffer.reset(ggml_backend_alloc_ctx_tensors_from_buft(context, buffer_type));
   if (repack && (layer->gate_up->extra == nullptr || layer->down->extra == nullptr)) return nullptr;
-  fill(layer->gate_up, gate_up);
-  fill(layer->down, down);
+  ggml_backend_tensor_set(layer->gate_up, gate_up, 0, ggml_nbytes(layer->gate_up));
+  ggml_backend_tensor_set(layer->down, down, 0, ggml_nbytes(layer->down));
   for (int i = 0; i < copies; ++i) {
     layer->copies.push_back(copy_of(layer->gate_up));
     layer->copies.push_back(copy_of(layer->down));

@@ -62,10 +62,7 @@ TURNOUT_INLINE Bytes lookup_bytes(const void* table, Bytes codes) {
 }
 TURNOUT_INLINE Bytes double_e2m1(Bytes codes) { return lookup_bytes(doubled_e2m1, codes); }
 
-template <class Vector>
-TURNOUT_INLINE void pin(Vector& value) {
-  asm("" : "+x"(value));
-}
+TURNOUT_INLINE void pin(Shorts& value) { TURNOUT_PIN(value, "+x"); }
 
 constexpr int byte_bias = int8_bias;
 

@@ -60,7 +60,7 @@ TURNOUT_INLINE void store_fp16(void* target, Floats values) {
   store_halves(target, codes);
 }
 
-inline Bytes lookup_bytes(const void* table, Bytes codes) {
+__attribute__((noinline)) Bytes lookup_bytes(const void* table, Bytes codes) {
   for (int i = 0; i < vector_bytes; ++i)
     codes[i] = static_cast<const int8_t*>(table)[codes[i] & 15];
   return codes;

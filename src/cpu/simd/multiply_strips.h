@@ -138,6 +138,7 @@ struct StripTile {
       for (int run = 0; run < runs; ++run) {
         const int64_t record = run * int64_t{sizeof(RunRecord)};
         prefetcher.advance();
+        TURNOUT_PIN(accumulators, "+r");  // Or GCC keeps each vector's address on the stack.
         TURNOUT_UNROLL
         for (int group = 0; group < groups; ++group, scales += half_channels) {
           Sums sums;

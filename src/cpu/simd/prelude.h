@@ -36,5 +36,9 @@
 #define TURNOUT_KEEP_LOOP TURNOUT_PRAGMA(GCC unroll 1)
 #endif
 
+/// Makes the compiler forget what it knows of a value, which stays in a register. It is no
+/// instruction.
+#define TURNOUT_PIN(value, constraint) asm("" : constraint(value))
+
 /// For functions whose arguments and results must stay in a kernel's registers.
 #define TURNOUT_INLINE inline __attribute__((always_inline))
