@@ -17,9 +17,11 @@ trap 'rm -rf "$build"' EXIT
 
 compiler=${CXX:-g++}
 isa="avx2 avx512 amx amx_permission"
+unused=
 case $mode in
   neon) compiler=aarch64-linux-gnu-g++ isa=neon ;;
-  amx-model) isa="avx2 avx512" ;;
+  amx-model) isa=avx512 unused=avx2 ;;
+  old-x86) isa="avx2 amx_permission" unused="avx512 amx" ;;
 esac
 compile="$(command -v ccache || true) $compiler -std=c++20 -fopenmp -ffp-contract=off"
 compile="$compile -Wall -Werror -Iinclude -Isrc -c"
@@ -33,6 +35,8 @@ build_files() {
 }
 
 build_files -O2 src/cpu/*.cpp src/core/*.cpp $(printf 'src/cpu/isa/%s.cpp ' portable $isa)
+# These are only linked, which shows that none of their instructions reach the other sets.
+[ -z "$unused" ] || build_files -O0 $(printf 'src/cpu/isa/%s.cpp ' $unused)
 if [ "$mode" = amx-model ]; then
   build_files "-O2 -include tests/cpu/amx_model.h" src/cpu/isa/amx.cpp
 fi
@@ -51,13 +55,14 @@ run_table() {
   selection=$1 command=$2
   shift 2
   OMP_WAIT_POLICY=passive "$python" -m pytest -q -m cpu -k "$selection" --runner "$command" \
-    tests/ops "$@"
+    --numprocesses "${JOBS:-1}" tests/ops "$@"
 }
 
 case $mode in
   neon)
-    # The largest cases take four minutes in emulated floating point. `-k cpu-neon` adds them.
-    run_table "cpu-neon and (aint8 or not (its_batch[ or many_tiles or no_hidden_cap))" \
+    # The largest cases take seven minutes in emulated floating point. `-k cpu-neon` adds them.
+    large="its_batch[ or many_tiles or no_hidden_cap or (many_stripes and (gated or -float16))"
+    run_table "cpu-neon and (aint8 or not ($large))" \
       "qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu neoverse-n1 $build/program" "$@"
     ;;
   amx-model) run_table cpu-amx "$build/program" "$@" ;;
