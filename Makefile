@@ -5,7 +5,7 @@
 #                       without a driver, such as mesa-vulkan-drivers (docs/vulkan.md)
 #   make test-emulated  only the CUDA kernels, on the host
 #   make test-vllm      the plugin, in real vLLM, which gets a large environment of its own
-#   make ggml-plugin    the plugin for llama.cpp, whose source tree LLAMA_CPP names (docs/llama-cpp.md)
+#   make ggml-plugin    the plugin for llama.cpp, whose source tree LLAMA_CPP names (docs/gguf.md)
 #   make test-ggml      that plugin, in a llama.cpp that is built for the purpose
 #   make sanitize       the CPU and emulated code under AddressSanitizer and UBSan
 #   make lint           clang-format, clang-tidy, ruff and mypy
