@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--plugin", type=Path, default=BUILD / "ggml/libggml-turnout.so")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--chunks", type=int, default=8, help="of 512 tokens, for perplexity")
+    parser.add_argument("--chunks", type=int, default=16, help="of 512 tokens, for perplexity")
     options, more = parser.parse_known_args()  # Others go to both programs.
     common = ["-m", options.model, "-t", options.threads, "-v", *more]
     sides = {"llama.cpp": None, "with the plugin": options.plugin}

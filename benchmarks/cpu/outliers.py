@@ -53,8 +53,11 @@ def errors(peers: Peers, count: int, size: float) -> list[float]:
     floats, routes = weights.projections(), _reference.route(logits, SHAPE.top_k)
     expected = _reference.Experts(floats["up"], floats["down"], floats["gate"])(x, *routes)
     up, down_codes, gate = (as_int4(floats[name], scale) for name in ("up", "down", "gate"))
+    blocks = {role: peers.quantize(weight, "Q4_0") for role, weight in floats.items()}
     with ExitStack() as stack:
-        outputs = [next(peers.sides(weights, "q4_0", stack)).run(x, logits).view(x.shape).clone()]
+        outputs = [
+            next(peers.sides(SHAPE, blocks, "Q4_0", stack)).run(x, logits).view(x.shape).clone()
+        ]
     for compute in ("int8_group", "int8"):
         experts = turnout.Experts(up, down_codes, gate, compute=compute)
         outputs.append(experts(x, *turnout.route(logits, SHAPE.top_k)))

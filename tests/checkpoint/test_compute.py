@@ -21,7 +21,8 @@ from turnout._checkpoint.projection import Projection, with_compute
         ("int8", {"group_size": 64}, None, "int8_group", None),
         ("int8", {"symmetric": False}, "int8", "int8_group", None),
         ("fp8", {}, "fp8", None, "fp8"),
-        ("mxfp4", {}, None, None, None),
+        ("mxfp4", {}, None, "int8_group", None),
+        ("nvfp4", {}, None, None, None),
     ],
 )
 def test_only_a_checkpoint_chooses_one_scale_a_row(format, options, declared, on_cpu, on_gpu):

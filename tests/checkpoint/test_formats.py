@@ -83,7 +83,8 @@ def test_gpt_oss_mxfp4_as_transformers_dequantizes_it(saved, tmp_path):
         tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         floats[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     quantization = {"quantization_config": {"quant_method": "mxfp4"}}
-    model = turnout.from_pretrained(write(tmp_path / "packed", config | quantization, tensors, 2))
+    folder = write(tmp_path / "packed", config | quantization, tensors, 2)
+    model = turnout.from_pretrained(folder, compute=None)
     state = model.model.layers[0].mlp.experts.parts[0].state_dict()
     up = turnout.QuantizedWeight("mxfp4", state["up.codes"], state["up.scales"])
     assert up.dequantize().equal(floats["model.layers.0.mlp.experts.gate_up_proj"].mT[:, 1::2])

@@ -135,14 +135,8 @@ def test_a_long_vocabulary_is_skipped_and_a_tokenizer_is_built(edited):
     assert tokenizer('!"#').input_ids == [255, 2] and tokenizer.eos_token_id == 7
 
 
-def test_granites_tokenizer_keeps_digits_apart_and_an_unknown_rule_is_refused(edited):
-    tokens = [*gguf_files.vocabulary()["tokenizer.ggml.tokens"][:-1], "12"]
-    more = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.merges": ["1 2"]}
-    for rule, count in (("gpt-2", 1), ("refact", 2)):
-        assert (
-            len(load_tokenizer(edited(more=more | {"tokenizer.ggml.pre": rule}))("12").input_ids)
-            == count
-        )
+def test_an_unknown_rule_for_splitting_words_is_refused(edited):
+    assert load_tokenizer(edited(more={"tokenizer.ggml.pre": "refact"}))("#").input_ids == [2]
     with pytest.raises(CheckpointError, match=r"tokenizer\.ggml\.pre is 'novel'"):
         load_tokenizer(edited(more={"tokenizer.ggml.pre": "novel"}))
 

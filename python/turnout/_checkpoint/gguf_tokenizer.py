@@ -4,20 +4,18 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from tokenizers import pre_tokenizers  # type: ignore[import-untyped, unused-ignore]
 
 from turnout._checkpoint import CheckpointError, reason
 
 # transformers splits words as GPT-2 does wherever it does not know the file's rule.
-_AS_GPT2 = (None, "default", "gpt-2")
-_DIGITS_APART = ("refact", "starcoder")  # Granite has the first.
+_AS_GPT2 = (None, "default", "gpt-2", "refact")  # The last is Granite's.
 
 
 def gguf_tokenizer(path: Path) -> Any:
     try:
         from transformers.integrations.gguf import gguf_tokenizer_mapping as rules
 
-        known = (*rules.GGUF_PRE_TOKENIZER_SPLITS, *_AS_GPT2, *_DIGITS_APART)
+        known = (*rules.GGUF_PRE_TOKENIZER_SPLITS, *_AS_GPT2)
         architecture, vocabulary, settings = rules.get_gguf_tokenizer(str(path))
         backend: Any = rules.convert_gguf_tokenizer(architecture, vocabulary)[0]
     except Exception as error:  # The tokenizers library raises plain Exceptions.
@@ -31,7 +29,4 @@ def gguf_tokenizer(path: Path) -> Any:
             f"{path}: tokenizer.ggml.pre is {split!r}, which transformers does not know; load the "
             "original model's tokenizer with AutoTokenizer, and this with turnout.from_pretrained"
         )
-    if split in _DIGITS_APART:
-        steps = [pre_tokenizers.Digits(individual_digits=True), backend.pre_tokenizer]
-        backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **settings)

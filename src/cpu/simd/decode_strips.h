@@ -113,7 +113,7 @@ struct StripDecoder {
   static constexpr std::array<uint8_t, 16> table = [] {
     std::array<uint8_t, 16> operands{};
     for (size_t i = 0; i < operands.size(); ++i) {
-      const int value = block.code == GgufCode::iq4 ? iq4_values[i] : doubled_e2m1[i];
+      const int8_t value = block.code == GgufCode::iq4 ? iq4_values[i] : doubled_e2m1[i];
       operands[i] = static_cast<uint8_t>((value + zero_operand(block)) >> Shift & Mask);
     }
     return operands;
