@@ -126,6 +126,11 @@ def test_a_split_file_opens_by_any_part_and_needs_them_all(file, tmp_path):
         exactly(first)
 
 
+def test_a_file_that_was_merged_from_parts_loads(edited):
+    merged = edited(more={"split.no": 0, "split.count": 0, "split.tensors.count": 27})
+    assert logits(exactly(merged)).isfinite().all()
+
+
 def test_a_long_vocabulary_is_skipped_and_a_tokenizer_is_built(edited):
     tokens = [*gguf_files.vocabulary()["tokenizer.ggml.tokens"], *(f"<é{i}>" for i in range(2000))]
     more = {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": [1] * len(tokens)}

@@ -150,8 +150,9 @@ class GgufTensors(Tensors):
         self.names, self.unread = list(self._parts), set(self._parts)
         self.file_bytes = sum(path.stat().st_size for path in paths)
         found = len(paths), len(self.names)
-        stated = tuple(map(self.metadata.get, ("split.count", "split.tensors.count"), found))
-        if stated != found:
+        # Merging the parts leaves a count of 0.
+        stated = self.metadata.get("split.count") or 1, self.metadata.get("split.tensors.count")
+        if stated not in (found, (len(paths), None)):
             raise CheckpointError(
                 f"{self.table} belongs to a model of {stated[0]} parts and {stated[1]} tensors, "
                 f"but there are {found[0]} and {found[1]}; keep all its parts in one folder, with "
