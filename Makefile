@@ -39,7 +39,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DTURNOUT_PYTHON=ON 
 
 OPTIONS_cpu :=
 OPTIONS_emulated := -DTURNOUT_EMULATE=ON
-OPTIONS_ggml = -DTURNOUT_PYTHON=OFF "-DTURNOUT_LLAMA_CPP=$(LLAMA_CPP)"
+OPTIONS_ggml = --no-warn-unused-cli -DTURNOUT_PYTHON=OFF "-DTURNOUT_LLAMA_CPP=$(LLAMA_CPP)"
 OPTIONS_sanitized-cpu := -DTURNOUT_SANITIZE=ON -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1"
 OPTIONS_sanitized-emulated := $(OPTIONS_sanitized-cpu) $(OPTIONS_emulated)
 

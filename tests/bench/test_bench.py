@@ -61,7 +61,7 @@ def test_info_from_python_m():
     command = [sys.executable, "-m", "turnout", "info"]
     text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert turnout.__version__ in text and "portable" in text and "fp8_block" in text
-    assert "int4       bf16, int8, fp8, int8_group\n" in text
+    assert "int4       bf16, int8, fp8, int8_group\n" in text and "Q4_K" in text
 
 
 @each_device

@@ -7,6 +7,7 @@ import torch
 from turnout import _native
 from turnout._base import VERSION
 from turnout._bench.catalog import compute_types
+from turnout._weights.quantized import gguf_formats
 
 
 def _describe(device: torch.device) -> str:
@@ -30,3 +31,4 @@ def info() -> None:
     print("\nformat     compute")
     for format, types in compute_types().items():
         print(f"{format:<11}{', '.join(types)}")
+    print(f"{'GGUF':<11}bf16, int8_group; on the CPU: {', '.join(gguf_formats())}")
