@@ -69,10 +69,12 @@ ggml-plugin: configure-ggml
 	$(BIN)/cmake --build build/ggml --target turnout_ggml
 	echo "export GGML_BACKEND_PATH=$(CURDIR)/build/ggml/libggml-turnout.so"
 
+# The tests keep a copy, since the plugin may later be built for another llama.cpp.
 test-ggml: $(INSTALLED) ggml-plugin
 	$(BIN)/cmake -S tests/ggml -B build/ggml-tests -G Ninja --log-level=WARNING \
 		"-DLLAMA_CPP=$$(realpath "$(LLAMA_CPP)")"
 	$(BIN)/cmake --build build/ggml-tests
+	cp build/ggml/libggml-turnout.so build/ggml-tests
 	$(PYTEST) tests/ggml $(ARGS)
 
 # Python is not built with the sanitizer, so its runtime must be loaded first. So must libstdc++,

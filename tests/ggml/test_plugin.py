@@ -17,8 +17,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "checkpoint"))
 from kit import gguf_files
 from kit.models import distances
 
-BUILD = Path(__file__).parents[2] / "build"
-PLUGIN, PROGRAMS = BUILD / "ggml/libggml-turnout.so", BUILD / "ggml-tests"
+PROGRAMS = Path(__file__).parents[2] / "build/ggml-tests"
+PLUGIN = PROGRAMS / "libggml-turnout.so"
 TOKENS = torch.randint(1, 255, (24,), generator=torch.Generator().manual_seed(0))
 FUSED = "Turnout: the experts run fused"
 
