@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from turnout import _native, _reference
 from turnout._bench import catalog, roofline, timing
-from turnout._bench.cases import prepack
+from turnout._bench.running import prepack
 from turnout._bench.spec import LayerSpec
 from turnout._bench.weights import LayerWeights, random_weights
 from turnout._bench.workload import Layer, Workload, expected_rows, make_workload

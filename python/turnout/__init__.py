@@ -1,4 +1,4 @@
-"""Turnout: the mixture-of-experts layer on quantized weights, for Hopper GPUs and CPUs."""
+"""Turnout: the mixture-of-experts layer on quantized weights, for NVIDIA GPUs and CPUs."""
 
 from turnout import compat, tile
 from turnout._base import VERSION as __version__  # noqa: F401

@@ -157,7 +157,7 @@ def test_bench_passes_over_a_gpu_that_it_cannot_use(run, monkeypatch):
 
     def only_cpu(device):
         if device.type == "cuda":
-            raise RuntimeError("this GPU is not a Hopper")
+            raise RuntimeError("this GPU is too old")
         return describe(device)
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
@@ -165,7 +165,29 @@ def test_bench_passes_over_a_gpu_that_it_cannot_use(run, monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(_native, "describe", only_cpu)
     assert parse_device(None) == torch.device("cpu")
-    assert "not a Hopper; --device cpu" in run("turnout bench --device cuda")[1]
+    assert "too old; --device cpu" in run("turnout bench --device cuda")[1]
+
+
+def test_without_fp8_bench_takes_16_bit_activations(run, monkeypatch, small_layers):
+    for module in ("turnout._bench.catalog", "turnout._cli.bench"):
+        monkeypatch.setattr(f"{module}.has_fp8", lambda device: False)
+    options = "--tokens 2 --device cpu --no-baseline --json cases.json"
+    for choice, pairs in (
+        ("--layer qwen3-30b-fp8", ["fp8_block/bf16"]),
+        (f"{TINY} --all --format int4,int8,fp8", ["fp8/bf16", "int8/int8", "int4/bf16"]),
+    ):
+        assert run(f"turnout bench {choice} {options}")[0] == 0
+        assert [f"{case['format']}/{case['compute']}" for case in cases()] == pairs
+    status, text = run(f"turnout bench {TINY} --compute fp8 {options}")
+    assert status == 2 and "--compute fp8 needs a GPU of compute capability 8.9" in text
+
+
+@pytest.mark.parametrize(("has_fp8", "rate"), [(False, 1), (True, 2)])
+def test_the_int8_roofline_tries_fp8_only_where_there_is_some(monkeypatch, has_fp8, rate):
+    rates = {torch.int8: 1, torch.float8_e4m3fn: 2}
+    monkeypatch.setattr(roofline, "has_fp8", lambda device: has_fp8)
+    monkeypatch.setattr(roofline, "_gemm_rate", lambda device, dtype: rates[dtype])
+    assert roofline.operations_per_second(torch.device("cuda"), "int8") == rate
 
 
 def plain_peer(operands):

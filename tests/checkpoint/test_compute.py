@@ -6,6 +6,7 @@ from kit import folders
 from kit.models import distances, logits, stock, tiny_model
 
 import turnout
+from turnout._checkpoint import projection
 from turnout._checkpoint.projection import Projection, with_compute
 
 
@@ -25,7 +26,12 @@ from turnout._checkpoint.projection import Projection, with_compute
         ("nvfp4", {}, None, None, None),
     ],
 )
-def test_only_a_checkpoint_chooses_one_scale_a_row(format, options, declared, on_cpu, on_gpu):
+@pytest.mark.parametrize("gpu_has_fp8", [False, True])
+def test_only_a_checkpoint_chooses_one_scale_a_row(
+    monkeypatch, gpu_has_fp8, format, options, declared, on_cpu, on_gpu
+):
+    monkeypatch.setattr(projection, "has_fp8", lambda d: d.type == "cpu" or gpu_has_fp8)
+    on_gpu = None if on_gpu == "fp8" and not gpu_has_fp8 else on_gpu
     weight, scale = turnout.quantize(torch.randn(8, 128), format, **options), torch.ones(())
     given = Projection(weight, compute=declared, input_scale=scale if declared else None)
     for device, expected in (("cpu", on_cpu), ("cuda", on_gpu)):

@@ -11,6 +11,7 @@ from kit.formats import FORMATS
 from kit.models import distances, logits, stock
 
 import turnout
+from turnout._base.devices import has_fp8
 from turnout._bench.timing import capture
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -42,7 +43,8 @@ def test_families(saved, device, family):
 def test_formats_and_new_weights(saved, tmp_path, device, name):
     source = saved(dtype=torch.bfloat16)
     folder, other = (write(tmp_path / n, *quantized(source, *FORMATS[name])[:2]) for n in "ab")
-    compute = "fp8" if name.endswith("fp8") and device == "cuda" else None
+    in_fp8 = name.endswith("fp8") and device == "cuda" and has_fp8(torch.device(device))
+    compute = "fp8" if in_fp8 else None
     model = turnout.from_pretrained(
         folder, device=device, compute="auto" if device == "cuda" else None
     )

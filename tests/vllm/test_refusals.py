@@ -58,7 +58,7 @@ def test_gpt_oss_in_16_bits(ranks, tmp_path):
     ranks.run(1, refuses, tmp_path, "gpt-oss in 16 bits", {})
 
 
-def takes_only_hopper(rank, size, folder):
+def takes_ampere_and_later(rank, size, folder):
     from vllm.platforms import current_platform
     from vllm.platforms.interface import DeviceCapability
 
@@ -66,8 +66,11 @@ def takes_only_hopper(rank, size, folder):
         found = DeviceCapability(*capability)
         return mock.patch.object(current_platform, "get_device_capability", lambda *_, **__: found)
 
-    for major, minor in ((8, 9), (10, 0), (12, 0)):
+    for major, minor in ((7, 0), (7, 5)):
         with gpu(major, minor), refused(f"a GPU of compute capability {major}.{minor}"):
+            configure(folder)
+    for capability in ((8, 0), (8, 9), (10, 0), (12, 0)):
+        with gpu(*capability):
             configure(folder)
     with gpu(9, 0):
         config = configure(folder, **TWO_REPLICAS)
@@ -81,7 +84,7 @@ def takes_only_hopper(rank, size, folder):
 
 
 def test_gpus(ranks, folder):
-    ranks.run(1, takes_only_hopper, folder)
+    ranks.run(1, takes_ampere_and_later, folder)
 
 
 def keeps_its_weights(rank, size, folder):

@@ -22,3 +22,8 @@ def default_device() -> torch.device:
         return usable_device("cuda")
     except (ValueError, RuntimeError):  # torch raises the latter if the driver is too old for it.
         return torch.device("cpu")
+
+
+def has_fp8(device: torch.device) -> bool:
+    """Whether `compute="fp8"` runs on `device`. Weights in FP8 run everywhere."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)

@@ -9,7 +9,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,13 +17,10 @@ from torch import Tensor
 from turnout import _reference
 from turnout._bench import baseline, peers, roofline, timing
 from turnout._bench.catalog import Case
+from turnout._bench.running import FAILURES, excess, prepack, reason, synchronize
 from turnout._bench.spec import LayerSpec, Shape
 from turnout._bench.weights import FloatWeights, LayerWeights, random_weights
 from turnout._bench.workload import Layer, Workload, expected_rows, make_workload
-from turnout._layers.moe import Experts, MoE
-
-# Lack of memory or a refused argument fails its case, and the run goes on.
-_FAILURES = (RuntimeError, ValueError, TypeError, MemoryError)
 
 
 @dataclass(frozen=True)
@@ -55,30 +52,6 @@ class Request:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-
-
-def reason(failure: BaseException) -> str:
-    lines = str(failure).strip().splitlines()
-    return lines[0] if lines else type(failure).__name__
-
-
-def prepack(weights: LayerWeights) -> MoE:
-    spec = weights.spec
-    activation = "oai" if spec.oai else "silu" if spec.shape.gated else "relu"
-    compute = None if spec.compute == "bf16" else spec.compute
-    options: dict[str, Any] = {"activation": activation, "compute": compute}
-    routed: dict[str, Any] = weights.routed | weights.biases
-    shared: dict[str, Any] = weights.shared
-    return MoE(
-        weights.router,
-        Experts(**routed, **options),
-        spec.shape.top_k,
-        Experts(**shared, **options) if shared else None,
-        router_bias=weights.router_bias,
-        shared_gate=weights.shared_gate,
-        bias=weights.selection_bias,
-        **spec.routing._asdict(),
-    )
 
 
 class _Entry(NamedTuple):
@@ -123,7 +96,7 @@ class _Group:
         done, entries = {}, []
         for case in cases:
             failures = (
-                _FAILURES if case.impl == "turnout" else Exception
+                FAILURES if case.impl == "turnout" else Exception
             )  # A peer may raise anything.
             try:
                 entries.append(self._best_entry(case, index))
@@ -136,14 +109,10 @@ class _Group:
             done[checked.impl] = replace(checked, us=round(us, 2))
         return [done[case.impl] for case in cases]
 
-    def _synchronize(self) -> None:
-        if self._request.device.type == "cuda":
-            torch.cuda.synchronize(self._request.device)
-
     def _check_device(self, case: Case, cause: Exception) -> None:
         """After a fault, CUDA refuses all work in this process, and later cases would be blamed."""
         try:
-            self._synchronize()
+            synchronize(self._request.device)
         except RuntimeError:
             raise RuntimeError(
                 f"{case.impl} faulted on {case.model} at {case.tokens} tokens, which ends CUDA in "
@@ -162,7 +131,7 @@ class _Group:
             try:
                 entry = self._entry(replace(case, config=config), index)
             except Exception as failure:
-                self._synchronize()  # After a fault this raises, and no other one is tried.
+                synchronize(self._request.device)  # After a fault this raises, and ends the search.
                 failures.append(reason(failure))
                 continue
             us = math.inf if entry.case.error else statistics.median(entry.timer.turn())
@@ -189,11 +158,8 @@ class _Group:
     def _checked(self, case: Case, timer: timing.Timer, index: int) -> Case:
         found = self._workloads[index].checked_outputs(timer.outputs)
         worst = _reference.row_errors(found, self._expected[index]).max().item()
-        case = replace(case, rel_err=float(f"{worst:.3g}") if math.isfinite(worst) else None)
-        allowed = _reference.ROW_TOLERANCE[None if self._spec.compute == "bf16" else case.compute]
-        if worst > allowed:
-            return replace(case, error=f"a row is off by {worst:.2%}; {allowed:.1%} is allowed")
-        return case
+        rel_err = float(f"{worst:.3g}") if math.isfinite(worst) else None
+        return replace(case, rel_err=rel_err, error=excess(worst, self._spec))
 
 
 def run(request: Request, announce: Callable[[str], None]) -> Iterator[Case]:

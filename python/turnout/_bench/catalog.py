@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import torch
 
+from turnout._base.devices import has_fp8
 from turnout._bench.spec import LayerSpec, Routing, Shape
 from turnout._weights.quantized import quantized_formats
 
@@ -188,6 +189,15 @@ def find_layers(names: Sequence[str]) -> list[LayerSpec]:
 def layers_from_logits(models: Sequence[str], pairs: Sequence[tuple[str, str]]) -> list[LayerSpec]:
     shapes = {model: find_shape(model) for model in models}
     return [LayerSpec(m, shapes[m], *pair, from_logits=True) for m in models for pair in pairs]
+
+
+def adapt_layers(layers: Sequence[LayerSpec], device: torch.device) -> list[LayerSpec]:
+    """As `compute="auto"` would run them: with 16-bit activations where `device` lacks FP8."""
+    adapted = (
+        replace(spec, compute="bf16") if spec.compute == "fp8" and not has_fp8(device) else spec
+        for spec in layers
+    )
+    return list(dict.fromkeys(adapted))
 
 
 def find_shape(model: str) -> Shape:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from turnout._base.devices import has_fp8
 from turnout._bench.spec import LayerSpec
 from turnout._bench.timing import cache_bytes
 from turnout._bench.workload import Workload
@@ -61,7 +62,7 @@ def operations_per_second(device: torch.device, compute: str) -> float:
     """The fastest dense GEMM that could stand in for one of type `compute`."""
     if device.type == "cuda":
         # Hopper runs INT8 as fast as FP8, which `torch._int_mm` falls far short of showing.
-        eight_bit = [torch.float8_e4m3fn] + [torch.int8] * (compute == "int8")
+        eight_bit = [torch.float8_e4m3fn] * has_fp8(device) + [torch.int8] * (compute == "int8")
         types = [torch.bfloat16] if compute in ("bf16", "int8_group") else eight_bit
     else:
         types = [torch.float32, torch.bfloat16] + [torch.int8] * (compute in ("int8", "int8_group"))

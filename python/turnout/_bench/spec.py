@@ -54,6 +54,11 @@ class LayerSpec:
         return self.format, self.compute
 
     @property
+    def compute_argument(self) -> str | None:
+        """As `Experts` takes it."""
+        return None if self.compute == "bf16" else self.compute
+
+    @property
     def compute_name(self) -> str:
         return "fp16" if (self.compute, self.dtype) == ("bf16", torch.float16) else self.compute
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from turnout._base.arguments import FLOAT_TYPES
+from turnout._base.devices import has_fp8
 from turnout._checkpoint.files import Tensors
 from turnout._weights.quantized import QuantizedWeight, Weight, format_table
 
@@ -329,6 +330,8 @@ def _compute_types(weight: QuantizedWeight) -> tuple[str, ...]:
 
 def _automatic(declared: str | None, possible: tuple[str, ...], device: torch.device) -> str | None:
     """Quantizes activations per token only if the checkpoint declares it: outliers hurt."""
+    if declared == "fp8" and not has_fp8(device):
+        return None
     if device.type != "cpu":
         return declared if declared in possible else None
     if declared == "int8" and declared in possible:

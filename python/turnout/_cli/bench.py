@@ -15,12 +15,13 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from turnout import _native
-from turnout._base.devices import default_device
+from turnout._base.devices import default_device, has_fp8
 from turnout._base.saving import is_writable, save_file
 from turnout._bench import cases, catalog, peers, roofline, summary
 from turnout._bench.baseline import NAME as BASELINE
 from turnout._bench.cases import Request
 from turnout._bench.catalog import Case
+from turnout._bench.running import reason
 from turnout._bench.spec import LayerSpec
 
 _ROW = "{:<15}{:>7}  {:<8}{:>11}{:>13}{:>7}{:>8}  {}"
@@ -172,7 +173,7 @@ def _load_peers(names: list[str], device: torch.device) -> list[str]:
             state = peer.load()
             loaded.append(name)
         except Exception as failure:  # A build for another torch or CUDA fails in many ways.
-            state = f"untested: {cases.reason(failure)}"
+            state = f"untested: {reason(failure)}"
         print(f"peer {name}: {state}", flush=True)
     return loaded
 
@@ -292,6 +293,12 @@ def bench(
     catalog.check_names("--peer", split_list(peer), [*peers.PEERS, "none"])
     target = parse_device(device)
     layers = layers or catalog.find_layers(["standard"])[: None if target.type == "cuda" else 1]
+    if "fp8" in split_list(compute) and not has_fp8(target):
+        raise ValueError(
+            f"--compute fp8 needs a GPU of compute capability 8.9 or later, which {target} is "
+            "not; use --compute bf16"
+        )
+    layers = catalog.adapt_layers(layers, target)
     wanted = _choose_peers(split_list(peer), baseline, layers)
 
     print(_native.describe(target), flush=True)

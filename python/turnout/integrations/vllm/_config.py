@@ -227,9 +227,9 @@ _LOAD_FORMATS = (
 
 def _unsupported(config: Any, model: Any) -> Iterator[tuple[str, str]]:
     capability, parallel = current_platform.get_device_capability(), config.parallel_config
-    if capability is not None and tuple(capability) != (9, 0):
+    if capability is not None and tuple(capability) < (8, 0):
         gpu = f"a GPU of compute capability {capability.major}.{capability.minor}"
-        yield gpu, "use a Hopper GPU (H100, H200)"
+        yield gpu, "use one of 8.0 or later (Ampere or newer)"
     if model.dtype not in (torch.bfloat16, torch.float16):
         yield f"--dtype {str(model.dtype).removeprefix('torch.')}", "use bfloat16 or float16"
     if model.hf_config.model_type == "gpt_oss" and model.turnout_source.method_name != "mxfp4":

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from turnout._base.arguments import check_tensor, choose
+from turnout._base.devices import has_fp8
 from turnout._layers.activation import NAMED, Activation
 from turnout._layers.moe import Experts
 from turnout._parallel.split import output_step, take_outputs
@@ -155,8 +156,11 @@ def _arguments(w1: Weight, w2: Weight, name: str, config: Any) -> dict[str, Any]
         "down": _weight(w2, config.w2_scale, config.w2_zp, config),
         "down_bias": config.w2_bias,
         "activation": translate(name, *clamps),
-        "compute": computes[config.quant_dtype],
     }
+    compute = computes[config.quant_dtype]
+    if compute == "fp8" and not has_fp8(w1.device):
+        return arguments
+    arguments["compute"] = compute
     for role, scale in (("up", config.a1_scale), ("down", config.a2_scale)):
         if scale is not None:
             arguments[f"{role}_static_scales"] = scale.float().flatten().expand(w1.shape[0])
