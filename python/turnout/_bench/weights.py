@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from turnout import _reference
 from turnout._bench.spec import LayerSpec, Shape
-from turnout._weights.quantized import Weight, quantize
+from turnout._weights.formats import Format
+from turnout._weights.quantized import QuantizedWeight, Weight, format_table, quantize
 
 _SEED = 1 << 30  # Far from the seeds of the inputs, which are their token counts.
 _WINDOW_STEP = 4099  # A prime, so that no expert's row lines up with another expert's.
@@ -48,9 +50,31 @@ def random_weights(shape: Shape, device: torch.device, seed: int = 0) -> FloatWe
     )
 
 
+def _random_blocks(source: FloatWeights, rules: Format) -> dict[str, Weight]:
+    """`quantize` writes none of GGUF's formats, so these are random blocks of a fitting size."""
+    generator = torch.Generator().manual_seed(source.shape.experts)
+    pool = torch.randint(256, (1 << 15, rules.block_bytes), generator=generator, dtype=torch.uint8)
+    pool[:, [offset + 1 for offset in rules.float16_offsets]] &= 0xBF  # Scales under 2.
+    values = rules.decode_blocks(pool.view(16, -1)).view(len(pool), -1) * source.shape.hidden**0.5
+    spreads, means = torch.std_mean(values, 1)
+    fits = (spreads > 0.25) & (means.abs() < spreads / 2) & (values.abs().amax(1) < 8)
+    pool, means = pool[fits], means[fits]
+    # Most blocks that have a minimum lean one way. At these odds, the two sides cancel.
+    odds = torch.where(means > 0, -means.clamp(max=0).sum(), means.clamp(min=0).sum())
+
+    def like(weight: Tensor) -> QuantizedWeight:
+        grid = *weight.shape[:-1], weight.shape[-1] // rules.block_inputs
+        blocks = pool[odds.multinomial(math.prod(grid), True, generator=generator).view(grid)]
+        return QuantizedWeight.from_gguf(blocks.flatten(-2), rules.gguf_type)
+
+    return {name: like(weight) for name, weight in source.projections().items()}
+
+
 def _in_format(source: FloatWeights, spec: LayerSpec) -> dict[str, Weight]:
     if spec.format == "bf16":
-        return dict(source.projections())
+        return {name: weight.to(spec.dtype) for name, weight in source.projections().items()}
+    if (rules := format_table()[spec.format]).gguf_type:
+        return _random_blocks(source, rules)
     if spec.format == "nvfp4" and spec.shape.gated:
         # Checkpoints give an expert's gate and up one global scale, and peers need that.
         both, inner = quantize(source.gate_up, "nvfp4"), spec.shape.inner
