@@ -9,6 +9,7 @@
 #   make test-ggml      that plugin, in a llama.cpp that is built for the purpose
 #   make sanitize       the CPU and emulated code under AddressSanitizer and UBSan
 #   make lint           clang-format, clang-tidy, ruff and mypy
+#   make wheel          a manylinux wheel in dist/, with the kernels for every GPU
 #
 # ARGS goes to the example or to pytest. STRICT=ON makes warnings fail the build. TURNOUT_CUDA=ON or
 # OFF builds the GPU kernels or not, whatever GPUs there are. Run `make clean` after changing either.
@@ -19,6 +20,7 @@ VLLM ?= vllm==0.35.0
 VLLM_ENV ?= build/vllm-env
 LLAMA_CPP ?= $(FETCHED_LLAMA_CPP)
 JOBS ?= $(shell nproc)
+WHEEL_BYTES_LIMIT ?= 60000000
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
@@ -46,6 +48,7 @@ OPTIONS_sanitized-emulated := $(OPTIONS_sanitized-cpu) $(OPTIONS_emulated)
 # Commands are not echoed, so that what a first run prints is its result.
 .SILENT:
 .PHONY: install run test test-emulated test-vllm ggml-plugin test-ggml sanitize lint clean
+.PHONY: wheel plain-wheel
 
 install: $(INSTALLED)
 
@@ -96,6 +99,28 @@ lint: $(INSTALLED) configure-cpu configure-emulated configure-ggml
 		xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/cpu
 	find src/cuda -name '*.cpp' | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/emulated
 	ls src/ggml/*.cpp | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/ggml
+
+# No library is copied into the wheel, and one that would have to be is an error. libtvm_ffi comes
+# with its own package. libgomp must be the one that torch has loaded: a copy would start a second
+# pool of threads, which torch.set_num_threads does not reach and which spins against the first.
+wheel: plain-wheel
+	rm -rf build/wheel/audited dist/turnout-*.whl
+	$(BIN)/python -m auditwheel repair --patcher none --exclude libtvm_ffi.so --exclude libgomp.so.1 \
+		--wheel-dir build/wheel/audited build/wheel/plain/*.whl
+	bytes=$$(cat build/wheel/audited/*.whl | wc -c); test $$bytes -lt $(WHEEL_BYTES_LIMIT) || { \
+		echo "The wheel has $$bytes bytes, but must stay under $(WHEEL_BYTES_LIMIT); build fewer" \
+			"kernels or GPU targets" >&2; exit 1; }
+	mkdir -p dist
+	mv build/wheel/audited/*.whl dist
+	wc -c dist/turnout-*.whl
+
+plain-wheel: $(TOOLS)
+	$(PIP) install --quiet $$(grep -o 'auditwheel>=[0-9.]*' pyproject.toml)
+	rm -rf build/wheel/plain
+	env -u TORCH_CUDA_ARCH_LIST TURNOUT_CUDA=$(or $(TURNOUT_CUDA),ON) \
+		$(PIP) wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel/plain . \
+		--config-settings=build-dir=build/wheel/cmake \
+		--config-settings=cmake.define.TURNOUT_STRICT=$(STRICT)
 
 clean:
 	rm -rf build $(RUNNABLE) $(INSTALLED)
