@@ -84,6 +84,11 @@ class Gptq:
         settings.choose("pack_dtype", ("int32",), "int32")
         settings.choose("is_marlin_format", (False,), False)
         version = settings.choose("checkpoint_format format", ("gptq", "gptq_v2"), "gptq")
+        if (other := settings.get("format", str, version)) != version:
+            settings.fail(
+                f"format is {other!r}, but checkpoint_format is {version!r}; they must agree, so "
+                "remove the wrong one"
+            )
         self.zeros_are_lowered = version == "gptq"
         writer = str(settings.section("meta").fields.get("quantizer")).lower()
         self.is_gptqmodel = "gptqmodel" in writer
@@ -373,7 +378,10 @@ class CompressedTensors:
 
 
 class Fp8:
-    """DeepSeek's blocks, or one scale for a matrix or a row. DeepSeek V4's experts are in FP4."""
+    """DeepSeek's blocks, or one scale for a matrix or a row. DeepSeek V4's experts are in FP4.
+
+    GPTQModel writes the same tensors, but its `weight_scale_inv` divides the codes.
+    """
 
     def __init__(self, settings: Settings) -> None:
         settings.choose("fmt", ("e4m3", "float8_e4m3fn"), "e4m3")
@@ -385,9 +393,27 @@ class Fp8:
             )
         scheme = settings.choose("activation_scheme", ("dynamic", "static"), "dynamic")
         self.static, self.is_mixed = scheme == "static", "quantized_layers" in settings.fields
+        self.divides = bool({"weight_scale_semantics", "weight_scale_method"} & {*settings.fields})
+        settings.choose("weight_scale_semantics", ("inverse",), "inverse")
+        dynamic = settings.section("dynamic")
+        for entry in map(dynamic.section, dynamic.fields if self.divides else ()):
+            entry.choose("weight_block_size", ([BLOCK, BLOCK],), [BLOCK, BLOCK])
         _check_algorithms(settings)
 
+    def _read_divided(self, stored: Stored) -> Projection:
+        """`dynamic` may give each module other blocks, which the shape of its scales shows."""
+        suffix = "weight_scale_inv"
+        block = None if stored.fits(suffix, *stored.row_shapes) else (BLOCK, BLOCK)
+        weight = stored.fp8(suffix, block)
+        assert isinstance(weight, QuantizedWeight)
+        scales = 1 / weight.scales.float()
+        if not ((scales > 0) & scales.isfinite()).all():
+            stored.fail(suffix, "holds a divisor that is not positive; quantize it again")
+        return Projection(replace(weight, scales=scales), compute="fp8")
+
     def read(self, stored: Stored) -> Projection:
+        if self.divides:
+            return self._read_divided(stored)
         if self.block and not self.is_mixed and stored.dtype("weight") == E4M3:
             weight = stored.fp8(stored.first("weight_scale_inv", "weight_scale"), self.block)
             projection = Projection(weight, compute="fp8")
@@ -692,6 +718,14 @@ def find_method(folder: Path, fields: Any) -> tuple[str | None, Method | None]:
         settings.fail(
             f"quant_method is {merged.get('quant_method')!r}, which Turnout does not read; use a "
             f"16-bit checkpoint or one of {', '.join(METHODS)}"
+        )
+    # GPTQModel's, in any of its methods. No tensor beside the weights gives them away.
+    if merged.get("rotation"):
+        _refuse_rotations(settings, "rotation")
+    if merged.get("adapter"):
+        settings.fail(
+            f"adapter is {merged['adapter']!r}, but Turnout applies no EoRA or LoRA adapter; "
+            "remove the field to load the weights without it"
         )
     return name, METHODS[name](settings)
 

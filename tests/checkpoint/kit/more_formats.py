@@ -106,6 +106,27 @@ def by_row(dtype, suffix="weight_scale", factor=1):
     return encode
 
 
+def gptqmodel_fp8(method, encode, **fields):
+    def with_divisors(stem, weight):
+        tensors, values = encode(stem, weight)
+        return tensors | {"weight_scale_inv": 1 / tensors["weight_scale_inv"]}, values
+
+    config = {"quant_method": "fp8", "format": "float8_e4m3fn", "weight_scale_method": method}
+    return config | {"weight_scale_semantics": "inverse"} | fields, with_divisors
+
+
+def by_block(rows, columns):
+    """Scales are powers of two, whose reciprocals are exact."""
+
+    def encode(stem, weight):
+        codes = (40 * torch.randn_like(weight)).to(E4M3)
+        i, j = torch.arange(len(weight)) // rows, torch.arange(weight.shape[1]) // columns
+        scales = 2.0 ** torch.randint(-10, -8, (i[-1] + 1, j[-1] + 1))
+        return {"weight": codes, "weight_scale_inv": scales}, codes.float() * scales[i][:, j]
+
+    return encode
+
+
 def quark(dtype, encode, qscheme="per_group"):
     weight = {"dtype": dtype, "qscheme": qscheme, "group_size": 64}
     return {"quant_method": "quark", "global_quant_config": {"weight": weight}}, encode
@@ -173,6 +194,11 @@ MORE_FORMATS = {
             mxfp4(scales="scale", dtype=torch.int8),
             renamed(_blocks, weight_scale_inv="scale"),
         ),
+    ),
+    "gptqmodel-fp8-rows": gptqmodel_fp8("row", by_row(E4M3, "weight_scale_inv")),
+    "gptqmodel-fp8-tensor": gptqmodel_fp8("tensor", by_block(4096, 4096)),
+    "gptqmodel-fp8-blocks": gptqmodel_fp8(
+        "block", by_block(128, 128), weight_block_size=[128, 128]
     ),
     "fbgemm-fp8": ({"quant_method": "fbgemm_fp8"}, by_row(E4M3)),
     "modelopt-mixed": (_MIXED, by_layer("attn", _static, by_layer("layers.0", _nvfp4, mxfp8))),
