@@ -8,6 +8,7 @@ set(TURNOUT_LLAMA_CPP "" CACHE PATH "Build the plugin for the llama.cpp in this 
 option(TURNOUT_STRICT "Fail the build on warnings" OFF)
 option(TURNOUT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(TURNOUT_EMULATE "For tests: run the CUDA kernels on the host, for CPU tensors" OFF)
+set(TURNOUT_IMITATE "" CACHE STRING "For tests: run another compute capability's kernels on Hopper")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "The build type" FORCE)

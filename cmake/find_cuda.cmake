@@ -1,24 +1,40 @@
-# Enables CUDA if TURNOUT_CUDA, the GPUs and the compiler call for it. Otherwise it sets
-# turnout_why_no_cuda to a reason and a remedy, which the library repeats when it is given a GPU.
+# Enables CUDA if TURNOUT_CUDA, the GPUs and the compiler call for it, and lists the compute
+# capabilities to compile for in turnout_gpus. Otherwise it sets turnout_why_no_cuda to a reason and
+# a remedy, which the library repeats when it is given a GPU.
 
 set(turnout_why_no_cuda "")
 string(TOUPPER "${TURNOUT_CUDA}" choice)
+set(source TORCH_CUDA_ARCH_LIST)
+set(wanted "$ENV{TORCH_CUDA_ARCH_LIST}")
+if(TURNOUT_IMITATE)
+  set(source TURNOUT_IMITATE)
+  set(wanted ${TURNOUT_IMITATE})
+elseif(wanted STREQUAL "" AND choice STREQUAL "AUTO")
+  set(source nvidia-smi)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE wanted ERROR_QUIET)
+elseif(wanted STREQUAL "")
+  set(wanted "8.0 8.6 8.9 9.0 10.0 12.0+PTX")
+endif()
+
+# The names that torch takes in its list.
+string(REPLACE Ampere "8.0 8.6" wanted "${wanted}")
+string(REPLACE Ada 8.9 wanted "${wanted}")
+string(REPLACE Hopper 9.0 wanted "${wanted}")
+string(REPLACE Blackwell "10.0 12.0" wanted "${wanted}")
+string(REGEX MATCHALL "[0-9]+\\.[0-9]" turnout_gpus "${wanted}")
+list(TRANSFORM turnout_gpus REPLACE "\\." "")
+list(FILTER turnout_gpus EXCLUDE REGEX "^[0-7].$")
+list(REMOVE_DUPLICATES turnout_gpus)
+list(SORT turnout_gpus COMPARE NATURAL)
+string(REGEX MATCH "PTX" turnout_wants_ptx "${wanted}")
+
 if(NOT TURNOUT_CUDA)
   set(turnout_why_no_cuda "TURNOUT_CUDA was ${TURNOUT_CUDA}")
   set(remedy "TURNOUT_CUDA=ON")
-elseif(choice STREQUAL "AUTO")
-  set(source TORCH_CUDA_ARCH_LIST)
-  set(wanted "$ENV{TORCH_CUDA_ARCH_LIST}")
-  if(wanted STREQUAL "")
-    set(source nvidia-smi)
-    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-      OUTPUT_VARIABLE wanted ERROR_QUIET)
-  endif()
-  string(REGEX MATCHALL "[0-9]+\\.[0-9]" listed "${wanted}")
-  if(NOT "9.0" IN_LIST listed AND NOT wanted MATCHES "Hopper")
-    set(turnout_why_no_cuda "${source} listed no GPU of compute capability 9.0")
-    set(remedy "TORCH_CUDA_ARCH_LIST=9.0 for a Hopper GPU")
-  endif()
+elseif(NOT turnout_gpus)
+  set(turnout_why_no_cuda "${source} listed no GPU of compute capability 8.0 or later")
+  set(remedy "your GPU's capability in TORCH_CUDA_ARCH_LIST")
 endif()
 
 if(NOT turnout_why_no_cuda)

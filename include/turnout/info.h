@@ -11,7 +11,7 @@ namespace turnout {
 /// "major.minor.patch"
 TURNOUT_API const char* version();
 
-/// Whether the Hopper kernels were compiled in. Does not touch the driver.
+/// Whether the GPU kernels were compiled in. Does not touch the driver.
 TURNOUT_API bool built_with_cuda();
 
 /// One line, for people, on a device and the instructions in use. Throws DeviceError, with the

@@ -156,13 +156,22 @@ def kernel_report() -> Iterator[list[dict[str, Any]]]:
         kernels += map(json.loads, str(switch_report(0))[earlier:].splitlines())
 
 
-def describe(device: torch.device | str) -> str:
-    """One line on a device and the instructions in use. Raises RuntimeError if it is unusable."""
+def _device_arguments(device: torch.device | str) -> tuple[str, int]:
     device = torch.device(device)
     index = device.index
     if index is None:
         index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    return str(library.describe(device.type, index if device.type == "cuda" else 0))
+    return device.type, index if device.type == "cuda" else 0
+
+
+def describe(device: torch.device | str) -> str:
+    """One line on a device and the instructions in use. Raises RuntimeError if it is unusable."""
+    return str(library.describe(*_device_arguments(device)))
+
+
+def has_fp8(device: torch.device | str) -> bool:
+    """Whether the device's kernels take compute="fp8". Raises as `describe` does."""
+    return bool(library.has_fp8(*_device_arguments(device)))
 
 
 def built_with_cuda() -> bool:

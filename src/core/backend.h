@@ -75,6 +75,8 @@ class Backend {
   /// One line on the device and the instructions in use. Throws DeviceError if it cannot be used.
   virtual std::string describe(Device device) const = 0;
 
+  virtual bool has_fp8(Device /*device*/) const { return true; }
+
   virtual size_t packed_expert_bytes(const PackedWeight& weight) const = 0;
   virtual bool reads_in_place(const PackedWeight& weight) const = 0;
   virtual void prepack(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,

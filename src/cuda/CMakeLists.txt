@@ -1,8 +1,9 @@
 include(CheckCompilerFlag)
 include(sources.cmake)
+include(targets.cmake)
 find_package(CUDAToolkit REQUIRED)
 
-set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # They differ from file to file.
 
 if(TURNOUT_STRICT)
   list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER

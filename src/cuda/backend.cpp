@@ -18,20 +18,15 @@
 namespace turnout {
 namespace {
 
-/// The first family that runs on a GPU serves it.
-const cuda::KernelFamily* const families[] = {&cuda::sm90::family};
-
-cuda::Gpu choose_family(int index) {
-  const cuda::GpuProperties gpu = cuda::query_gpu(index);
-  std::string served;
-  for (const cuda::KernelFamily* family : families) {
-    if (gpu.major == family->major && gpu.minor == family->minor) return {*family, gpu.sm_count};
-    served += std::string(family->gpus) + " or ";
-  }
-  throw DeviceError("device cuda:" + std::to_string(index) + " is " + cuda::gpu_name(index) +
-                    ", of compute capability " + std::to_string(gpu.major) + "." +
-                    std::to_string(gpu.minor) + ", for which there are no kernels; use " + served +
-                    "the CPU");
+/// A build has a family only if one of its targets takes it.
+const cuda::KernelFamily& family_for([[maybe_unused]] const cuda::GpuProperties& gpu) {
+#if defined(TURNOUT_WITHOUT_SM80)
+  return cuda::sm90::family;
+#elif defined(TURNOUT_WITHOUT_SM90)
+  return cuda::sm80::family;
+#else
+  return gpu.has_tma() ? cuda::sm90::family : cuda::sm80::family;
+#endif
 }
 
 /// Chooses once for each device.
@@ -39,7 +34,10 @@ const cuda::Gpu& gpu_of(Device device) {
   static std::mutex mutex;
   static std::map<int, cuda::Gpu> gpus;
   const std::lock_guard lock(mutex);
-  if (!gpus.contains(device.index)) gpus.emplace(device.index, choose_family(device.index));
+  if (!gpus.contains(device.index)) {
+    const cuda::GpuProperties gpu = cuda::query_gpu(device.index);
+    gpus.emplace(device.index, cuda::Gpu{gpu, family_for(gpu)});
+  }
   return gpus.at(device.index);
 }
 
@@ -55,9 +53,20 @@ cudaStream_t stream_of(const Resources& resources) {
   return static_cast<cudaStream_t>(resources.stream);
 }
 
-/// These tensor cores would spend longer scaling groups of 32 than int8 saves them.
+/// Other chips would spend longer scaling groups of 32 than int8 saves them.
+bool scales_groups(const PackedWeight& weight) {
+  return weight.spec.format == Format::int4 && gpu_of(weight.device).is_graphics_chip();
+}
+
 PackedWeight as_computed(PackedWeight weight) {
-  if (weight.compute == Compute::int8_group) weight.compute = Compute::native;
+  if (weight.compute == Compute::int8_group && !scales_groups(weight))
+    weight.compute = Compute::native;
+  if (weight.compute == Compute::fp8 && !gpu_of(weight.device).has_fp8()) {
+    const cuda::Gpu& gpu = gpu_of(weight.device);
+    throw ValueError("compute is fp8, but " + cuda::gpu_name(weight.device.index) + " runs the " +
+                     gpu.name() + " kernels, and FP8 products need compute capability 8.9; " +
+                     "leave compute at None, which multiplies these weights by 16-bit activations");
+  }
   return weight;
 }
 
@@ -82,9 +91,12 @@ class CudaBackend final : public Backend {
  public:
   std::string describe(Device device) const override {
     const cuda::Gpu& gpu = gpu_of(device);
-    return cuda::gpu_name(device.index) + ", " + std::to_string(gpu.sm_count) + " SMs, using " +
-           gpu.family.name;
+    return cuda::gpu_name(device.index) + ", compute capability " +
+           cuda::capability_name(gpu.capability) + ", " + std::to_string(gpu.sm_count) +
+           " SMs, using " + gpu.name();
   }
+
+  bool has_fp8(Device device) const override { return gpu_of(device).has_fp8(); }
 
   size_t packed_expert_bytes(const PackedWeight& weight) const override {
     return static_cast<size_t>(cuda::weight_layout(as_computed(weight)).expert_bytes);

@@ -2,7 +2,7 @@
 // outside its folder reaches it only through this table.
 #pragma once
 
-#include "cuda/gemm.h"
+#include "cuda/gemm/job.h"
 
 namespace turnout::cuda {
 
@@ -22,25 +22,25 @@ struct LayerConfig {
 };
 
 struct KernelFamily {
-  const char* name;
-  const char* gpus;  ///< For messages.
-  int major;         ///< The compute capability that it runs on.
-  int minor;
-  int sm_shared_bytes;
   /// These two fill in how `table` cuts rows into tiles.
   void (*configure_linear)(TileTable& table, const GemmShape& shape);
   LayerConfig (*configure_layer)(TileTable& table, const GemmShape& up, const GemmShape& down);
   void (*run_gemm)(const GemmJob& job, cudaStream_t stream);
-  DecodeKernel (*decode_kernel)(Format format, const WeightLayout& layout, DType operand);
+  DecodeKernel (*decode_kernel)(const PackedWeight& weight, DType operand);
 };
 
+/// mma.sync and cp.async, for every GPU from Ampere on but Hopper.
+namespace sm80 {
+extern const KernelFamily family;
+}
+
+/// wgmma and TMA, for Hopper.
 namespace sm90 {
 extern const KernelFamily family;
 }
 
-struct Gpu {
+struct Gpu : GpuProperties {
   const KernelFamily& family;
-  int sm_count;
 };
 
 }  // namespace turnout::cuda

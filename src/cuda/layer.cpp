@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/formats.h"
 #include "core/limits.h"
 #include "core/tuning.h"
 #include "cuda/activations/combine.h"
@@ -99,7 +100,7 @@ class Layer {
             .operand = operand_type(weight, call_.out.dtype),
             .rows = tokens_ * call_.routing.top_k,
             .tokens = tokens_,
-            .sm_count = gpu.sm_count,
+            .gpu = gpu,
             .forced = forced,
             .shared = shared};
   }
@@ -123,11 +124,11 @@ class Layer {
   /// weights bound the time, it can already fetch some. Spreading the pieces over all experts keeps
   /// memory busy through the whole GEMM.
   Prefetch up_prefetch() const {
-    constexpr int64_t l2_share = 32 << 20;  // Of Hopper's 50 MB.
+    const int64_t l2_share = int64_t{up_.gpu.l2_bytes} * 16 / 25;
     const int64_t bytes = up_.experts * up_.layout.expert_bytes;
     const int64_t pieces = std::min(bytes, l2_share) / Prefetch::piece_bytes;
     if (up_.rows < up_.experts || up_.rows > 48 * up_.experts || experts_.up.in_place.present ||
-        call_.options.expert_map.present() || pieces == 0) {
+        call_.options.expert_map.present() || pieces == 0 || !up_.gpu.has_tma()) {
       return {};
     }
     return {static_cast<const uint8_t*>(experts_.up.data), bytes / pieces / 128 * 128,
@@ -146,7 +147,8 @@ class Layer {
     if (!by_route && input.convert.conversion == Conversion::block_scale) {
       // Store each token's scales together, so that a gather finds the next one in L1.
       Matrix& scales = input.convert.scales;
-      scales = input.tokens.scales = {scales.data, scales.dtype, up_.layout.blocks, 1};
+      const int64_t each = activation_quantization(experts_.up).scales_per_row(call_.x.shape[1]);
+      scales = input.tokens.scales = {scales.data, scales.dtype, each, 1};
     }
     const bool routes = call_.logits.present();
     plan_layer({.ids = routes ? buffers_.ids : matrix_of(call_.ids),
@@ -161,7 +163,7 @@ class Layer {
                 .out = buffers_.plan,
                 .convert = by_route ? ConvertParams{} : input.convert,
                 .prefetch = up_prefetch()},
-               family_.sm_shared_bytes - reserved_shared_bytes, stream_);
+               stream_);
     if (by_route) {
       input.convert.gather = buffers_.plan.packed_token;
       convert_packed_rows(input.convert, false);

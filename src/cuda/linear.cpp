@@ -54,7 +54,7 @@ void linear(const LinearCall& call, const Resources& resources, const Gpu& gpu,
   }
   Input input = prepare_input(matrix_of(call.x), rows, matrix_of(call.options.x_scales),
                               matrix_of(call.options.static_scales), weight, buffers.room);
-  GemmShape shape = {weight, input.tokens.rows.dtype, rows, rows, gpu.sm_count, tuning().up};
+  GemmShape shape = {weight, input.tokens.rows.dtype, rows, rows, gpu, tuning().up};
   shape.splits_inputs = splits_inputs;
   shape.has_plain_epilogue =
       !call.options.bias.present() && can_stage(matrix_of(call.out), weight.spec.out_features);

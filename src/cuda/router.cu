@@ -9,7 +9,7 @@
 #include "core/report.h"
 #include "core/tuning.h"
 #include "cuda/activations/input.h"
-#include "cuda/common/device.cuh"
+#include "cuda/common/bulk_copy.cuh"
 #include "cuda/common/runtime.h"
 #include "cuda/weights/layout.h"
 #include "cuda/weights/panel_tile.h"
@@ -96,6 +96,7 @@ class RouterTile {
       if (warp_ >= first_summing_warp) add_partials(sums, round);
       if (++stage == params_.stages) stage = 0, ++lap;
     }
+    finish_filling();
     if (output.count > 0) output.to[0] = sums.low + widen_bits(biases[0], output.bias->dtype);
     if (output.count > 1)
       output.to[output.stride] = sums.high + widen_bits(biases[1], output.bias->dtype);
@@ -146,12 +147,20 @@ class RouterTile {
 
   /// Until the previous kernel has ended, what it might write may only come as far as L2.
   TURNOUT_DEVICE void prepare(const Output& output) const {
-    if (warp_ == 0 && lane_ < params_.stages) ptx::mbarrier_init(full(lane_), warps);
+    if (warp_ == 0 && lane_ < params_.stages)
+      ptx::mbarrier_init(full(lane_), warps * fill_arrivals());
     ptx::fence_proxy_async();
-    if (first_token_ == 0 && weights_ != nullptr && ptx::elect_one()) {
+    if (ptx::has_tma() && first_token_ == 0 && weights_ != nullptr && ptx::elect_one()) {
 #pragma unroll 1
       for (int block = warp_ / Size; block < params_.stored_blocks; block += round_blocks) {
         ptx::prefetch_bytes(weights_ + int64_t{block} * code_bytes, group_bytes);
+      }
+    }
+    if (!ptx::has_tma() && first_token_ == 0 && weights_ != nullptr) {
+#pragma unroll 1
+      for (int block = warp_ / Size + lane_ / group_rows * round_blocks;
+           block < params_.stored_blocks; block += tile::warp_threads / group_rows * round_blocks) {
+        ptx::prefetch_line(weights_ + int64_t{block} * code_bytes + lane_ % group_rows * 128);
       }
     }
     if (output.count > 0 && output.bias->present())
@@ -168,23 +177,23 @@ class RouterTile {
     const int row_bytes =
         round_up(min(params_.inputs - first_input, round_blocks * block_inputs), 8) * 2;
     const int rows = (tokens_ - warp_ + warps - 1) / warps;
-    if (!ptx::elect_one()) return;
-    ptx::mbarrier_arrive_expect(full(stage), groups * group_bytes + rows * row_bytes);
+    fill_stage(full(stage), groups * group_bytes + rows * row_bytes, [&]() TURNOUT_INLINED {
 #pragma unroll
-    for (int i = 0; i < halves; ++i) {
-      if (i >= groups) break;
-      ptx::tma_load_bulk(base + (warp_ * halves + i) * group_bytes,
-                         weights_ + int64_t{block * halves + i} * code_bytes, group_bytes,
-                         full(stage), tile::Eviction::normal);
-    }
+      for (int i = 0; i < halves; ++i) {
+        if (i >= groups) break;
+        copy_run(base + (warp_ * halves + i) * group_bytes,
+                 weights_ + int64_t{block * halves + i} * code_bytes, group_bytes, full(stage),
+                 tile::Eviction::normal);
+      }
 #pragma unroll
-    for (int i = 0; i < ceil_div(Size * group_rows, warps); ++i) {
-      if (i >= rows) break;
-      const int token = warp_ + i * warps;
-      ptx::tma_load_bulk(base + weight_bytes + token * row_pitch,
-                         &params_.x.at<uint16_t>(first_token_ + token, 0) + first_input, row_bytes,
-                         full(stage), tile::Eviction::normal);
-    }
+      for (int i = 0; i < ceil_div(Size * group_rows, warps); ++i) {
+        if (i >= rows) break;
+        const int token = warp_ + i * warps;
+        copy_run(base + weight_bytes + token * row_pitch,
+                 &params_.x.at<uint16_t>(first_token_ + token, 0) + first_input, row_bytes,
+                 full(stage), tile::Eviction::normal);
+      }
+    });
   }
 
   /// Half a block of a group of tokens, of whose rows `inputs` are left.
@@ -291,9 +300,9 @@ class RouterTile {
   const uint8_t* weights_;  ///< The warp's group.
 };
 
-/// It leaves half of an SM's registers to the decode kernel.
+/// It leaves half of an SM's registers to the decode kernel, unless cp.async and float32 need them.
 template <class T, int Size, bool Float32>
-__global__ void __launch_bounds__(threads, 2)
+__global__ void __launch_bounds__(threads, Float32 && !ptx::has_tma() ? 1 : 2)
     multiply_router(const __grid_constant__ Params params) {
   RouterTile<T, Size, Float32>(params).run();
 }
@@ -324,11 +333,11 @@ void launch_tiles(Params& params, bool is_float32, const Gpu& gpu, cudaStream_t 
   params.pipeline = {
       sizeof(Storage<Size>),
       round_up(warps * group_bytes * (is_float32 ? 2 : 1) + rows * Storage<Size>::row_pitch, 128)};
-  // The decode kernel takes a little over half of an SM.
-  const bool shares_sm =
-      params.tokens <= group_rows || (ctas > gpu.sm_count && Size < largest_size);
-  const int budget =
-      gpu.family.sm_shared_bytes / (shares_sm ? 2 : 1) - 1024 - reserved_shared_bytes;
+  // The decode kernel takes a little over half of an SM. Half of a small one holds no stage.
+  const bool shares_sm = gpu.cta_shared_bytes() > least_cta_shared_bytes &&
+                         ((params.tokens <= group_rows && gpu.has_pdl()) ||
+                          (ctas > gpu.sm_count && Size < largest_size));
+  const int budget = gpu.sm_shared_bytes / (shares_sm ? 2 : 1) - 1024 - reserved_shared_bytes;
   params.stages = std::min({(budget - params.pipeline.offset) / params.pipeline.item_bytes,
                             ceil_div(params.blocks, Storage<Size>::round_blocks), max_stages});
   launch(
@@ -339,7 +348,7 @@ void launch_tiles(Params& params, bool is_float32, const Gpu& gpu, cudaStream_t 
        .pdl = true},
       params, stream);
   report_kernel({.kernel = "router",
-                 .family = gpu.family.name,
+                 .family = gpu.name(),
                  .tile_tokens = Size * group_rows,
                  .tile_channels = Size * group_rows,
                  .warpgroups = warps / 4,

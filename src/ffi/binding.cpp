@@ -70,6 +70,11 @@ int call(Result (*function)(Reader&), Reader read, TVMFFIAny* result) noexcept {
 
 TURNOUT_BIND(std::string, describe) { return turnout::describe(read.device()); }
 
+TURNOUT_BIND(bool, has_fp8) {
+  const turnout::Device device = read.device();
+  return turnout::backend_for(device).has_fp8(device);
+}
+
 TURNOUT_BIND(bool, built_with_cuda) { return turnout::built_with_cuda(); }
 
 /// Returns the text that it replaces.

@@ -1,6 +1,8 @@
 """Which kernels a source build compiles, and what it says when it leaves them out."""
 
+import json
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -26,9 +28,9 @@ def configure(folder, choice, gpus, arch_list):
 @pytest.mark.parametrize(
     ("choice", "gpus", "arch_list", "reason"),
     [
-        ("AUTO", "", "", "nvidia-smi listed no GPU of compute capability 9.0"),
-        ("AUTO", "8.9\\n12.0\\n", "", "nvidia-smi listed no GPU of compute capability 9.0"),
-        ("AUTO", "9.0\\n", "8.0;8.6+PTX", "TORCH_CUDA_ARCH_LIST listed no GPU"),
+        ("AUTO", "", "", "nvidia-smi listed no GPU of compute capability 8.0"),
+        ("AUTO", "7.5\\n6.1\\n", "", "nvidia-smi listed no GPU of compute capability 8.0"),
+        ("AUTO", "9.0\\n", "7.0;7.5+PTX", "TORCH_CUDA_ARCH_LIST listed no GPU"),
         ("OFF", "9.0\\n", "9.0", "TURNOUT_CUDA was OFF"),
     ],
 )
@@ -41,10 +43,29 @@ def test_kernels_that_nobody_wants_are_left_out(tmp_path, choice, gpus, arch_lis
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on PATH")
 @pytest.mark.parametrize(
-    ("choice", "gpus", "arch_list"),
-    [("AUTO", "8.0\\n9.0\\n", ""), ("AUTO", "", "8.0 9.0a+PTX"), ("ON", "", "8.0")],
+    ("choice", "gpus", "arch_list", "sm80", "sm90"),
+    [
+        ("AUTO", "7.5\\n8.6\\n8.6\\n", "", ["80,sm_86"], []),
+        ("AUTO", "8.0\\n", "9.0a+PTX", [], ["90a,sm_90a"]),
+        ("ON", "", "Hopper;8.9+PTX", ["89,sm_89", "89,compute_89"], ["90a,sm_90a"]),
+        (
+            "ON",
+            "9.0\\n",
+            "",
+            ["80,sm_80", "80,sm_86", "89,sm_89", "90,sm_100", "90,sm_120", "90,compute_90"],
+            ["90a,sm_90a"],
+        ),
+    ],
 )
-def test_kernels_that_are_wanted_are_compiled(tmp_path, choice, gpus, arch_list):
+def test_kernels_that_are_wanted_are_compiled(tmp_path, choice, gpus, arch_list, sm80, sm90):
     output, commands = configure(tmp_path, choice, gpus, arch_list)
     assert "CPU only" not in output
-    assert "sm_90a" in commands
+
+    def targets(file):
+        found = [each["command"] for each in json.loads(commands) if each["file"].endswith(file)]
+        pairs = re.findall(r"arch=compute_(\w+),code=(\w+)", "".join(found))
+        return [",".join(pair) for pair in pairs]
+
+    assert targets("sm80/instances/int4.cu") == sm80
+    assert targets("sm90/instances/int4.cu") == sm90
+    assert targets("router.cu") == sm80 + sm90

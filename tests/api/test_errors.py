@@ -88,7 +88,7 @@ LAYERS = [
     ("Experts(up, up)", ValueError, r"down has shape \[4, 96, 64\].*must be \[4, 64, 96\]"),
     ("Experts(up, down, gate[:3])", ValueError, "gate has experts 3, but up has 4"),
     ("Experts(up, down, quantize(gate, 'int4'))", ValueError, "gate has format int4"),
-    ("Experts(quantize(up, 'int4'), down, compute='fp8')", ValueError, "down in bfloat16"),
+    ("Experts(quantize(up, 'int4'), down, compute='int8')", ValueError, "down in bfloat16"),
     ("Experts(up, down, activation='tanh')", ValueError, "activation is 'tanh'; use one of"),
     ("Experts(up, down, activation=Activation(up_limit=-1))", ValueError, "up_limit is -1"),
     ("Experts(up, down, gate_bias=up[..., 0])", ValueError, "gate_bias .* there is no gate"),

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from turnout import _native
-from turnout._base.devices import default_device, has_fp8
+from turnout._base.devices import default_device
 from turnout.integrations.vllm import _function
 
 
@@ -21,13 +21,6 @@ def test_auto_takes_the_cpu_if_the_gpu_or_its_driver_is_refused(monkeypatch, ref
     monkeypatch.setattr(torch.cuda, "current_device", answer("torch", 0))
     monkeypatch.setattr(_native, "describe", answer("turnout", "a GPU"))
     assert default_device() == torch.device("cpu" if refuser else "cuda:0")
-
-
-def test_fp8_compute_starts_with_ada(monkeypatch):
-    capabilities = [(8, 0), (8, 6), (8, 9), (9, 0), (12, 0)]
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda gpu: capabilities[gpu.index])
-    assert [has_fp8(torch.device("cuda", i)) for i in range(5)] == [False, False, True, True, True]
-    assert has_fp8(torch.device("cpu"))
 
 
 @pytest.mark.parametrize("with_fp8", [False, True])

@@ -66,6 +66,8 @@ def test_info_from_python_m():
 
 @each_device
 def test_bench_measures_every_combination(run, device):
+    if not _native.has_fp8(device):
+        pytest.skip("this GPU has no FP8 products")
     status, text = run(
         f"turnout bench {TINY} --format int4,fp8 --compute bf16 --compute fp8 --tokens 1,70 "
         f"--routing uniform,skewed,same --device {device} --json cases.json --plot cases.png "

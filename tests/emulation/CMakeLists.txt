@@ -45,7 +45,8 @@ find_program(TURNOUT_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATH_SUFFIXES b
 if(TURNOUT_NVCC)
   file(GLOB probe_sources CONFIGURE_DEPENDS probe/*.cu probe/*.cpp)
   add_custom_target(turnout_gpu_probe VERBATIM
-    COMMAND ${TURNOUT_NVCC} -std=c++20 -O2 -fmad=false -gencode=arch=compute_90a,code=sm_90a
+    COMMAND ${TURNOUT_NVCC} -std=c++20 -O2 -fmad=false --expt-relaxed-constexpr
+      -gencode=arch=compute_90a,code=sm_90a
       -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
       ${probe_sources} ${PROJECT_SOURCE_DIR}/src/cuda/common/runtime.cpp
       -o ${PROJECT_BINARY_DIR}/turnout_probe_on_gpu)

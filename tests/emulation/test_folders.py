@@ -13,10 +13,11 @@ LAYERS = [
     "activations",
     "routing",
     "formats",
-    "gemm.h",
+    "gemm",
     "family.h",
     "fused_call.h",
     "decode",
+    "sm80",
     "sm90",
 ]
 SOURCES = [path for path in CUDA.rglob("*") if path.suffix in (".h", ".cuh", ".cu", ".cpp")]

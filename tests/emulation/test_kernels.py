@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.backend import EMULATED_DIR, Backend, forced
+from support.backend import EMULATED_CARDS, Backend, emulated_library, forced, runs_hopper
 from support.checks import TIGHT, assert_equal, assert_rows_close, assert_same_bits
 from support.stock import LAYOUTS, FusedStockExperts, stacked
 from support.weights import (
@@ -34,6 +34,8 @@ FORMATS = (
     replace(INT4, group_size=32, zeros=True),
     replace(INT4, scale_type=torch.float32),
 )
+# Hopper, and the card on which the other family runs every format.
+FAMILIES = {"sm90": "", "sm80": "ada"}
 # Each takes another of the kernel's widths, and few fill it.
 ROW_COUNTS = (3, 0, 16, 29, 41, 64, 70, 95, 100, 127, 131, 160, 171, 190)
 
@@ -77,6 +79,23 @@ def layer(backend, format, dtype, tokens=37):
     return y
 
 
+def grouped_int8(backend, tokens=37):
+    """Every 32 inputs have the value 1 or -1, so that their codes and scale are exact."""
+    format = replace(INT4, compute="int8_group")
+    up, down = (integer_weight(format, (3, *s), largest=1) for s in ((96, 160), (160, 96)))
+    x = torch.randint(2, (tokens, 160)).bfloat16() * torch.randint(2, (tokens, 1)).mul(2).sub(1)
+    inputs = x, torch.randint(-1, 3, (tokens, 2)), torch.randint(1, 4, (tokens, 2)) / 64
+
+    def call(up, down, *inputs):
+        return turnout.Experts(up, down, activation="relu", compute=format.compute)(*inputs)
+
+    y = backend.once(call, up, down, *inputs)
+    compute = format.compute if backend.scales_groups else None
+    reference = _reference.Experts(up, down, activation=torch.relu, compute=compute, block=32)
+    assert_rows_close(y, reference(*inputs), TIGHT)
+    return y
+
+
 def in_place(backend, layout, dtype, tokens=37):
     up, gate = (integer_weight(FLOAT, (3, 96, 160), dtype, largest=1) for _ in range(2))
     parts = {"up": up, "gate": gate, "down": integer_weight(FLOAT, (3, 160, 96), dtype, largest=1)}
@@ -96,7 +115,8 @@ def in_schedule(function, schedule, *arguments):
     def case(backend):
         with forced(schedule=schedule, width=192) as report:
             result = function(backend, *arguments)
-        assert report[-1]["schedule"] == schedule
+        lacks_it = schedule == "unswapped" and backend.target != "sm_90a"
+        assert report[-1]["schedule"] == ("wide" if lacks_it else schedule)
         return result
 
     return case
@@ -173,6 +193,8 @@ CASES = {
         for dtype in HALF_TYPES
         for schedule in SCHEDULES
     },
+    **{f"int8_group-{schedule}": in_schedule(grouped_int8, schedule) for schedule in SCHEDULES},
+    "decode-int8_group": decoding(grouped_int8),
     "unswapped": in_schedule(layer, "unswapped", FP8_BLOCK, torch.bfloat16),
     **{
         f"decode-{format}-{type_name(dtype)}": decoding(layer, format, dtype)
@@ -193,64 +215,46 @@ CASES = {
 
 
 @functools.cache
-def result_of(case, kind):
+def result_of(case, kind, card=""):
     torch.manual_seed(0)
-    with Backend(kind, "", guard_bytes=1024).active() as backend:
+    with Backend(kind, card, guard_bytes=1024).active() as backend:
         return CASES[case](backend)
 
 
-@pytest.fixture
-def controls():
-    """The functions of machine/controls.h."""
-    path = EMULATED_DIR / _native.FILE_NAME
-    if not path.is_file():
-        pytest.skip(f"{EMULATED_DIR} has no emulated build; run make test-emulated")
-    library = ctypes.CDLL(str(path))
-    library.turnout_emulation_has_run.argtypes = [ctypes.c_uint64]
-    library.turnout_emulation_has_run.restype = ctypes.c_bool
-    return library
+def rounds_by_chip(case):
+    """FP8's partial sums keep more bits on some chips, and only some quantize in groups."""
+    return case.startswith(("layer", "decode", "unswapped", "int8_group")) and any(
+        name in case for name in ("afp8", "unswapped", "int8_group")
+    )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", CASES)
 def test_a_gpu_gives_the_same_bits_as_the_emulation(case):
-    assert_same_bits(result_of(case, "gpu"), result_of(case, "emulated"))
-
-
-@pytest.mark.emulated
-@pytest.mark.parametrize("case", [case for case in CASES if case.endswith("-wide")])
-def test_both_schedules_give_the_same_bits(case):
-    streaming = case.removesuffix("-wide") + "-streaming"
-    assert_same_bits(result_of(case, "emulated"), result_of(streaming, "emulated"))
+    on_gpu = result_of(case, "gpu")
+    if rounds_by_chip(case) and not runs_hopper():
+        pytest.skip("it matches the reference, but the emulation rounds it as Hopper does")
+    assert_same_bits(on_gpu, result_of(case, "emulated"))
 
 
 @pytest.mark.emulated
 @pytest.mark.skipif(shutil.which("nm") is None, reason="nm is needed to list the kernels")
-def test_every_kernel_runs(controls):
-    for case in CASES:
-        result_of(case, "emulated")
-    symbols = subprocess.check_output(["nm", "-C", EMULATED_DIR / _native.FILE_NAME], text=True)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_kernel_runs_and_schedules_give_the_same_bits(family):
+    card = FAMILIES[family]
+    results = {case: result_of(case, "emulated", card) for case in CASES}
+    for case in (case for case in CASES if case.endswith("-wide")):
+        assert_same_bits(results[case], results[case.removesuffix("wide") + "streaming"], case)
+    path = emulated_library(EMULATED_CARDS.get(card))
+    others = [f"::{name}::" for name in FAMILIES if name != family]
     kernels = [
         line.split(maxsplit=2)
-        for line in symbols.splitlines()
+        for line in subprocess.check_output(["nm", "-C", path], text=True).splitlines()
         # The tag is also in the names of a kernel's lambdas and of the parts split off it.
         if "[abi:kernel]" in line and line.endswith(")") and "{lambda" not in line
+        if not any(other in line for other in others)
     ]
     assert len(kernels) > 2 * len(FORMATS)
-    has_run = controls.turnout_emulation_has_run
+    has_run = ctypes.CDLL(str(path)).turnout_emulation_has_run
+    has_run.argtypes, has_run.restype = [ctypes.c_uint64], ctypes.c_bool
     assert not [name for offset, _, name in kernels if not has_run(int(offset, 16))]
-
-
-@pytest.mark.emulated
-@pytest.mark.usefixtures("controls")
-def test_a_gpu_that_no_family_serves_is_refused(tmp_path):
-    # A library chooses once for each device, so this takes a copy that has not chosen yet.
-    copy = shutil.copy(EMULATED_DIR / _native.FILE_NAME, tmp_path)
-    with _native.use_library(copy):
-        _native.built_with_cuda()  # Loads the copy, after the library that it links to.
-        set_capability = ctypes.CDLL(str(copy)).turnout_emulation_set_capability
-        set_capability(8, 0)
-        with pytest.raises(RuntimeError, match=r"compute capability 8\.0.*use a Hopper GPU"):
-            turnout.route(torch.zeros(1, 4), 2)
-        set_capability(9, 0)
-        assert turnout.route(torch.zeros(1, 4), 2)[0].tolist() == [[0, 1]]

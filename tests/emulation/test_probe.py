@@ -25,6 +25,7 @@ def test_every_wrapper_is_probed():
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_wrappers_give_the_same_bits_on_a_gpu(run_program):
     remedy = "build its target turnout_gpu_probe"
     on_gpu = run_program("turnout_probe_on_gpu", how_to_build=remedy)

@@ -16,7 +16,15 @@ FORMATS = [
     for zeros in (False, True)
 ]
 USUAL = FORMATS[4], FORMATS[14]
-on_cpu = pytest.mark.backends("cpu")
+
+
+@pytest.fixture
+def quantizes(backend, format):
+    if not (backend.kind == "cpu" or (backend.scales_groups and format.name == "int4")):
+        pytest.skip("this GPU leaves the activations of these weights as they are")
+
+
+where_quantized = pytest.mark.usefixtures("quantizes")
 
 
 def product(x, weight, compute="int8_group"):
@@ -27,11 +35,13 @@ def rounded(x):
     return _reference.dequantize_rows(*_reference.quantize_rows(x, "int8_group"), 32)
 
 
-@on_cpu
+@where_quantized
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @each_format(FORMATS)
 def test_a_product_is_that_of_the_rounded_rows(backend, format, dtype):
+    if dtype == torch.float32 and backend.kind != "cpu":
+        pytest.skip("only the CPU takes float32")
     weight = random_weight(format, (1, 70, 1100))
     x = (torch.randn(15, 1100) * torch.randn(15, 1100).exp()).to(dtype)
     y = backend.run(product, x, weight)
@@ -40,24 +50,25 @@ def test_a_product_is_that_of_the_rounded_rows(backend, format, dtype):
         assert_same_bits(backend.once(product, x[:rows], weight), y[:rows])
 
 
-@on_cpu
+@where_quantized
 @each_format(FORMATS)
 def test_groups_of_very_different_sizes_each_keep_their_codes(backend, format):
     weight, codes = integer_weight(format, (1, 40, 256)), torch.randint(-128, 128, (8, 256))
     codes[:, 5::32] = -128
     # Each row has one group that is not zero, so that every sum is exact in float32.
     sizes = torch.diag(torch.tensor([1.0, -1.0] * 4) * 2.0 ** torch.arange(-60, 60, 15))
-    x = codes * sizes.repeat_interleave(32, 1)
+    x = (codes * sizes.repeat_interleave(32, 1)).bfloat16()
     assert_equal(backend.once(product, x, weight), x.double() @ values_of(weight)[0].T)
 
 
-@on_cpu
+@where_quantized
 @pytest.mark.parametrize("outlier", [1, 30, 1000, 100_000])
 @each_format(USUAL)
 def test_an_outlier_costs_no_more_than_in_blocks_of_32_with_127_codes(backend, format, outlier):
     """Such blocks are what ggml multiplies its Q4_0 and Q8_0 weights by."""
     x, w = torch.randn(256, 2048), torch.randn(1, 64, 2048)
     x[:, 77::700] *= outlier
+    x = x if backend.kind == "cpu" else x.bfloat16()
     w[..., 77::700] /= outlier
     weight = turnout.quantize(w, format.name)
     matrix, blocks = values_of(weight)[0].T, x.double().view(256, -1, 32)
@@ -71,7 +82,7 @@ def test_an_outlier_costs_no_more_than_in_blocks_of_32_with_127_codes(backend, f
     assert ours < by_row / (1.4 if outlier == 1 else 3)
 
 
-@on_cpu
+@where_quantized
 @each_format(USUAL)
 def test_zeros_stay_zero_and_what_is_not_finite_spoils_only_its_token(backend, format):
     weight, x = random_weight(format, (1, 70, 300)), torch.randn(5, 300).bfloat16()
@@ -81,7 +92,7 @@ def test_zeros_stay_zero_and_what_is_not_finite_spoils_only_its_token(backend, f
     assert_same_bits(y[4:], backend.once(product, x[4:], weight))
 
 
-@on_cpu
+@where_quantized
 @each_format([*USUAL, FORMATS[1], FORMATS[13]])
 def test_a_layer(backend, format):
     layer, ids = random_layer(format, biases=True), ids_with_counts([1, 0, 6, 40])
@@ -95,7 +106,9 @@ def test_a_layer(backend, format):
 @pytest.mark.backends("emulated", "gpu")
 @pytest.mark.parametrize("tokens", [1, 20])
 @each_format(USUAL)
-def test_a_gpu_leaves_activations_as_they_are(backend, format, tokens):
+def test_other_gpus_and_formats_leave_activations_as_they_are(backend, format, tokens):
+    if backend.scales_groups and format.name == "int4":
+        pytest.skip("this GPU quantizes the activations of these weights")
     layer = random_layer(format)
     inputs = layer.inputs(tokens)
     grouped, native = (

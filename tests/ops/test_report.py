@@ -33,7 +33,7 @@ def test_the_cpu_names_its_instruction_set(backend):
 @on_gpu_kernels
 def test_the_rule_decodes_one_token_and_runs_two_gemms_for_many(backend):
     (decode,) = report_of(caller(backend, tokens=1))
-    assert (decode["kernel"], decode["family"]) == ("decode", "sm_90a")
+    assert (decode["kernel"], decode["family"]) == ("decode", backend.target)
     assert [kernel["kernel"] for kernel in report_of(caller(backend))] == ["up", "down"]
 
 
@@ -45,7 +45,7 @@ def test_a_gemm_reports_its_configuration(backend):
     assert up.pop("ctas") > 0
     assert up == {
         "kernel": "up",
-        "family": "sm_90a",
+        "family": backend.target,
         "schedule": "streaming",
         "tile_tokens": 16,
         "tile_channels": 3 * 64,
@@ -57,6 +57,7 @@ def test_a_gemm_reports_its_configuration(backend):
 
 
 @on_gpu_kernels
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     ("format", "last"), [(INT4, ("wide", 1)), (FLOAT, ("wide", 2)), (FP8_BLOCK, ("unswapped", 2))]
 )

@@ -8,8 +8,14 @@ from support.layers import random_layer
 from support.spread import assert_as_one_process, experts_of, own_inputs, spread
 from support.weights import FP8_BLOCK, HALF_TYPES, INT4, PAIRS
 
+from turnout import _native
+
 pytestmark = pytest.mark.gpu
 SHAPE = (7, 200, 136)
+
+
+def runnable(formats):
+    return [format for format in formats if format.compute != "fp8" or _native.has_fp8("cuda")]
 
 
 def captured(sharded, inputs):
@@ -28,7 +34,7 @@ def captured(sharded, inputs):
 
 
 def one_rank(rank, size):
-    for format in (INT4, FP8_BLOCK):
+    for format in runnable([INT4, FP8_BLOCK]):
         layer = random_layer(format, shape=SHAPE, biases=True)
         whole = experts_of(layer, device="cuda")
         for overlap in (False, True):  # Without it, even a rank's own tokens go through NCCL.
@@ -51,7 +57,7 @@ def test_nccl_with_one_rank_is_captured_in_a_graph(ranks):
 
 
 def sharing(rank, size):
-    for index, format in enumerate(PAIRS):
+    for index, format in enumerate(runnable(PAIRS)):
         dtype = HALF_TYPES[index % 2]
         layer = random_layer(format, dtype, SHAPE, biases=index % 3 == 0)
         for counts, mode in (((9, 70), {}), ((0, 5), {}), ((9, 14), {"capacity": 16})):

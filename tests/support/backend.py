@@ -1,10 +1,14 @@
 """Calls the public API on one back end, under each configuration that must give the same bits."""
 
+import ctypes
 import functools
 import os
 import re
+import shutil
+import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -18,6 +22,15 @@ EMULATED_DIR = Path(
     os.environ.get("TURNOUT_EMULATED_DIR") or Path(__file__).parents[2] / "build/emulated"
 )
 
+
+class Card(NamedTuple):
+    capability: int
+    sm_count: int = 3
+    cta_shared_kib: int = 99
+
+
+# Beside Hopper, which is the emulation's own. Ada has every format, and the least shared memory.
+EMULATED_CARDS = {"ada": Card(89)}
 
 GEMM_SETTINGS = ("schedule", "warpgroups", "width", "stages", "ctas_per_sm", "swizzle_group")
 
@@ -83,9 +96,36 @@ def why_no_gpu():
         return "torch sees no GPU"
     if not _native.built_with_cuda():
         return "Turnout was built without CUDA"
-    if torch.cuda.get_device_capability() != (9, 0):
-        return f"{torch.cuda.get_device_name()} is not a Hopper GPU"
+    try:
+        _native.describe("cuda")
+    except RuntimeError as refusal:
+        return str(refusal)
     return None
+
+
+def runs_hopper():
+    return _native.describe("cuda").endswith("sm_90a")
+
+
+@functools.cache
+def _folder_of_copies():
+    return tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def emulated_library(card=None):
+    """A library asks each device once what it is, so every card takes a copy of its own."""
+    path = EMULATED_DIR / _native.FILE_NAME
+    if not path.is_file():
+        pytest.skip(f"{EMULATED_DIR} has no emulated build; run make test-emulated")
+    if card is None:
+        return path
+    copy = shutil.copy(path, tempfile.mkdtemp(dir=_folder_of_copies().name))
+    with _native.use_library(copy):
+        _native.built_with_cuda()  # Loads the copy, after the library that it links to.
+    set_card = ctypes.CDLL(copy).turnout_emulation_set_card
+    set_card(card.capability, card.sm_count, card.cta_shared_kib * 1024)
+    return Path(copy)
 
 
 def map_tensors(change, value):
@@ -103,19 +143,32 @@ def map_tensors(change, value):
 class Backend:
     """Takes and returns CPU tensors, so that a test reads the same for every back end."""
 
-    def __init__(self, kind, isa, guard_bytes):
+    def __init__(self, kind, variant, guard_bytes):
+        """`variant` is the CPU's instruction set, or a key of EMULATED_CARDS."""
         self.kind = kind
+        self.card = EMULATED_CARDS.get(variant)
         self.device = torch.device("cuda" if kind == "gpu" else "cpu")
         self.memory = GuardedMemory(guard_bytes)
-        self.base_tuning = f"cpu_isa={isa}" if isa else ""
+        self.base_tuning = f"cpu_isa={variant}" if kind == "cpu" and variant else ""
+
+    @property
+    def target(self):
+        """A GPU's kernels, such as sm_90a."""
+        return _native.describe(self.device).split()[-1]
+
+    @property
+    def scales_groups(self):
+        """Whether INT4 with int8_group quantizes the activations."""
+        if self.kind == "cpu":
+            return True
+        capability = float(re.search(r"capability ([\d.]+)", _native.describe(self.device))[1])
+        return 8 < capability < 9 or capability >= 12
 
     @contextmanager
     def active(self):
         with ExitStack() as stack:
             if self.kind == "emulated":
-                if not (EMULATED_DIR / _native.FILE_NAME).is_file():
-                    pytest.skip(f"{EMULATED_DIR} has no emulated build; run make test-emulated")
-                stack.enter_context(_native.use_library(EMULATED_DIR))
+                stack.enter_context(_native.use_library(emulated_library(self.card)))
             stack.enter_context(_native.use_allocator(self.memory.allocate))
             stack.enter_context(_native.tuning(self.base_tuning))
             yield self

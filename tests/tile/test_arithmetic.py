@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.checks import assert_equal, assert_rows_close
 
-pytestmark = pytest.mark.backends("emulated", "gpu")
+pytestmark = [pytest.mark.backends("emulated", "gpu"), pytest.mark.hopper]
 
 KERNELS = "tests/tile/kernels/arithmetic.cu"
 TYPES = {

@@ -14,6 +14,7 @@ from support.checks import assert_equal
 import turnout
 from turnout.tile import _compile, _headers, _nvrtc
 
+pytestmark = pytest.mark.hopper
 pytest.importorskip("cuda.bindings.nvrtc")
 
 SOURCE = """#include "turnout/tile/global.h"

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.checks import assert_equal
 
-pytestmark = pytest.mark.backends("emulated", "gpu")
+pytestmark = [pytest.mark.backends("emulated", "gpu"), pytest.mark.hopper]
 
 KERNELS = "tests/tile/kernels/arithmetic.cu"
 

@@ -12,6 +12,7 @@ import pytest
 import turnout
 from turnout.tile import _headers, _nvrtc
 
+pytestmark = pytest.mark.hopper
 ROOT = Path(__file__).parents[2]
 LAYER = ROOT / "include/turnout/tile"
 NVCC = shutil.which("nvcc") or shutil.which("nvcc", path=f"{os.environ.get('CUDA_HOME')}/bin")

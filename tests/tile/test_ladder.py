@@ -13,6 +13,7 @@ from support.checks import assert_rows_close, assert_same_bits
 
 import turnout
 
+pytestmark = pytest.mark.hopper
 ROOT = Path(__file__).parents[2]
 PLAIN = "examples/tile/matmul.cu"
 PIPELINED = "examples/tile/pipelined_matmul.cu"

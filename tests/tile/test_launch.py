@@ -9,6 +9,7 @@ import torch
 import turnout
 from turnout.tile import _kernel
 
+pytestmark = pytest.mark.hopper
 pytest.importorskip("cuda.bindings.nvrtc")
 
 SOURCE = """#include "turnout/tile/convert.h"

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.checks import assert_equal, assert_same_bits
 
-pytestmark = pytest.mark.backends("emulated", "gpu")
+pytestmark = [pytest.mark.backends("emulated", "gpu"), pytest.mark.hopper]
 
 KERNELS = "tests/tile/kernels/moves.cu"
 BF16, F16, F32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn

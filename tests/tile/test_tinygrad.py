@@ -19,6 +19,7 @@ from tinygrad.engine import realize  # noqa: E402
 from turnout.integrations import tinygrad as integration  # noqa: E402
 from turnout.integrations.tinygrad import as_torch, custom_kernel, forward  # noqa: E402
 
+pytestmark = pytest.mark.hopper
 MATMUL = "examples/tile/pipelined_matmul.cu", "matmul_from_pointers"
 OF_SHAPE = MATMUL[0], "matmul_of_shape<130, 72, 64>"
 ON_GPU = pytest.param("CUDA", marks=pytest.mark.gpu)

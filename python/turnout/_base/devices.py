@@ -26,4 +26,4 @@ def default_device() -> torch.device:
 
 def has_fp8(device: torch.device) -> bool:
     """Whether `compute="fp8"` runs on `device`. Weights in FP8 run everywhere."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+    return device.type != "cuda" or _native.has_fp8(device)

@@ -159,11 +159,15 @@ class RowTeam {
   }
 
   TURNOUT_DEVICE float scale_block(const Piece& piece, int column) const {
-    const float scale = scale_for(block_magnitude(piece, thread_), params_.target.dtype);
-    if (column % fp8_block_size == 0 && column < columns_) {
-      params_.scales.at<float>(row_, column / fp8_block_size) = scale;
-    }
-    return scale;
+    const auto keep = [&](float scale, int size) TURNOUT_INLINED {
+      if (column % size == 0 && column < columns_)
+        params_.scales.at<float>(row_, column / size) = scale;
+      return scale;
+    };
+    return params_.target.dtype == DType::int8
+               ? keep(group_scale(piece, thread_), int8_group_size)
+               : keep(scale_for(block_magnitude(piece, thread_), DType::float8_e4m3),
+                      fp8_block_size);
   }
 
   TURNOUT_DEVICE void store(const Piece& piece, int column) const {
@@ -173,7 +177,7 @@ class RowTeam {
           narrow_piece<tile::f16>(piece);
     } else {
       *reinterpret_cast<uint64_t*>(&target.at<uint8_t>(row_, column)) =
-          byte_codes(piece, target.dtype);
+          byte_codes(piece, target.dtype, params_.conversion == Conversion::block_scale);
     }
   }
 

@@ -17,7 +17,7 @@ enum class Conversion : int32_t {
   none,
   copy,         ///< The same elements, for rows that the GEMM cannot read in place.
   row_scale,    ///< One scale a row. For float16 it is a power of two that prevents overflow.
-  block_scale,  ///< One scale for each 128 inputs.
+  block_scale,  ///< One scale for each 128 inputs in E4M3, or for each 32 in int8.
 };
 
 struct ConvertParams {

@@ -20,8 +20,9 @@ DType operand_type(const PackedWeight& weight, DType given) {
 }
 
 DType inner_type(const PackedWeight& down, DType given) {
-  return down.compute == Compute::native && given == DType::float16 ? DType::float32
-                                                                    : DType::bfloat16;
+  const bool is_wide = down.compute == Compute::int8_group ||
+                       (down.compute == Compute::native && given == DType::float16);
+  return is_wide ? DType::float32 : DType::bfloat16;
 }
 
 Matrix take_rows(WorkspaceCutter& workspace, DType dtype, int64_t rows, int64_t columns) {

@@ -23,6 +23,7 @@ struct Tokens {
 DType operand_type(const PackedWeight& weight, DType given);
 
 /// What the up GEMM writes. FP16 could overflow there, so it goes through FP32 and a row scale.
+/// So do the values of int8_group, as core/activation_scale.h says.
 DType inner_type(const PackedWeight& down, DType given);
 
 /// Rows that start on multiples of 128 bytes, so that no load straddles two cache lines.

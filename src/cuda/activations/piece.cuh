@@ -63,6 +63,20 @@ TURNOUT_DEVICE uint32_t block_magnitude(const Piece& piece, int lane) {
   return magnitude;
 }
 
+/// A whole warp, as above, for int8_group.
+TURNOUT_DEVICE float group_scale(const Piece& piece, int lane) {
+  // With the sign as the lowest bit, one maximum finds both the magnitude and its sign.
+  uint32_t key = 0;
+#pragma unroll
+  for (const float value : piece.value)
+    key = max(key, __float_as_uint(value) << 1 | __float_as_uint(value) >> 31);
+#pragma unroll
+  for (int bit = 1; bit < int8_group_size / piece_columns; bit *= 2)
+    key = max(key, ptx::shuffle(key, lane ^ bit));
+  if (key >= float_infinity_bits << 1) return std::numeric_limits<float>::quiet_NaN();
+  return fmaxf(__uint_as_float(key >> 1), smallest_magnitude) * (key % 2 == 0 ? -0x1p-7F : 0x1p-7F);
+}
+
 TURNOUT_DEVICE float scale_for(uint32_t magnitude, DType type) {
   if (type == DType::float16) {  // Brings the largest value to between 2^14 and 2^15.
     return __uint_as_float((min(max(magnitude >> 23, 32U), 254U) - 14) << 23);
@@ -82,13 +96,14 @@ TURNOUT_DEVICE Piece scaled(Piece piece, float factor) {
   return piece;
 }
 
-/// Eight codes of `type`, int8 or E4M3.
-TURNOUT_DEVICE uint64_t byte_codes(const Piece& piece, DType type) {
+/// Eight codes of `type`, int8 or E4M3. Only int8 in groups has the code -128.
+TURNOUT_DEVICE uint64_t byte_codes(const Piece& piece, DType type, bool in_groups) {
+  const float lowest = in_groups ? -128.0F : -largest_code(Compute::int8);
   uint64_t codes = 0;
-  if (type == DType::int8) {
+  if (type == DType::int8 || !ptx::has_fp8()) {
 #pragma unroll
     for (int i = 0; i < piece_columns; ++i) {
-      const int code = ptx::narrow_s8(ptx::max_nan(piece.value[i], -largest_code(Compute::int8)));
+      const int code = ptx::narrow_s8(ptx::max_nan(piece.value[i], lowest));
       codes |= uint64_t{static_cast<uint8_t>(code)} << 8 * i;
     }
   } else {

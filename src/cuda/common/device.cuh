@@ -1,5 +1,5 @@
 // What every kernel may use: PDL, and all of the tile layer but wgmma and clusters, which belong to
-// sm90/.
+// sm90/. TMA is for where `ptx::has_tma` says so.
 #pragma once
 
 #include "turnout/tensor.h"
@@ -9,6 +9,7 @@
 #include "turnout/tile/ptx/flags.h"
 #include "turnout/tile/ptx/mma.h"
 #include "turnout/tile/ptx/shared.h"
+#include "turnout/tile/ptx/target.h"
 #include "turnout/tile/ptx/warp.h"
 #include "turnout/tile/register_tile.h"
 #include "turnout/tile/shared_tile.h"
@@ -31,6 +32,12 @@ using tile::detail::zero;
 TURNOUT_DEVICE void follow_previous_kernel() {
   ptx::wait_for_previous_kernel();
   ptx::launch_dependents();
+}
+
+/// A kernel that this is false for is never launched, and is left empty.
+template <class T>
+TURNOUT_DEVICE bool has_tensor_cores() {
+  return !tile::same_type<T, tile::e4m3> || ptx::has_fp8();
 }
 
 TURNOUT_DEVICE float widen_bits(uint32_t bits, DType dtype) {

@@ -57,6 +57,16 @@ inline bool has_aligned_rows(const Matrix& matrix) {
          matrix.row_stride * element_bytes(matrix.dtype) % 16 == 0;
 }
 
+/// [depth][row][byte], with strides in bytes.
+struct ByteTensor {
+  const void* data = nullptr;
+  int64_t row_bytes = 0;
+  int64_t rows = 0;
+  int64_t row_stride = 0;
+  int64_t depth = 1;
+  int64_t depth_stride = 0;
+};
+
 /// Part of a layout of shared memory that the host computes for a kernel.
 struct SharedArray {
   int32_t offset = 0;

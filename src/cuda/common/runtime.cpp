@@ -1,11 +1,17 @@
 #include "cuda/common/runtime.h"
 
+#include <algorithm>
+#include <map>
 #include <mutex>
-#include <set>
 #include <string>
 #include <utility>
 
 #include "turnout/error.h"
+
+#ifndef TURNOUT_CUBINS  // src/cuda/targets.cmake defines both.
+#define TURNOUT_CUBINS 80, 86, 89, 90, 100, 120
+#define TURNOUT_PTX 90
+#endif
 
 namespace turnout::cuda {
 namespace {
@@ -14,6 +20,20 @@ int attribute(cudaDeviceAttr which, int index) {
   int value = 0;
   check(cudaDeviceGetAttribute(&value, which, index), "query the GPU");
   return value;
+}
+
+Target target_of(int capability) {
+  return capability >= 90 ? Target::sm_90 : (capability == 89 ? Target::sm_89 : Target::sm_80);
+}
+
+/// As the driver chooses: the latest machine code of the same major version, and otherwise PTX.
+Target loaded_target(int capability) {
+  int best = 0;
+  for (const int cubin : {TURNOUT_CUBINS}) {
+    if (cubin / 10 == capability / 10 && cubin <= capability) best = std::max(best, cubin);
+  }
+  if (best != 0) return best == 90 ? Target::sm_90a : target_of(best);
+  return TURNOUT_PTX != 0 && TURNOUT_PTX <= capability ? target_of(TURNOUT_PTX) : Target::none;
 }
 
 template <class Function>
@@ -79,19 +99,41 @@ void check(cudaError_t status, const char* action) {
 }
 
 GpuProperties query_gpu(int index) {
+  const std::string device = "device cuda:" + std::to_string(index);
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status != cudaSuccess || index >= count) {
     cudaGetLastError();
     const std::string found =
         status == cudaSuccess ? std::to_string(count) + " GPUs found" : cudaGetErrorString(status);
-    throw DeviceError("device cuda:" + std::to_string(index) + " is not available (" + found +
-                      "); use a Hopper GPU with a driver for CUDA " +
+    throw DeviceError(device + " is not available (" + found +
+                      "); use an NVIDIA GPU from Ampere on with a driver for CUDA " +
                       std::to_string(CUDART_VERSION / 1000) + ", or the CPU");
   }
-  return {attribute(cudaDevAttrComputeCapabilityMajor, index),
-          attribute(cudaDevAttrComputeCapabilityMinor, index),
-          attribute(cudaDevAttrMultiProcessorCount, index)};
+#ifdef TURNOUT_IMITATED_CAPABILITY  // See docs/emulation.md.
+  const int capability = TURNOUT_IMITATED_CAPABILITY;
+  const int shared_bytes = least_cta_shared_bytes;
+#else
+  const int capability = attribute(cudaDevAttrComputeCapabilityMajor, index) * 10 +
+                         attribute(cudaDevAttrComputeCapabilityMinor, index);
+  const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
+#endif
+  const Target target = loaded_target(capability);
+  if (target == Target::none) {
+    const std::string name = capability_name(capability);
+    throw DeviceError(device + " is " + gpu_name(index) + ", of compute capability " + name +
+                      (capability < 80
+                           ? "; use a GPU of 8.0 (Ampere) or later"
+                           : ", for which this build has no kernels; build Turnout with " + name +
+                                 " in TORCH_CUDA_ARCH_LIST") +
+                      ", or use the CPU");
+  }
+  return {capability, target, attribute(cudaDevAttrMultiProcessorCount, index),
+          shared_bytes + reserved_shared_bytes, attribute(cudaDevAttrL2CacheSize, index)};
+}
+
+std::string capability_name(int capability) {
+  return std::to_string(capability / 10) + "." + std::to_string(capability % 10);
 }
 
 std::string gpu_name(int index) {
@@ -113,23 +155,25 @@ DeviceScope::~DeviceScope() {
   if (switched_) driver().set_context(previous_);
 }
 
-void allow_shared_memory(const void* kernel) {
+const GpuProperties& prepare_kernel(const void* kernel) {
   static std::mutex mutex;
-  static std::set<std::pair<unsigned long long, const void*>> allowed;
+  static std::map<std::pair<unsigned long long, const void*>, GpuProperties> prepared;
   unsigned long long context = 0;  // An id is never reused, unlike a context's address.
   check_driver(driver().get_context_id(nullptr, &context), "query the current context");
   const std::lock_guard lock(mutex);
-  if (allowed.contains({context, kernel})) return;
+  if (const auto found = prepared.find({context, kernel}); found != prepared.end())
+    return found->second;
   int device = 0;
   check(cudaGetDevice(&device), "query the current GPU");
+  const GpuProperties gpu = query_gpu(device);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)),
+                             gpu.cta_shared_bytes()),
         "raise a kernel's shared memory");
   // Kernels share an SM only if they agree on how it divides shared memory from L1.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                              cudaSharedmemCarveoutMaxShared),
         "raise a kernel's shared memory");
-  allowed.insert({context, kernel});
+  return prepared[{context, kernel}] = gpu;
 }
 
 tile::TensorMap map_rows(const void* data, int64_t rows, int64_t row_bytes, int64_t stride_bytes,

@@ -8,24 +8,20 @@
 #include <cstdint>
 #include <string>
 
+#include "cuda/common/gpu.h"
+#include "cuda/common/matrix.h"
 #include "turnout/tensor.h"
 #include "turnout/tile/types.h"
 
 namespace turnout::cuda {
 
-/// The shared memory that the driver takes for each CTA.
-inline constexpr int reserved_shared_bytes = 1024;
-
-struct GpuProperties {
-  int major;  ///< Of the compute capability.
-  int minor;
-  int sm_count;
-};
-
-/// Throws DeviceError if there is no such GPU.
+/// Throws DeviceError if there is no such GPU, or this build has no code for it.
 GpuProperties query_gpu(int index);
 
 std::string gpu_name(int index);
+
+/// Such as "8.6".
+std::string capability_name(int capability);
 
 /// Makes a GPU current while it lives. A current context of that GPU, such as a green one, stays.
 /// Any other context, or none, is put back as a context: selecting the earlier device again would
@@ -48,7 +44,7 @@ struct LaunchShape {
   int shared_bytes = 0;
   /// Programmatic dependent launch: the kernel may start before the previous one ends. Each of its
   /// threads then calls `ptx::wait_for_previous_kernel` before it touches what that kernel may
-  /// touch.
+  /// touch. A GPU that lacks it runs the kernels one after the other.
   bool pdl = false;
   bool clustered = false;  ///< In clusters of two CTAs.
 };
@@ -56,13 +52,13 @@ struct LaunchShape {
 /// Throws DeviceError unless `status` is success.
 void check(cudaError_t status, const char* action);
 
-/// Lets `kernel` have all of an SM's shared memory in the current context.
-void allow_shared_memory(const void* kernel);
+/// Lets `kernel` have all of an SM's shared memory in the current context, and describes its GPU.
+const GpuProperties& prepare_kernel(const void* kernel);
 
 template <class Params>
 void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& params,
             cudaStream_t stream) {
-  allow_shared_memory(reinterpret_cast<const void*>(kernel));
+  const bool pdl = prepare_kernel(reinterpret_cast<const void*>(kernel)).has_pdl() && shape.pdl;
   cudaLaunchAttribute attributes[2] = {};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
@@ -73,8 +69,8 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& para
   config.blockDim = dim3(static_cast<unsigned>(shape.threads));
   config.dynamicSmemBytes = static_cast<size_t>(shape.shared_bytes);
   config.stream = stream;
-  config.attrs = attributes + (shape.pdl ? 0 : 1);
-  config.numAttrs = (shape.pdl ? 1 : 0) + (shape.clustered ? 1 : 0);
+  config.attrs = attributes + (pdl ? 0 : 1);
+  config.numAttrs = (pdl ? 1 : 0) + (shape.clustered ? 1 : 0);
   check(cudaLaunchKernelEx(&config, kernel, params), "launch a kernel");
 }
 
@@ -82,16 +78,6 @@ void launch(void (*kernel)(Params), const LaunchShape& shape, const Params& para
 /// swizzled.
 tile::TensorMap map_rows(const void* data, int64_t rows, int64_t row_bytes, int64_t stride_bytes,
                          int box_rows);
-
-/// [depth][row][byte], with strides in bytes.
-struct ByteTensor {
-  const void* data = nullptr;
-  int64_t row_bytes = 0;
-  int64_t rows = 0;
-  int64_t row_stride = 0;
-  int64_t depth = 1;
-  int64_t depth_stride = 0;
-};
 
 /// For `ptx::tma_load_3d`. A box is 64 or 128 bytes wide, and has the swizzle of that width.
 tile::TensorMap map_matrices(const ByteTensor& tensor, int box_rows, int box_row_bytes);

@@ -13,7 +13,7 @@
 #include "cuda/decode/pipeline.cuh"
 #include "cuda/decode/rows.cuh"
 #include "cuda/decode/scheduler.cuh"
-#include "cuda/formats/unquantized.cuh"
+#include "cuda/formats/passthrough.cuh"
 #include "cuda/routing/route.cuh"
 
 namespace turnout::cuda {
@@ -64,7 +64,7 @@ TURNOUT_DEVICE void warm_caches(const DecodeParams& params, int lane) {
       offsetof(DecodeParams, gemms) / 4 + gemm_words * (params.has_shared_gemms() ? 4 : 2);
   uint32_t word = reinterpret_cast<const uint32_t*>(&params)[min(lane * line_words, words - 1)];
   ptx::shuffle(word, 0);
-  if constexpr (Policy::is_strided) {
+  if (Policy::is_strided && ptx::has_tma()) {
     ptx::prefetch_tensor_map(&params.weight_maps[0]);
     if (params.gemms[0].groups.has_halves) ptx::prefetch_tensor_map(&params.weight_maps[1]);
     ptx::prefetch_tensor_map(&params.weight_maps[2]);
@@ -74,8 +74,9 @@ TURNOUT_DEVICE void warm_caches(const DecodeParams& params, int lane) {
   if (!params.follows_router) prefetch_logits(params.route, blockIdx.x % params.tokens);
 }
 
-/// One thread of each CTA. Memory would idle during the routing, but the shared expert is known.
-TURNOUT_DEVICE void prefetch_shared_expert(const DecodeParams& params) {
+/// One warp of each CTA. Memory would idle during the routing, but the shared expert is known.
+TURNOUT_DEVICE void prefetch_shared_expert(const DecodeParams& params, int lane) {
+  if (ptx::has_tma() && lane != 0) return;
 #pragma unroll 1
   for (int i = 0; i < 2; ++i) {
     const DecodeGemm& gemm = params.gemms[params.has_shared_gemms() ? i + 2 : i];
@@ -83,7 +84,13 @@ TURNOUT_DEVICE void prefetch_shared_expert(const DecodeParams& params) {
     const auto lines = static_cast<unsigned>(min(gemm.layout.expert_bytes, int64_t{4} << 20) / 128);
     const unsigned first = lines * blockIdx.x / gridDim.x;
     const unsigned end = lines * (blockIdx.x + 1) / gridDim.x;
-    if (end > first) ptx::prefetch_bytes(weights + first * 128, (end - first) * 128);
+    if (ptx::has_tma()) {
+      if (end > first) ptx::prefetch_bytes(weights + first * 128, (end - first) * 128);
+    } else {
+#pragma unroll 1
+      for (unsigned line = first + lane; line < end; line += tile::warp_threads)
+        ptx::prefetch_line(weights + line * 128);
+    }
   }
 }
 
@@ -200,7 +207,6 @@ class PanelGemm {
   }
 
  private:
-  using Element = typename Policy::Element;
   using Block = typename Policy::Block;
 
   /// Of this thread's two.
@@ -235,7 +241,7 @@ class PanelGemm {
     if (route < 0 || channel >= round_up(gemm_.channels, piece_columns)) return;
     auto* words = static_cast<uint32_t*>(out.data);
     const int index = route * static_cast<int>(out.row_stride) + (channel & ~1);
-    if (tile::same_type<Element, tile::f16> && out.dtype == DType::float32) {
+    if (has_wide_inner<Policy> && out.dtype == DType::float32) {
       ptx::store_relaxed(words + index, min(__float_as_uint(low), unwritten - 1));
       ptx::store_relaxed(words + index + 1, min(__float_as_uint(high), unwritten - 1));
     } else {
@@ -259,7 +265,12 @@ class PanelGemm {
 
 /// Whether a format's kernel can run a 16-bit shared expert beside its own.
 template <class Policy>
-inline constexpr bool takes_unquantized = has_mma_sync<Policy> && !Policy::is_strided;
+inline constexpr bool takes_unquantized = has_mma_sync<Policy>&& Policy::slabs == 2;
+
+template <class T>
+struct Unquantized : Passthrough<T, false> {
+  static constexpr int chunk_blocks = 1;
+};
 
 template <class Policy, class Math>
 TURNOUT_DEVICE void multiply_shares(const DecodeParams& params, DecodeStorage& storage, int warp) {
@@ -365,21 +376,33 @@ TURNOUT_DEVICE void combine_share(const DecodeParams& params, const DecodeStorag
   }
 }
 
+inline constexpr int exit_barrier = 3;
+
+/// A warp that does no math. racecheck counts a warp that ends among those at another barrier.
+TURNOUT_DEVICE void outlive_math_warps() {
+  finish_filling();
+  ptx::bar_sync_unaligned(exit_barrier, decode_threads(ptx::has_tma()));
+}
+
+/// On Hopper it leaves half of an SM's registers to the kernel before it.
 template <class Policy, class Math>
-__global__ void __launch_bounds__(decode_threads, 2)
+__global__ void __launch_bounds__(decode_threads(Policy::has_wgmma), Policy::has_wgmma ? 2 : 1)
     decode(const __grid_constant__ DecodeParams params) {
+  if (!has_tensor_cores<typename Policy::Element>()) return;
   auto& storage = *reinterpret_cast<DecodeStorage*>(ptx::shared_memory());
   const int thread = static_cast<int>(threadIdx.x);
   const int lane = thread % tile::warp_threads;
   const int warp = ptx::shuffle(thread / tile::warp_threads, 0);
   constexpr int loader_warp = decode_math_warps;
+  const int loaders = decode_loaders(ptx::has_tma());
   if (warp < decode_warpgroups)
-    ptx::mbarrier_init(ptx::shared_address(&storage.full[warp][lane]), 1);
+    ptx::mbarrier_init(ptx::shared_address(&storage.full[warp][lane]), loaders * fill_arrivals());
   if (warp == loader_warp) {
     ptx::mbarrier_init(ptx::shared_address(&storage.empty[lane]), tile::warpgroup_threads);
     if (lane < queued_shares) {
-      ptx::mbarrier_init(ptx::shared_address(&storage.share_full[lane]), 1);
-      ptx::mbarrier_init(ptx::shared_address(&storage.share_empty[lane]), decode_math_threads);
+      ptx::mbarrier_init(ptx::shared_address(&storage.share_full[lane]), tile::warp_threads);
+      ptx::mbarrier_init(ptx::shared_address(&storage.share_empty[lane]),
+                         decode_math_threads + (loaders - 1) * tile::warp_threads);
     }
     if (lane == 0) {
       ptx::mbarrier_init(ptx::shared_address(&storage.routed), params.tokens * tile::warp_threads);
@@ -388,7 +411,7 @@ __global__ void __launch_bounds__(decode_threads, 2)
   }
 #pragma unroll 1
   for (int expert = thread; params.tokens > 1 && expert < params.experts;
-       expert += decode_threads) {
+       expert += decode_threads(ptx::has_tma())) {
     slots_by_expert(params, storage)[expert] = {~uint64_t{0}};
   }
   ptx::fence_proxy_async();
@@ -396,25 +419,32 @@ __global__ void __launch_bounds__(decode_threads, 2)
   if (warp == loader_warp) warm_caches<Policy>(params, lane);
   if (!params.follows_router) follow_previous_kernel();
 
+  if (loaders > 1 && warp == loader_warp + 2) {
+    if (params.follows_router) follow_previous_kernel();
+    ShareQueue queue(storage);
+    WeightLoader<Policy> loader(params, storage, 1);
+    for (Share share = queue.take(); share.gemm >= 0; share = queue.take()) loader.load(share);
+    return outlive_math_warps();
+  }
   if (warp > loader_warp) {
     join_grid_barrier(params, storage, lane);
     if (params.follows_router) follow_previous_kernel();
-    return;
+    return outlive_math_warps();
   }
   if (warp == loader_warp) {
     if (params.follows_router) follow_previous_kernel();
-    if (params.route.has_shared && lane == 0) prefetch_shared_expert(params);
+    if (params.route.has_shared) prefetch_shared_expert(params, lane);
     ptx::warp_sync();
     ShareScheduler scheduler(params, storage, list_jobs(params, storage, lane));
     ShareQueue queue(storage);
-    WeightLoader<Policy> loader(params, storage);
+    WeightLoader<Policy> loader(params, storage, 0);
     do {
       const Share share = scheduler.share();
       queue.put(share);
       loader.load(share);
     } while (scheduler.advance());
     queue.put({-1, false, 0, 0, 0});
-    return;
+    return outlive_math_warps();
   }
   const SharedRows<Policy> rows(params, storage, warp);
   if (warp >= params.first_staging_warp && !params.gemms[0].stages_by_job) rows.stage_tokens();
@@ -422,6 +452,7 @@ __global__ void __launch_bounds__(decode_threads, 2)
   if (warp < params.tokens) find_routes(params, storage, warp, lane);
   rows.finish();
   multiply_shares<Policy, Math>(params, storage, warp);
+  ptx::bar_arrive(exit_barrier, decode_threads(ptx::has_tma()));
   combine_share(params, storage, warp, fresh_thread_index() % tile::warp_threads);
 }
 

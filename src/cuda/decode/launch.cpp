@@ -143,7 +143,8 @@ class Planner {
     shared.keys = {shared.slots + params.experts * static_cast<int>(sizeof(Slots)),
                    params.route.key_count() * 4};
     shared.block_scales = round_up(shared.keys.at(params.tokens), 8);
-    const int scale_bytes = element_bytes(type_) == 1 ? blocks * max_decode_tokens * 4 : 0;
+    const int groups = call_.experts.up.compute == Compute::int8_group ? block_spans : 1;
+    const int scale_bytes = element_bytes(type_) == 1 ? blocks * groups * max_decode_tokens * 4 : 0;
     shared.rows = round_up(shared.block_scales + scale_bytes, 128);
     shared.pitch = ((kernel_.uses_mma_sync ? parts : params.tokens) | 1) * 16;
     const int rows_end =
@@ -165,8 +166,7 @@ class Planner {
   }
 
   DecodeKernel kernel_for(const PackedWeight& weight) const {
-    return family_.decode_kernel(weight.spec.format, weight_layout(weight),
-                                 operand_type(weight, call_.out.dtype));
+    return family_.decode_kernel(weight, operand_type(weight, call_.out.dtype));
   }
 
   DecodeGemm gemm_of(const PackedWeight& weight) const {
@@ -250,23 +250,27 @@ bool try_decode(const FusedCall& call, const Resources& resources, const Gpu& gp
   };
   // With half an SM, a CTA is resident before the previous kernel ends. Beside the router's few
   // CTAs it asks for a little more, or two of its own would land on an SM that is empty.
-  const int whole = gpu.family.sm_shared_bytes;
-  if (!fits(whole / 2 + (call.follows_router ? 1024 : 0), least_stages + 1) &&
-      !fits(whole, least_stages)) {
+  const int whole = gpu.sm_shared_bytes;
+  if (!(gpu.has_tma() && fits(whole / 2 + (call.follows_router ? 1024 : 0), least_stages + 1)) &&
+      !fits(whole, gpu.has_tma() ? least_stages : decode_warpgroups + 1)) {
     return false;
   }
-  if (params.gemms[0].layout.is_strided()) {
-    map_weight(&params.weight_maps[0], call.experts.up, params.gemms[0].layout);
-    map_weight(&params.weight_maps[2], call.experts.down, params.gemms[1].layout);
+  for (int i = 0; i < 2 && params.gemms[0].layout.is_strided(); ++i) {
+    const PackedWeight& weight = i == 0 ? call.experts.up : call.experts.down;
+    const WeightLayout& layout = params.gemms[i].layout;
+    gpu.has_tma() ? map_weight(&params.weight_maps[i + i], weight, layout)
+                  : describe_weight(&params.weight_tensors[i + i], weight, layout);
   }
   const int wanted = tuning().decode_ctas > 0 ? tuning().decode_ctas : gpu.sm_count;
   const int ctas = std::clamp(wanted, unlike != nullptr ? 2 : 1, max_decode_ctas);
-  launch(
-      planner.kernel().entry,
-      {.ctas = ctas, .threads = decode_threads, .shared_bytes = params.shared.bytes, .pdl = true},
-      params, static_cast<cudaStream_t>(resources.stream));
+  launch(planner.kernel().entry,
+         {.ctas = ctas,
+          .threads = decode_threads(gpu.has_tma()),
+          .shared_bytes = params.shared.bytes,
+          .pdl = true},
+         params, static_cast<cudaStream_t>(resources.stream));
   report_kernel({.kernel = "decode",
-                 .family = gpu.family.name,
+                 .family = gpu.name(),
                  .tile_tokens = max_decode_tokens,
                  .tile_channels = panel_rows,
                  .warpgroups = decode_warpgroups,

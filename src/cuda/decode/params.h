@@ -14,12 +14,18 @@ inline constexpr int max_decode_tokens = 8;  ///< The columns of one tensor-core
 inline constexpr int max_decode_slots = 32;  ///< A token's routes, the shared one too: a lane each.
 inline constexpr int max_decode_routes = 128;
 inline constexpr int max_decode_ctas = 1023;
-/// Of math. One more warp loads, and one joins the grid barrier.
+/// Of math. After them a warp loads, one joins the grid barrier, and without TMA one more loads.
 inline constexpr int decode_warpgroups = 3;
 inline constexpr int decode_math_warps = decode_warpgroups * 4;
 inline constexpr int decode_math_threads = decode_math_warps * tile::warp_threads;
-inline constexpr int decode_threads = decode_math_threads + 2 * tile::warp_threads;
 inline constexpr int max_decode_stages = 32;
+
+/// One warp's cp.async reach only about 20 bytes a nanosecond.
+TURNOUT_HOST_DEVICE constexpr int decode_loaders(bool has_tma) { return has_tma ? 1 : 2; }
+
+TURNOUT_HOST_DEVICE constexpr int decode_threads(bool has_tma) {
+  return decode_math_threads + (decode_loaders(has_tma) + 1) * tile::warp_threads;
+}
 
 /// What a word of a row holds until its value is there. Arithmetic never gives this NaN.
 inline constexpr uint32_t unwritten = 0xFFFFFFFF;
@@ -111,8 +117,9 @@ struct DecodeStorage {
   uint64_t empty[max_decode_stages];
   uint64_t routed;  ///< The warps that have a token arrive with its ids.
   uint64_t barrier_passed;
-  uint64_t share_full[queued_shares];   ///< The loader arrives, the first time also with the jobs.
-  uint64_t share_empty[queued_shares];  ///< The math warps arrive once they have read a share.
+  uint64_t
+      share_full[queued_shares];  ///< The first loader arrives, the first time also with the jobs.
+  uint64_t share_empty[queued_shares];  ///< The other warps arrive once they have read a share.
   Share shares[queued_shares];
   Slots job_slots[max_decode_routes];
   int32_t job_experts[max_decode_routes];
@@ -126,7 +133,7 @@ struct DecodeStorage {
 
 /// What follows the DecodeStorage.
 struct DecodeShared {
-  int32_t block_scales = 0;  ///< [block][token]
+  int32_t block_scales = 0;  ///< [group of inputs][token]
   int32_t rows = 0;
   int32_t pitch = 0;  ///< See rows.cuh.
   int32_t stages = 0;
@@ -164,6 +171,7 @@ struct DecodeParams {
   DecodeGemm gemms[4] = {};  ///< Up and down, and then that shared expert's.
   /// See strided.h. Those of the up GEMM, and then the down GEMM's one.
   tile::TensorMap weight_maps[3] = {};
+  ByteTensor weight_tensors[3] = {};  ///< The same, without TMA.
 
   TURNOUT_HOST_DEVICE bool has_shared_gemms() const { return shared_size > 0.0F; }
 };

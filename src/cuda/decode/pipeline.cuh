@@ -1,6 +1,7 @@
-// The pipeline through which the decode kernel's weights flow, by TMA.
+// The pipeline through which the decode kernel's weights flow.
 #pragma once
 
+#include "cuda/common/bulk_copy.cuh"
 #include "cuda/decode/scheduler.cuh"
 #include "cuda/weights/strided.cuh"
 
@@ -14,8 +15,9 @@ namespace turnout::cuda {
 template <class Policy>
 class WeightLoader {
  public:
-  TURNOUT_DEVICE WeightLoader(const DecodeParams& params, DecodeStorage& storage)
-      : params_(params), storage_(storage) {}
+  /// Of two loaders, each copies one `half` of every chunk.
+  TURNOUT_DEVICE WeightLoader(const DecodeParams& params, DecodeStorage& storage, int half)
+      : params_(params), storage_(storage), half_(half) {}
 
   /// A whole warp.
   TURNOUT_DEVICE void load(Share share) {
@@ -52,20 +54,26 @@ class WeightLoader {
       for (int i = 0; i < decode_warpgroups; ++i) {
         if (i >= size) break;
         const auto copy = [&](tile::SharedAddress to, tile::SharedAddress full) TURNOUT_INLINED {
-          if constexpr (Policy::is_strided) {
+          if constexpr (!Policy::is_strided) {
+            const int first = half_ * half_block_bytes;
+            const int end = ptx::has_tma() || half_ == 1 ? bytes : half_block_bytes;
+            copy_run(to + first, chunks[i] + first, end - first, full, params_.eviction);
+          } else if (ptx::has_tma()) {
             copy_strided_block<Policy>(to, &params_.weight_maps[share.gemm * 2], layout.gate,
                                        experts[i], panels[i], block, full, params_.eviction);
           } else {
-            ptx::tma_load_bulk(to, chunks[i], bytes, full, params_.eviction);
+            gather_strided_block<Policy, 2>(to, &params_.weight_tensors[share.gemm * 2],
+                                            layout.gate, experts[i], panels[i], block,
+                                            fresh_thread_index() % tile::warp_threads, half_);
           }
-          if (with_factors) {
-            ptx::tma_load_bulk(
+          if (with_factors && half_ == 0) {
+            copy_run(
                 to + params_.shared.factor_offset,
                 gemm.weights.of(experts[i], layout) + layout.factor_at(0, panels[i] * panel_rows),
                 factor_bytes, full, params_.eviction);
           }
         };
-        fill_stage(i, bytes + (with_factors ? factor_bytes : 0), copy);
+        fill_next(i, bytes + (with_factors ? factor_bytes : 0), copy);
         chunks[i] += bytes;
       }
     }
@@ -73,15 +81,12 @@ class WeightLoader {
 
   /// `copy(stage, barrier)` starts the copies of `bytes` bytes.
   template <class Copy>
-  TURNOUT_DEVICE void fill_stage(int warpgroup, int bytes, const Copy& copy) {
+  TURNOUT_DEVICE void fill_next(int warpgroup, int bytes, const Copy& copy) {
     const tile::SharedAddress full = ptx::shared_address(&storage_.full[warpgroup][stage_]);
     const tile::SharedAddress to =
         ptx::shared_address(&storage_) + params_.shared.pipeline.at(stage_);
     if (laps_ > 0) ptx::mbarrier_wait(ptx::shared_address(&storage_.empty[stage_]), ~laps_ & 1);
-    if (ptx::elect_one()) {
-      ptx::mbarrier_arrive_expect(full, bytes);
-      copy(to, full);
-    }
+    fill_stage(full, bytes, [&]() TURNOUT_INLINED { copy(to, full); });
     if (++stage_ == params_.shared.stages) {
       stage_ = 0;
       ++laps_;
@@ -90,6 +95,7 @@ class WeightLoader {
 
   const DecodeParams& params_;
   DecodeStorage& storage_;
+  int half_;
   int stage_ = 0;
   uint32_t laps_ = 0;
 };

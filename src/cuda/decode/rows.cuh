@@ -75,8 +75,8 @@ class SharedRows {
   }
 
   /// These two are for the thread's two columns.
-  TURNOUT_DEVICE tile::FloatPair block_scales(int block) const {
-    return *ptx::shared_pointer<const tile::FloatPair>(block_scale_at(block, lane_ % 4 * 2));
+  TURNOUT_DEVICE tile::FloatPair block_scales(int group) const {
+    return *ptx::shared_pointer<const tile::FloatPair>(block_scale_at(group, lane_ % 4 * 2));
   }
 
   TURNOUT_DEVICE tile::FloatPair row_scales(bool is_inner) const {
@@ -89,9 +89,9 @@ class SharedRows {
   static constexpr DType type =
       is_f16 ? DType::float16
              : (tile::same_type<Element, tile::s8> ? DType::int8 : DType::float8_e4m3);
-  /// FP16's rows come from the up GEMM in FP32.
-  static constexpr int piece_quads = is_f16 ? 2 : 1;
-  static constexpr int batch = is_f16 ? 2 : 3;  ///< The pieces that a thread has in flight.
+  static constexpr int piece_quads = has_wide_inner<Policy> ? 2 : 1;
+  static constexpr int batch = 4 - piece_quads;  ///< The pieces that a thread has in flight.
+  static constexpr bool in_groups = token_groups<Policy> > 1;
 
   /// One piece of a row for each lane.
   struct Run {
@@ -114,9 +114,9 @@ class SharedRows {
                                  : part * params_.shared.pitch + token * 16);
   }
 
-  TURNOUT_DEVICE tile::SharedAddress block_scale_at(int block, int token) const {
+  TURNOUT_DEVICE tile::SharedAddress block_scale_at(int group, int token) const {
     return ptx::shared_address(&storage_) + params_.shared.block_scales +
-           (block * max_decode_tokens + token) * 4;
+           (group * max_decode_tokens + token) * 4;
   }
 
   /// A row's scale takes a first pass. If that was a single batch, its values are still at hand.
@@ -166,6 +166,7 @@ class SharedRows {
                             Slots slots) const {
     const auto* rows = static_cast<const tile::Quad*>(gemm.source.data);
     const int row_pieces = static_cast<int>(gemm.source.row_stride >> 3);
+    const int quads = is_inner ? piece_quads : 1;
     int wanted[batch];  // Where the piece is, or -1.
 #pragma unroll
     for (int i = 0; i < batch; ++i) {
@@ -174,13 +175,13 @@ class SharedRows {
                           ? run.token * params_.slots + slots.of(run.token & 7)
                           : run.token;
       const bool exists = run.token < max_decode_tokens && run.piece * piece_columns < gemm.inputs;
-      wanted[i] = exists ? (row * row_pieces + run.piece) * piece_quads : -1;
+      wanted[i] = exists ? (row * row_pieces + run.piece) * quads : -1;
     }
     for (bool waits = true; waits;) {
 #pragma unroll
       for (int i = 0; i < batch * piece_quads; ++i) {
         const int from = wanted[i / piece_quads];
-        if (from >= 0)
+        if (from >= 0 && i % piece_quads < quads)
           runs[i / piece_quads].quads[i % piece_quads] =
               ptx::load_relaxed(rows + from + i % piece_quads);
       }
@@ -203,12 +204,9 @@ class SharedRows {
 
   static TURNOUT_DEVICE Piece widen(const DecodeGemm& gemm,
                                     const tile::Quad (&quads)[piece_quads]) {
-    if constexpr (is_f16) {
-      return float_piece(quads[0], quads[1]);
-    } else {
-      return gemm.source.dtype == DType::bfloat16 ? widen_piece<tile::bf16>(quads[0])
-                                                  : widen_piece<tile::f16>(quads[0]);
-    }
+    if (is_f16 || (in_groups && gemm.is_down)) return float_piece(quads[0], quads[piece_quads - 1]);
+    return gemm.source.dtype == DType::bfloat16 ? widen_piece<tile::bf16>(quads[0])
+                                                : widen_piece<tile::f16>(quads[0]);
   }
 
   /// Lane t brings its warp's largest magnitude of token t, and gets the scale of token t % 8.
@@ -239,8 +237,9 @@ class SharedRows {
       const Piece piece = widen(gemm, quads);
       float inverse = 0.0F;
       if constexpr (Policy::has_block_scales) {
-        constexpr int block_pieces = fp8_block_size / piece_columns;
-        const float scale = scale_for(block_magnitude(piece, lane_), type);
+        constexpr int block_pieces = (in_groups ? int8_group_size : fp8_block_size) / piece_columns;
+        const float scale =
+            in_groups ? group_scale(piece, lane_) : scale_for(block_magnitude(piece, lane_), type);
         if (inside && index % block_pieces == 0) {
           *ptx::shared_pointer<float>(block_scale_at(index / block_pieces, token)) = scale;
         }
@@ -255,7 +254,7 @@ class SharedRows {
         *ptx::shared_pointer<tile::Quad>(place(token, index)) = narrow_piece<tile::f16>(narrow);
       } else {
         *ptx::shared_pointer<uint64_t>(place(token, index / 2) + index % 2 * 8) =
-            byte_codes(narrow, type);
+            byte_codes(narrow, type, in_groups);
       }
     }
   }

@@ -127,7 +127,7 @@ TURNOUT_DEVICE int wait_for_grid_barrier(const DecodeStorage& storage) {
   return ptx::shuffle(storage.resident_ctas, 0);
 }
 
-/// Takes a CTA's shares from the loader warp to the math warps. Each warp counts them itself.
+/// Takes a CTA's shares from the first loader warp to the others. Each warp counts them itself.
 class ShareQueue {
  public:
   TURNOUT_DEVICE explicit ShareQueue(DecodeStorage& storage) : storage_(storage) {}
@@ -138,10 +138,9 @@ class ShareQueue {
       ptx::mbarrier_wait(ptx::shared_address(&storage_.share_empty[slot]),
                          ~count_ / queued_shares % 2);
     }
-    if (ptx::elect_one()) {
-      storage_.shares[slot] = share;
-      ptx::mbarrier_arrive(ptx::shared_address(&storage_.share_full[slot]));
-    }
+    if (ptx::elect_one()) storage_.shares[slot] = share;
+    // Each lane releases the jobs that it listed itself, which racecheck can follow.
+    ptx::mbarrier_arrive(ptx::shared_address(&storage_.share_full[slot]));
     ++count_;
   }
 

@@ -16,15 +16,18 @@ struct FormatDefaults {
   /// The steps after which partial sums are scaled and added to FP32 accumulators, which is called
   /// promotion. With 0, the tensor cores accumulate along all of K.
   static constexpr int promote_steps = 0;
-  /// Whether tokens have a scale for each block.
+  /// Whether tokens have scales in each block: one for each promotion.
   static constexpr bool has_block_scales = false;
+  static constexpr int block_code_bytes = code_bytes;
   /// Whether the layout may have a factor for each channel. If not, all have `fixed_factor`.
   static constexpr bool has_factors = true;
   static constexpr float fixed_factor = 1.0F;
-  /// Whether blocks come by TMA from a weight that was never packed, and if so, whether its outputs
+  /// Whether blocks come from a weight that was never packed, and if so, whether its outputs
   /// are contiguous and not its inputs.
   static constexpr bool is_strided = false;
   static constexpr bool is_transposed = false;
+  /// A kernel family that has only mma.sync says so here.
+  static constexpr bool has_wgmma = true;
 };
 
 /// `Element` is the tensor cores' type, and a block of tokens has `slabs` times 128 bytes of it. A
@@ -40,9 +43,10 @@ concept Dequantizer = std::derived_from<F, FormatDefaults> && F::in_registers &&
 // clang-format on
 
 /// What the dequantizers for 16-bit activations share.
-template <class T>
+template <class T, int CodeBytes = code_bytes>
 struct DequantizedTo16 : FormatDefaults {
   using Element = T;
+  static constexpr int block_code_bytes = CodeBytes;
   static constexpr int slabs = 2;
 };
 
@@ -112,7 +116,21 @@ TURNOUT_DEVICE uint32_t for_row_of(int word, uint32_t pair) {
 }
 
 template <class Policy>
-inline constexpr bool has_mma_sync = Policy::in_registers && (Policy::Element::bytes == 2);
+inline constexpr bool has_mma_sync = Policy::in_registers &&
+                                     (Policy::Element::bytes == 2 || !Policy::has_wgmma);
+
+/// How many scales a token has in a block.
+template <class Policy>
+inline constexpr int token_groups = Policy::has_block_scales
+                                        ? slab_steps / (Policy::promote_steps > 0
+                                                            ? Policy::promote_steps
+                                                            : 1)
+                                        : 0;
+
+/// Whether an expert's inner values are FP32, as `inner_type` says.
+template <class Policy>
+inline constexpr bool has_wide_inner =
+    tile::same_type<typename Policy::Element, tile::f16> || token_groups<Policy> > 1;
 
 /// The operands of two consecutive steps, for mma.sync. `= {}` makes steps that add nothing.
 ///

@@ -9,7 +9,7 @@
 namespace turnout::cuda {
 
 template <class T, ScaleKind Kind>
-struct Fp4 : DequantizedTo16<T> {
+struct Fp4 : DequantizedTo16<T, nibble_code_bytes> {
   class Block {
    public:
     Block() = default;

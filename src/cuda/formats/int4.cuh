@@ -9,7 +9,7 @@ namespace turnout::cuda {
 /// that number plus the code. Subtracting the zero point is then exact, and only the product with
 /// the scale rounds; one fused multiply-add would shift a whole group by up to half a step.
 template <class T>
-struct Int4 : DequantizedTo16<T> {
+struct Int4 : DequantizedTo16<T, nibble_code_bytes> {
   class Block {
    public:
     Block() = default;
@@ -45,7 +45,7 @@ struct Int4 : DequantizedTo16<T> {
 /// of 2^-133 and 2^-129, and the scales make up for all but 2^40, which keeps them finite. There,
 /// eight times a scale is exact, so one fused multiply-add rounds only once.
 template <class T, bool SmallGroups, bool Symmetric>
-struct GroupedInt4 : DequantizedTo16<T> {
+struct GroupedInt4 : DequantizedTo16<T, nibble_code_bytes> {
   static constexpr bool is_bf16 = tile::same_type<T, tile::bf16>;
   static constexpr bool has_factors = false;
   static constexpr float fixed_factor = is_bf16 ? 0x1p40F : 1.0F;

@@ -10,6 +10,7 @@ template <class T, int GroupSteps>
 struct Int4To8 : FormatDefaults {
   using Element = T;
   static constexpr int slabs = 1;
+  static constexpr int block_code_bytes = nibble_code_bytes;
   static constexpr int promote_steps = GroupSteps;
 
   class Block {
@@ -57,12 +58,18 @@ struct Int4To8 : FormatDefaults {
   };
 };
 
+/// For int8_group, where tokens have a scale for every step.
+struct Int4ToGrouped8 : Int4To8<tile::s8, 1> {
+  static constexpr bool has_block_scales = true;
+};
+
 /// Without zero points and with one scale for each block. Eight weights take three (INT8) or seven
 /// (FP8) instructions, half of what Int4To8 takes.
 template <class T>
 struct SymmetricInt4To8 : FormatDefaults {
   using Element = T;
   static constexpr int slabs = 1;
+  static constexpr int block_code_bytes = nibble_code_bytes;
   static constexpr int promote_steps = block_spans;
 
   class Block {

@@ -19,7 +19,6 @@ static_assert(scan_warps == convert_warps, "both kinds of CTA are in one launch"
 
 /// Every CTA reads every chunk's counts, so more chunks than SMs would only add work.
 constexpr int max_chunks = 128;
-constexpr int counter_budget_bytes = 128 * 1024;
 
 struct Params {
   PlanJob job = {};
@@ -139,8 +138,8 @@ class Chunk {
   }
 
  private:
-  TURNOUT_DEVICE int warp() const { return thread_ / 32; }
-  TURNOUT_DEVICE int lane() const { return thread_ % 32; }
+  TURNOUT_DEVICE int warp() const { return static_cast<int>(threadIdx.x / 32); }
+  TURNOUT_DEVICE int lane() const { return static_cast<int>(threadIdx.x % 32); }
 
   TURNOUT_DEVICE int32_t& counter(int run, int expert) const {
     return shared_[at_.counters + run * job_.experts + expert];
@@ -251,8 +250,9 @@ int chunk_tokens(const PlanJob& job) {
   return std::max(forced > 0 ? forced : wanted, ceil_div(job.tokens, max_chunks));
 }
 
-int warps_that_fit(int words_each, int wanted) {
-  return std::clamp(std::min(wanted, counter_budget_bytes / (4 * words_each)), 1, scan_warps);
+int warps_that_fit(const Params& params, int words_each, int wanted) {
+  const int words = least_cta_shared_bytes / 4 - SharedPlan(params).counters;
+  return std::clamp(std::min(wanted, words / words_each), 1, scan_warps);
 }
 
 }  // namespace
@@ -266,11 +266,11 @@ void plan(const PlanJob& job, cudaStream_t stream) {
   if (job.top_k == 0) params.job.tokens = 0;
   params.chunks = std::max(ceil_div(params.job.tokens, params.chunk_tokens), 1);
   const int tokens = std::min(job.tokens, params.chunk_tokens);
-  params.run_warps = warps_that_fit(job.experts, ceil_div(tokens * job.top_k, 32));
   if (job.route.logits.present()) {
-    params.route_warps = warps_that_fit(job.route.key_count(), tokens);
     params.kept_routes = params.chunks == 1 && tokens <= 2 * scan_warps ? tokens * job.top_k : 0;
+    params.route_warps = warps_that_fit(params, job.route.key_count(), tokens);
   }
+  params.run_warps = warps_that_fit(params, job.experts, ceil_div(tokens * job.top_k, 32));
   // Both launches are bound by latency, so each has time for part of a large conversion, and for
   // every second piece to prefetch.
   const int64_t convert_ctas = shape_conversion(params.job.convert);

@@ -59,7 +59,7 @@ void plan(const PlanJob& job, cudaStream_t stream);
 
 /// As `plan`, for a job that wants every array but `counts`, `offsets` and `packed_slot`, and reads
 /// no row past `packed_rows`.
-void plan_layer(PlanJob job, int cta_shared_bytes, cudaStream_t stream);
+void plan_layer(PlanJob job, cudaStream_t stream);
 
 /// What `grouped_linear` needs before its GEMM, made from offsets that only the device can read.
 struct GroupParams {

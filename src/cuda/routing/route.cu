@@ -1,10 +1,12 @@
+#include <algorithm>
+
 #include "cuda/common/runtime.h"
 #include "cuda/routing/route.cuh"
 
 namespace turnout::cuda {
 namespace {
 
-constexpr int warps = 4;
+constexpr int max_warps = 4;
 
 struct Params {
   RouteParams route;
@@ -13,10 +15,11 @@ struct Params {
   int64_t tokens;
 };
 
-__global__ void __launch_bounds__(warps * 32) route_tokens(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(max_warps * 32)
+    route_tokens(const __grid_constant__ Params params) {
   follow_previous_kernel();
   const int warp = static_cast<int>(threadIdx.x) / tile::warp_threads;
-  const int64_t token = int64_t{blockIdx.x} * warps + warp;
+  const int64_t token = int64_t{blockIdx.x} * (blockDim.x / tile::warp_threads) + warp;
   if (token >= params.tokens) return;
   const int first_key = warp * params.route.key_count();
   Router(params.route, reinterpret_cast<uint32_t*>(ptx::shared_memory()) + first_key, token)
@@ -42,6 +45,7 @@ RouteParams route_params(const TensorView& logits, const RouteOptions& options) 
 void route(const Matrix& ids, const Matrix& weights, const RouteParams& routing, int64_t tokens,
            cudaStream_t stream) {
   const Params params = {routing, ids, weights, tokens};
+  const int warps = std::min(max_warps, least_cta_shared_bytes / (routing.key_count() * 4));
   launch(route_tokens,
          {.ctas = ceil_div<int64_t>(params.tokens, warps),
           .threads = warps * tile::warp_threads,

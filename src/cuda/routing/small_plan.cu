@@ -86,14 +86,14 @@ __global__ void __launch_bounds__(max_routes, 1)
 
 }  // namespace
 
-void plan_layer(PlanJob job, int cta_shared_bytes, cudaStream_t stream) {
+void plan_layer(PlanJob job, cudaStream_t stream) {
   const int shared_bytes =
       static_cast<int>(sizeof(Storage)) + (job.experts + convert_warps * job.route.key_count()) * 4;
   // A warp routes a second token in less time than a second launch takes, unless experts are many.
   const int passes = job.route.experts <= 128 ? 2 : 1;
   const int most_tokens = job.route.logits.present() ? passes * convert_warps : max_routes;
   if (job.tokens > most_tokens || job.tokens * job.top_k > max_routes ||
-      shared_bytes > cta_shared_bytes || tuning().plan_chunk_tokens > 0) {
+      shared_bytes > least_cta_shared_bytes || tuning().plan_chunk_tokens > 0) {
     return plan(job, stream);
   }
   const int64_t convert_ctas = shape_conversion(job.convert);

@@ -15,7 +15,8 @@ TURNOUT_DEVICE void run_spare_cta(const PlanJob& job, int cta, int first_convert
   if (threadIdx.x >= tile::warp_threads || !ptx::elect_one()) return;
 #pragma unroll 1
   for (int piece = cta; piece < prefetch.pieces; piece += prefetch.ctas()) {
-    ptx::prefetch_bytes(prefetch.data + piece * prefetch.stride, Prefetch::piece_bytes);
+    if (ptx::has_tma())
+      ptx::prefetch_bytes(prefetch.data + piece * prefetch.stride, Prefetch::piece_bytes);
   }
 }
 

@@ -2,17 +2,16 @@
 #include "cuda/sm90/config.h"
 
 #include <algorithm>
-#include <cmath>
 #include <initializer_list>
 #include <limits>
-#include <string>
 
 #include "cuda/common/runtime.h"
-#include "turnout/error.h"
+#include "cuda/gemm/rules.h"
 
 namespace turnout::cuda::sm90 {
 namespace {
 
+constexpr int sm_shared_bytes = 228 * 1024;
 constexpr int cta_shared_bytes = sm_shared_bytes - reserved_shared_bytes;
 constexpr int max_stages = 32;
 /// An expert this small stays in L2 while its row tiles take their turns.
@@ -26,31 +25,10 @@ constexpr int earlier_cta_bytes = sm_shared_bytes / 2 - 1024 - reserved_shared_b
 struct GemmProblem : GemmShape {
   explicit GemmProblem(const GemmShape& shape) : GemmShape(shape) {}
 
-  GemmKernels kernels =
-      splits_inputs ? router_kernels(operand) : kernels_for(weight.spec.format, layout, operand);
+  GemmKernels kernels = splits_inputs
+                            ? choose_router_kernels<Instances>(operand)
+                            : choose_kernels<Instances>(weight.spec.format, layout, operand);
 };
-
-int pick(int forced, int chosen) { return forced > 0 ? forced : chosen; }
-
-double mean_rows(const GemmProblem& shape) {
-  return static_cast<double>(shape.rows) / static_cast<double>(shape.experts);
-}
-
-/// What the busier experts get under even routing.
-double busy_rows(const GemmProblem& shape) {
-  const double mean = mean_rows(shape);
-  return std::min(mean + 3 * std::sqrt(mean), static_cast<double>(shape.tokens));
-}
-
-double expected_row_tiles(const GemmProblem& shape, int width) {
-  const auto experts = static_cast<double>(shape.experts);
-  const auto shared = static_cast<double>(ceil_div<int64_t>(shape.shared_rows(), width));
-  if (shape.experts == 1) return shared + std::ceil(mean_rows(shape) / width);
-  const auto tokens = static_cast<double>(shape.tokens);
-  const double hit = experts * (1 - std::pow(1 - std::min(mean_rows(shape) / tokens, 1.0), tokens));
-  return shared +
-         (busy_rows(shape) <= width ? hit : static_cast<double>(shape.rows) / width + hit / 2);
-}
 
 int channel_tiles(const GemmProblem& shape, const GemmKernel& kernel, int warpgroups) {
   return ceil_div(shape.layout.panels, warpgroups * kernel.panels);
@@ -85,50 +63,22 @@ int stages_that_fit(const GemmProblem& shape, const GemmKernel& kernel, int warp
   return (budget - fixed) / each;
 }
 
-bool wide_fills_gpu(const GemmProblem& shape, int width) {
-  const GemmKernel& wide = shape.kernels.wide;
-  return expected_row_tiles(shape, width) * channel_tiles(shape, wide, wide.max_warpgroups) >=
-         0.7 * shape.sm_count;
-}
-
-bool has_many_waves(const GemmProblem& shape, int width) {
-  return expected_row_tiles(shape, width) * shape.layout.panels > 8.0 * shape.sm_count;
-}
-
 /// Over many waves, two CTAs of two warpgroups hide each other's epilogues, until tokens are so
-/// many that sharing their loads among four warpgroups is worth more. Over few waves, the best
-/// number gives the busiest SM the least to do, given that a lone warpgroup cannot keep its SM
-/// busy.
+/// many that sharing their loads among four warpgroups is worth more.
 int streaming_warpgroups(const GemmProblem& shape, int width) {
   if (has_many_waves(shape, width)) return busy_rows(shape) <= 24 ? 2 : 4;
-  const GemmKernel& kernel = shape.kernels.streaming;
-  const auto cost = [&](int warpgroups) {
-    const double tiles =
-        expected_row_tiles(shape, width) * channel_tiles(shape, kernel, warpgroups);
-    return std::ceil(tiles / shape.sm_count - 1e-6) * (warpgroups + 0.75);
-  };
-  int best = kernel.max_warpgroups;
-  for (int warpgroups = best - 1; warpgroups > 0; --warpgroups) {
-    if (cost(warpgroups) < cost(best)) best = warpgroups;
-  }
-  return best;
-}
-
-int round_width(double rows) {
-  return rows <= 8 ? 8 : round_up(static_cast<int>(std::ceil(std::min(rows, 1024.0))), 16);
+  return balanced_warpgroups(shape, width, shape.kernels.streaming.max_warpgroups);
 }
 
 int choose_width(const GemmProblem& shape) {
   const GemmTuning& forced = shape.forced;
   const GemmKernel& wide = shape.kernels.wide;
   const int narrow = shape.kernels.streaming.max_width;
-  // A tile that is too wide costs only stages, while one that is too narrow makes a popular expert
-  // load its weights again.
-  const double roomy = std::min(2 * busy_rows(shape), static_cast<double>(shape.tokens));
-  int width = std::min(round_width(forced.width > 0 ? forced.width : roomy), wide.max_width);
+  int width = std::min(roomy_width(shape), wide.max_width);
   while (stages_that_fit(shape, wide, wide.max_warpgroups, width, cta_shared_bytes) < 3)
     width -= 16;
-  const bool streams = busy_rows(shape) <= narrow || !wide_fills_gpu(shape, width);
+  const bool streams =
+      busy_rows(shape) <= narrow || !fills_gpu(shape, width, wide.max_warpgroups * wide.panels);
   const bool stays_narrow = forced.schedule == GemmSchedule::automatic
                                 ? forced.width == 0 && streams
                                 : forced.schedule == GemmSchedule::streaming;
@@ -146,7 +96,7 @@ int64_t dense_waves(const GemmProblem& shape, int width, int cluster_size) {
   const GemmKernel& wide = shape.kernels.wide;
   const int64_t tiles = ceil_div<int64_t>(shape.rows, int64_t{width} * cluster_size) *
                         channel_tiles(shape, wide, wide.max_warpgroups);
-  return ceil_div<int64_t>(tiles, std::max(shape.sm_count / cluster_size, 1));
+  return ceil_div<int64_t>(tiles, std::max(shape.gpu.sm_count / cluster_size, 1));
 }
 
 /// A dense GEMM's tiles are known in advance, so they can narrow until the last wave is full.
@@ -234,32 +184,28 @@ GemmConfig choose_config(const GemmShape& gemm, const TileTable& table, bool sta
   const int most_stages = std::min(stages_that_fit(shape, kernel, warpgroups, width, budget),
                                    table.clustered ? queued_tiles - 2 : max_stages);
   const int stages = pick(forced.stages, most_stages);
-  if (warpgroups > kernel.max_warpgroups || stages < 2 || stages > most_stages) {
-    throw ValueError("a GEMM of " + std::to_string(warpgroups) + " warpgroups and " +
-                     std::to_string(stages) + " stages does not fit an SM; use at most " +
-                     std::to_string(kernel.max_warpgroups) + " warpgroups, and 2 to " +
-                     std::to_string(most_stages) + " stages");
-  }
+  check_fit(warpgroups, kernel.max_warpgroups, stages, most_stages);
   const int across = channel_tiles(shape, kernel, warpgroups);
-  const int64_t row_tiles = most_row_tiles(shape.rows, shape.experts, table.width) +
-                            ceil_div<int64_t>(shape.shared_rows(), table.width);
+  const int64_t row_tiles = most_row_tiles(shape, table.width);
   SharedLayout shared = lay_out_shared(shape, kernel, warpgroups, width, stages);
   if (shares_sm) shared.bytes = budget;
-  const int64_t most_ctas = int64_t{shape.sm_count} * ctas_per_sm / cluster_size;
+  const int64_t most_ctas = int64_t{shape.gpu.sm_count} * ctas_per_sm / cluster_size;
   const bool one_tile_each = busy_rows(shape) <= table.width;
   return {
       .schedule = is_unswapped ? GemmSchedule::unswapped
                                : (is_wide ? GemmSchedule::wide : GemmSchedule::streaming),
       .kernel = kernel,
-      .warpgroups = warpgroups,
-      .most_row_tiles = static_cast<int>(row_tiles),
-      .channel_tiles = across,
-      .swizzle_group = pick(
-          forced.swizzle_group,
-          one_tile_each || shape.layout.expert_bytes <= cached_expert_bytes ? 1 : 8 / cluster_size),
+      .tiles = {.warpgroups = warpgroups,
+                .most_row_tiles = static_cast<int>(row_tiles),
+                .channel_tiles = across,
+                .swizzle_group =
+                    pick(forced.swizzle_group,
+                         one_tile_each || shape.layout.expert_bytes <= cached_expert_bytes
+                             ? 1
+                             : 8 / cluster_size),
+                .claims_tiles = row_tiles * across > (is_wide ? 1 : 2) * most_ctas},
       .ctas = static_cast<int>(std::min(row_tiles * across, most_ctas)) * cluster_size,
       .box_rows = is_wide && width % 32 == 0 ? 32 : (width == 8 || busy_rows(shape) <= 16 ? 8 : 16),
-      .claims_tiles = row_tiles * across > (is_wide ? 1 : 2) * most_ctas,
       .weights_read_once = one_tile_each,
       .shared = shared};
 }

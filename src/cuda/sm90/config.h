@@ -2,8 +2,8 @@
 // shape. No choice changes a result's bits.
 #pragma once
 
-#include "core/formats.h"
 #include "cuda/family.h"
+#include "cuda/formats/choose.h"
 #include "cuda/sm90/params.h"
 #include "turnout/weight.h"
 
@@ -30,30 +30,18 @@ struct GemmKernels {
   bool has_block_scales;
 };
 
-/// One for each file of instances/. `code` is the weights' type, and `tokens` the activations'.
-GemmKernels passthrough_kernels(DType code, bool block_scales);
-GemmKernels router_kernels(DType tokens);
-GemmKernels strided_kernels(DType code, Order order);
-GemmKernels byte_kernels(DType code, DType tokens);
-GemmKernels int4_kernels(DType tokens);
-GemmKernels grouped_int4_kernels(const BlockLayout& block);
-GemmKernels int4_to_8_kernels(DType tokens, const BlockLayout& block);
-GemmKernels fp4_kernels(ScaleKind scale, DType tokens);
-
-GemmKernels kernels_for(Format format, const WeightLayout& layout, DType tokens);
-
-inline constexpr int sm_shared_bytes = 228 * 1024;
+/// For formats/choose.h. The files of instances/ compile it for each format.
+struct Instances {
+  template <class F>
+  static GemmKernels kernels();
+};
 
 struct GemmConfig {
   GemmSchedule schedule;
   GemmKernel kernel;
-  int warpgroups;
-  int most_row_tiles;
-  int channel_tiles;
-  int swizzle_group;
+  TileConfig tiles;
   int ctas;
   int box_rows;
-  bool claims_tiles;
   bool weights_read_once;
   SharedLayout shared;
 };

@@ -2,10 +2,11 @@
 //
 // It swaps A and B. Weights take wgmma's 64-row side, the only one that may come from registers,
 // and tokens take the N side, whose width moves in steps of 8. A tile goes from scheduler.cuh
-// through loaders.cuh and mainloop.cuh to epilogue.cuh, or for one schedule through unswapped.cuh.
+// through loaders.cuh and mainloop.cuh to gemm/epilogue.cuh, or for one schedule through
+// unswapped.cuh.
 #pragma once
 
-#include "cuda/sm90/epilogue.cuh"
+#include "cuda/gemm/epilogue.cuh"
 #include "cuda/sm90/loaders.cuh"
 #include "cuda/sm90/mainloop.cuh"
 #include "cuda/sm90/params.h"
@@ -25,13 +26,14 @@ TURNOUT_DEVICE void multiply_tiles(const GemmParams& params, tile::SharedAddress
   TileScheduler scheduler(params, base);
   for (Tile tile; scheduler.take(tile);) {
     Epilogue<Policy, Schedule> epilogue(params, base, tile, warpgroup, thread);
+    const LaneChannel channel = epilogue.start();
     const int first_panel = (tile.channel_tile * params.warpgroups + warpgroup) * Schedule::panels;
     if (Schedule::panels > 1 && first_panel >= layout.panels) {
       mainloop.skip(accumulators);
     } else {
       run_mainloop<Schedule>(mainloop, accumulators, tile.rows);
     }
-    epilogue.run(accumulators);
+    epilogue.run(accumulators, channel);
     // Without this sync, ptxas assumes that the loop diverges and stops using uniform registers.
     ptx::warp_sync();
   }
@@ -95,7 +97,7 @@ __global__ void __launch_bounds__(max_threads<Schedule>, 1)
     }
   } else {
     if constexpr (Schedule::moves_registers) ptx::shrink_registers<40>();
-    if (loader_warp != 0 || !params.weights.load_early) follow_previous_kernel();
+    if (loader_warp != 0 || !params.load_weights_early) follow_previous_kernel();
     if (loader_warp == 0) {
       if (ptx::elect_one()) load_weights<Policy, Schedule>(params, base, pipeline, clustered);
     } else {

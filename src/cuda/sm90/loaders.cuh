@@ -13,8 +13,7 @@ namespace turnout::cuda::sm90 {
 /// Whether every token thread copies, and so arrives, at each stage.
 template <class Policy>
 TURNOUT_DEVICE bool threads_copy_tokens(const GemmParams& params) {
-  return (Policy::has_block_scales && !params.tokens.bulk_scales) ||
-         params.tokens.gather != nullptr;
+  return (Policy::has_block_scales && !params.bulk_scales) || params.tokens.gather != nullptr;
 }
 
 template <class Policy, class Schedule>
@@ -68,11 +67,11 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
           if constexpr (Policy::is_strided) {
             copy_strided_block<Policy>(to, params.weight_maps, layout.gate, expert,
                                        first_panel + panel, block, pipeline.full(),
-                                       params.weights.eviction);
+                                       params.eviction);
           } else if (clustered) {
-            ptx::tma_multicast(to, from, bytes, pipeline.full(), params.weights.eviction);
+            ptx::tma_multicast(to, from, bytes, pipeline.full(), params.eviction);
           } else {
-            ptx::tma_load_bulk(to, from, bytes, pipeline.full(), params.weights.eviction);
+            ptx::tma_load_bulk(to, from, bytes, pipeline.full(), params.eviction);
           }
         }
       }
@@ -87,19 +86,6 @@ TURNOUT_DEVICE void load_weights(const GemmParams& params, tile::SharedAddress b
 #pragma unroll 1
   for (int stage = 0; clustered && stage < params.shared.stages; ++stage, pipeline.advance())
     pipeline.wait_until_empty();
-}
-
-/// Starts a copy of the 16 bytes at `byte + further` of any row, which complete as
-/// `ptx::cp_async_arrive` says. `Whole` promises that all lie within the row; copies that differ
-/// only in a constant `further` then share their address arithmetic.
-template <bool Whole>
-TURNOUT_DEVICE void load_piece(tile::SharedAddress to, const GlobalRows& from, int row, int byte,
-                               int further = 0) {
-  const int present = Whole ? 16 : min(max(from.row_bytes - byte - further, 0), 16);
-  const uint8_t* start = from.data + (present > 0 ? byte : -further);
-  const uint64_t distance =
-      uint64_t{static_cast<uint32_t>(row)} * static_cast<uint32_t>(from.stride_bytes);
-  ptx::cp_async_16(to, start + distance + further, present);
 }
 
 /// Gathers one warp's share of a tile's rows: every `token_warps`-th group of eight. TMA cannot
@@ -203,9 +189,9 @@ template <class Policy>
 TURNOUT_DEVICE void copy_token_boxes(const GemmParams& params, const Tile& tile, int block,
                                      tile::SharedAddress stage, tile::SharedAddress scales,
                                      tile::SharedAddress full) {
-  const int box_rows = params.tokens.box_rows;
+  const int box_rows = params.box_rows;
   const int rows = (tile.rows + box_rows - 1) & -box_rows;
-  if (Policy::has_block_scales && params.tokens.bulk_scales) {
+  if (Policy::has_block_scales && params.bulk_scales) {
     const int first = tile.first_row & -4;
     const int bytes = (tile.first_row + tile.rows - first + 3) / 4 * 16;
     ptx::expect_copied_bytes(full, bytes);

@@ -40,7 +40,7 @@ class UnswappedMainloop {
     if constexpr (Twins == 1) {
       if (panels > 2) return run<2>(accumulators, first_row, panels);
     }
-    scales_ = base_ + (token_ + (params_.tokens.bulk_scales ? first_row & 3 : 0)) * 4;
+    scales_ = base_ + (token_ + (params_.bulk_scales ? first_row & 3 : 0)) * 4;
     TwinAccumulator partial = {};
     stages_.wait_for_stage();
     Scales next = read_scales(0, panels);

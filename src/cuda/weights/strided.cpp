@@ -46,17 +46,23 @@ bool has_tensor_maps(const PackedWeight& weight) {
   return is_aligned(weight.data) && (place.input_stride == 1 || place.output_stride == 1);
 }
 
+void describe_weight(ByteTensor* tensors, const PackedWeight& weight, const WeightLayout& layout) {
+  tensors[0] = first_tensor(weight, layout);
+  if (layout.gate != GatePlace::first_half) return;
+  tensors[1] = tensors[0];
+  tensors[1].data = weight.data;
+}
+
 void map_weight(tile::TensorMap* maps, const PackedWeight& weight, const WeightLayout& layout) {
   const bool has_halves = layout.gate == GatePlace::first_half;
   const int rows = has_halves ? panel_rows / 2 : panel_rows;
   const bool by_rows = layout.order == Order::strided_rows;
   const int box_rows = by_rows ? rows : strided_block_inputs;
   const int box_row_bytes = (by_rows ? strided_block_inputs : rows) * value_bytes;
-  ByteTensor tensor = first_tensor(weight, layout);
-  maps[0] = map_matrices(tensor, box_rows, box_row_bytes);
-  if (!has_halves) return;
-  tensor.data = weight.data;
-  maps[1] = map_matrices(tensor, box_rows, box_row_bytes);
+  ByteTensor tensors[2];
+  describe_weight(tensors, weight, layout);
+  for (int i = 0; i < (has_halves ? 2 : 1); ++i)
+    maps[i] = map_matrices(tensors[i], box_rows, box_row_bytes);
 }
 
 }  // namespace turnout::cuda

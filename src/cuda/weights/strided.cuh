@@ -1,4 +1,4 @@
-// What both kernels do for the weights of strided.h.
+// What the kernels do for the weights of strided.h.
 #pragma once
 
 #include "cuda/common/device.cuh"
@@ -20,6 +20,39 @@ TURNOUT_DEVICE void copy_strided_block(tile::SharedAddress to, const tile::Tenso
   ptx::tma_load_3d(to, maps, byte, row, expert, barrier, eviction);
   if (has_halves) {
     ptx::tma_load_3d(to + half_block_bytes, maps + 1, byte, row, expert, barrier, eviction);
+  }
+}
+
+/// The same by cp.async, for a whole warp, which takes one of `Parts`. A lane has the same 16 bytes
+/// of each of its rows.
+template <class Policy, int Parts = 1>
+TURNOUT_DEVICE void gather_strided_block(tile::SharedAddress to, const ByteTensor* tensors,
+                                         GatePlace gate, int expert, int panel, int block, int lane,
+                                         int part = 0) {
+  const bool has_halves = gate == GatePlace::first_half;
+  const int output = panel * (has_halves ? panel_rows / 2 : panel_rows);
+  const int input = block * strided_block_inputs;
+  const bool is_narrow = Policy::is_transposed && has_halves;
+  const int row_pieces = is_narrow ? 4 : 8;
+  const int piece = lane & (row_pieces - 1);
+  const int own_row = is_narrow ? lane >> 2 : lane >> 3;
+  const int row_step = is_narrow ? tile::warp_threads / 4 : tile::warp_threads / 8;
+  const int byte = (Policy::is_transposed ? output : input) * Policy::Element::bytes + piece * 16;
+  const int first_row = Policy::is_transposed ? input : output;
+  const int present = min(max(static_cast<int>(tensors->row_bytes) - byte, 0), 16);
+  const int rows = present > 0 ? static_cast<int>(tensors->rows) - first_row : 0;
+  const int64_t start = expert * tensors->depth_stride + first_row * tensors->row_stride + byte;
+  constexpr int passes = code_bytes / 16 / tile::warp_threads;
+#pragma unroll
+  for (int i = 0; i < passes / Parts; ++i) {
+    const int pass = part * (passes / Parts) + i;
+    const int half = has_halves ? pass / (passes / 2) : 0;
+    const int row = own_row + (pass - half * (passes / 2)) * row_step;
+    const int swizzled = piece ^ (is_narrow ? row >> 1 & 3 : row & 7);
+    const auto* data = static_cast<const uint8_t*>(tensors[half].data);
+    ptx::cp_async_16(to + (pass * tile::warp_threads + lane - piece + swizzled) * 16,
+                     row < rows ? data + start + row * tensors->row_stride : data,
+                     row < rows ? present : 0);
   }
 }
 

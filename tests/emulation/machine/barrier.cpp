@@ -8,14 +8,16 @@ namespace turnout::tile::ptx {
 
 using namespace emulation;
 
-void bar_sync(int id, int threads) {
+namespace {
+
+void join_barrier(int id, int threads, bool waits) {
   Block& block = *current->block;
   if (id < 0 || id >= std::ssize(block.named_barriers) || threads <= 0 ||
       threads % warp_threads != 0) {
-    fault("bar_sync got barrier ", id, " and ", threads,
-          " threads, and takes barriers 0 to 15 and whole warps");
+    fault("got barrier ", id, " and ", threads,
+          " threads, but there are only barriers 0 to 15 and whole warps");
   }
-  if (!gather_lanes("bar_sync")) return;
+  if (!gather_lanes(waits ? "bar_sync" : "bar_arrive")) return;
 
   NamedBarrier& barrier = block.named_barriers[id];
   if (barrier.arrived > 0 && barrier.threads != threads) {
@@ -25,8 +27,10 @@ void bar_sync(int id, int threads) {
   barrier.threads = threads;
   barrier.arrived += warp_threads;
   if (barrier.arrived < threads) {
-    barrier.waiters.push_back(current);
-    suspend({Wait::named_barrier, static_cast<uint32_t>(id)});
+    if (waits) {
+      barrier.waiters.push_back(current);
+      suspend({Wait::named_barrier, static_cast<uint32_t>(id)});
+    }
   } else {
     barrier.arrived = 0;
     for (Thread* waiter : barrier.waiters) wake(*waiter);
@@ -35,6 +39,12 @@ void bar_sync(int id, int threads) {
   }
   release_lanes();
 }
+
+}  // namespace
+
+void bar_sync(int id, int threads) { join_barrier(id, threads, true); }
+
+void bar_arrive(int id, int threads) { join_barrier(id, threads, false); }
 
 void block_sync() { bar_sync(0, static_cast<int>(current->block->warps.size()) * warp_threads); }
 

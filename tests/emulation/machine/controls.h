@@ -9,8 +9,11 @@ extern "C" {
 /// A launch's schedule follows from `seed` and from how many launches came since this call.
 void turnout_emulation_set_seed(uint64_t seed);
 
-/// The compute capability that the device reports, at first 9.0.
-void turnout_emulation_set_capability(int major, int minor);
+/// Before the first launch. At first the card is a Hopper GPU (90) of three SMs.
+void turnout_emulation_set_card(int capability, int sm_count, uint32_t cta_shared_bytes);
+
+/// Frees the threads' stacks. A process has too few mappings to keep those of many cards.
+void turnout_emulation_release_memory();
 
 /// Replaces the calling thread's context, and returns the earlier one. 0 is none, and an odd number
 /// stands for a context on another GPU.

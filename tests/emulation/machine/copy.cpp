@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "machine/card.h"
 #include "machine/fault.h"
 #include "machine/mbarrier.h"
 #include "machine/scheduler.h"
@@ -59,6 +60,7 @@ using namespace emulation;
 
 void tma_load_bulk(SharedAddress to, const void* from, uint32_t bytes, SharedAddress barrier,
                    Eviction) {
+  require(has_tma(), "tma_load_bulk");
   if (bytes % piece_bytes != 0) fault("tma_load_bulk got ", bytes, " bytes, not a multiple of 16");
   check_source(from, piece_bytes, "tma_load_bulk");
   Block& block = *current->block;
@@ -69,6 +71,10 @@ void tma_load_bulk(SharedAddress to, const void* from, uint32_t bytes, SharedAdd
     expect_bytes(barrier_of_landed_copy(block, barrier), -int64_t{bytes});
   });
 }
+
+void prefetch_tensor_map(const TensorMap*) { require(has_tma(), "prefetch_tensor_map"); }
+
+void prefetch_bytes(const void*, uint32_t) { require(has_tma(), "prefetch_bytes"); }
 
 void cp_async_16(SharedAddress to, const void* from, uint32_t source_bytes) {
   start_small_copy({to, from, 16, source_bytes});

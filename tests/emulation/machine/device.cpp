@@ -4,13 +4,13 @@
 
 #include <cuda.h>
 
-#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <new>
 #include <string_view>
 #include <utility>
 
+#include "machine/card.h"
 #include "machine/controls.h"
 #include "machine/scheduler.h"
 
@@ -19,8 +19,6 @@ namespace {
 
 constexpr std::align_val_t allocation_alignment{256};
 
-std::atomic<int> capability_major = 9;
-std::atomic<int> capability_minor = 0;
 thread_local cudaError_t last_error = cudaSuccess;
 thread_local std::string last_report;
 
@@ -40,10 +38,13 @@ cudaError_t fail_launch(std::string report) {
 
 using namespace turnout::emulation;
 
-void turnout_emulation_set_capability(int major, int minor) {
-  capability_major = major;
-  capability_minor = minor;
+void turnout_emulation_set_card(int capability, int sm_count, uint32_t cta_shared_bytes) {
+  card = {capability, sm_count, cta_shared_bytes};
 }
+
+bool turnout::tile::ptx::has_tma() { return card.capability == 90; }
+
+bool turnout::tile::ptx::has_fp8() { return card.capability >= 89; }
 
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 
@@ -96,10 +97,13 @@ uintptr_t turnout_emulation_exchange_context(uintptr_t context) {
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   if (device != 0) return fail(cudaErrorInvalidDevice);
   switch (attribute) {
-    case cudaDevAttrMultiProcessorCount: *value = sm_count; break;
-    case cudaDevAttrMaxSharedMemoryPerBlockOptin: *value = 227 * 1024; break;
-    case cudaDevAttrComputeCapabilityMajor: *value = capability_major; break;
-    case cudaDevAttrComputeCapabilityMinor: *value = capability_minor; break;
+    case cudaDevAttrMultiProcessorCount: *value = card.sm_count; break;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+      *value = static_cast<int>(card.cta_shared_bytes);
+      break;
+    case cudaDevAttrL2CacheSize: *value = 50 << 20; break;
+    case cudaDevAttrComputeCapabilityMajor: *value = card.capability / 10; break;
+    case cudaDevAttrComputeCapabilityMinor: *value = card.capability % 10; break;
   }
   return cudaSuccess;
 }

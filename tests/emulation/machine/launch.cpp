@@ -10,6 +10,7 @@
 #include <set>
 #include <string>
 
+#include "machine/card.h"
 #include "machine/controls.h"
 #include "machine/device.h"
 #include "machine/fault.h"
@@ -78,6 +79,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const KernelCall& call) {
   ++launches;
   try {
     check_limits(config, call.kernel);
+    if (is_chained(config)) require(card.capability >= 90, "PDL");
+    if (is_clustered(config)) require(tile::ptx::has_tma(), "clusters");
     run_grid({.call = call,
               .blocks = config.gridDim.x,
               .threads = static_cast<int>(config.blockDim.x),
@@ -104,7 +107,7 @@ using namespace turnout::emulation;
 
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
   if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaSuccess;
-  if (static_cast<uint32_t>(value) > max_shared_bytes) return fail(cudaErrorInvalidValue);
+  if (static_cast<uint32_t>(value) > card.cta_shared_bytes) return fail(cudaErrorInvalidValue);
   const std::lock_guard lock(device_lock);
   allowed_shared_bytes[kernel] = value;
   return cudaSuccess;
@@ -114,6 +117,11 @@ void turnout_emulation_set_seed(uint64_t seed) {
   const std::lock_guard lock(device_lock);
   base_seed = seed;
   launches = 0;
+}
+
+void turnout_emulation_release_memory() {
+  const std::lock_guard lock(device_lock);
+  release_blocks();
 }
 
 bool turnout_emulation_has_run(uint64_t offset) {

@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "machine/card.h"
 #include "machine/fault.h"
 #include "machine/scheduler.h"
 #include "turnout/tile/ptx/barrier.h"
@@ -88,6 +89,7 @@ void mbarrier_arrive(SharedAddress barrier, bool arrives) {
 }
 
 void mbarrier_arrive_expect(SharedAddress barrier, uint32_t bytes) {
+  require(has_tma(), "mbarrier_arrive_expect");
   Mbarrier& state = find_mbarrier(*current->block, barrier);
   expect_bytes(state, bytes);
   arrive(state);

@@ -3,18 +3,20 @@
 
 #include <cstring>
 
+#include "machine/card.h"
 #include "machine/scheduler.h"
 #include "machine/tensor_core.h"
 
 namespace turnout::emulation {
 
-void run_mma(Element element, float* d, const tile::Quad& a, uint32_t b_low, uint32_t b_high) {
+void run_mma(Element element, void* d, const tile::Quad& a, uint32_t b_low, uint32_t b_high) {
   Warp& warp = *current->warp;
   warp.matrices[current->lane] = a;
   warp.operands[current->lane] = b_low;
   warp.second_operands[current->lane] = b_high;
   warp.targets[current->lane] = d;
   if (!gather_lanes("mma")) return;
+  if (element == Element::e4m3) require(tile::ptx::has_fp8(), "mma on E4M3");
 
   constexpr int width = 8;
   OperandRow a_rows[warp_rows];

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "machine/card.h"
 #include "machine/deadlock.h"
 #include "machine/fault.h"
 
@@ -185,14 +186,18 @@ void run_event(const Event& event) {
 
 unsigned resident_blocks(const Grid& grid) {
   constexpr unsigned sm_threads = 2048;
-  constexpr unsigned most_per_sm = 4;  // More would only cost memory.
+  constexpr unsigned most_per_sm = 4;  // More would only cost memory, here and below.
+  constexpr unsigned most_sms = 3;
   const unsigned by_memory =
-      (max_shared_bytes + reserved_shared_bytes) / (grid.shared_bytes + reserved_shared_bytes);
+      (card.cta_shared_bytes + reserved_shared_bytes) / (grid.shared_bytes + reserved_shared_bytes);
   const unsigned per_sm = std::min({by_memory, sm_threads / grid.threads, most_per_sm});
-  return std::min(grid.blocks, sm_count * per_sm) & (grid.clustered ? ~1U : ~0U);
+  return std::min(grid.blocks, std::min<unsigned>(card.sm_count, most_sms) * per_sm) &
+         (grid.clustered ? ~1U : ~0U);
 }
 
 }  // namespace
+
+void release_blocks() { blocks.clear(); }
 
 void run_grid(const Grid& grid) {
   schedule = {};

@@ -11,8 +11,6 @@
 
 namespace turnout::emulation {
 
-inline constexpr int sm_count = 3;
-
 struct Grid {
   KernelCall call;
   unsigned blocks;
@@ -31,6 +29,9 @@ struct LaunchState {
 
 /// Throws Fault if a thread faults or the launch deadlocks.
 void run_grid(const Grid& grid);
+
+/// Frees the stacks that launches keep for each other.
+void release_blocks();
 
 // The rest is for the wrappers, which run on the fiber of `current`.
 

@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "machine/card.h"
 #include "machine/scheduler.h"
 
 namespace turnout::emulation {
@@ -56,6 +57,7 @@ void stmatrix_transposed(SharedAddress to, const Quad& matrices) {
   warp.operands[current->lane] = to;
   warp.matrices[current->lane] = matrices;
   if (!gather_lanes("stmatrix_transposed")) return;
+  require(has_tma(), "stmatrix");
 
   for (int lane = 0; lane < warp_threads; ++lane) {
     const int matrix = lane / 8;

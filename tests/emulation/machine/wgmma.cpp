@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "machine/card.h"
 #include "machine/fault.h"
 #include "machine/scheduler.h"
 #include "machine/tensor_core.h"
@@ -186,7 +187,10 @@ namespace turnout::tile::ptx {
 
 using emulation::current;
 
-void wgmma_fence() { current->wgmma_fenced = true; }
+void wgmma_fence() {
+  emulation::require(has_tma(), "wgmma");
+  current->wgmma_fenced = true;
+}
 
 void wgmma_commit() { current->wgmma_groups.push_back(current->wgmma_started); }
 

@@ -35,7 +35,14 @@ __global__ void __launch_bounds__(threads, 1) rotate(const Params params) {
     slots[thread % Group] = value;
     sync();
     value = slots[(thread + 37) % Group];
-    sync();
+    // After the last round, only one warp waits for the others.
+    if (Group == threads || round + 1 < rounds) {
+      sync();
+    } else if (thread % Group < 32) {
+      ptx::bar_sync_unaligned(15 - thread / Group, Group);
+    } else {
+      ptx::bar_arrive(15 - thread / Group, Group);
+    }
   }
   params.out[thread] = value;
 }
@@ -129,7 +136,7 @@ void probe_chain() {
 
 void probe_barriers() {
   probe_rotation<threads>("block_sync");
-  probe_rotation<128>("bar_sync");
+  probe_rotation<128>("bar_sync, bar_sync_unaligned, bar_arrive");
   probe_mbarriers();
   probe_chain();
 }

@@ -38,7 +38,11 @@ template <class T>
 TURNOUT_DEVICE uint32_t subtract_pair(uint32_t a, uint32_t b) {
   uint32_t result;
   if constexpr (same_type<T, bf16>) {
+#if __CUDA_ARCH__ >= 900
     asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+#else  // b * -1 + a
+    asm("fma.rn.bf16x2 %0, %2, %3, %1;" : "=r"(result) : "r"(a), "r"(b), "r"(0xBF80BF80));
+#endif
   } else {
     asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
   }
@@ -49,7 +53,11 @@ template <class T>
 TURNOUT_DEVICE uint32_t multiply_pair(uint32_t a, uint32_t b) {
   uint32_t result;
   if constexpr (same_type<T, bf16>) {
+#if __CUDA_ARCH__ >= 900
     asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+#else  // Adding -0 keeps the sign of a zero.
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(0x80008000));
+#endif
   } else {
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
   }
@@ -92,7 +100,7 @@ TURNOUT_DEVICE FloatPair widen_pair(uint32_t pair) {
   }
 }
 
-/// Two E4M3 bytes, `low` first. Saturates to +-448; a NaN becomes 0x7F.
+/// Two E4M3 bytes, `low` first. Saturates to +-448; a NaN becomes 0x7F. Needs `has_fp8`.
 TURNOUT_DEVICE uint32_t narrow_e4m3_pair(float low, float high) {
   uint16_t result;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(result) : "f"(high), "f"(low));
@@ -101,9 +109,18 @@ TURNOUT_DEVICE uint32_t narrow_e4m3_pair(float low, float high) {
 
 /// An f16 pair from the two E4M3 bytes of `codes`.
 TURNOUT_DEVICE uint32_t widen_e4m3_pair(uint16_t codes) {
+#if __CUDA_ARCH__ >= 890
   uint32_t result;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(codes));
   return result;
+#else
+  // One place below an f16's sign, the bits are the value over 256. Only a NaN's carry on from
+  // there, into the top bit of the exponent.
+  const uint32_t spread = permute(codes, 0, 0x1404);
+  const uint32_t magnitudes = spread >> 1 & 0x3F803F80;
+  const uint32_t with_nan = and_or(magnitudes + 0x00800080, 0x40004000, magnitudes);
+  return multiply_pair<f16>(and_or(spread, 0x80008000, with_nan), 0x5C005C00);
+#endif
 }
 
 /// Rounds and saturates to [-128, 127]; a NaN becomes 0.

@@ -6,8 +6,19 @@
 namespace turnout::tile::ptx {
 
 /// Whole warps. Waits for `threads` threads at barrier `id` (0 to 15) and orders their accesses.
+/// All that wait do so at the same place in the code.
 TURNOUT_DEVICE void bar_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/// The same, for warps that wait at different places.
+TURNOUT_DEVICE void bar_sync_unaligned(int id, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/// Whole warps. Counts among those `threads`, and releases their accesses, but does not wait.
+TURNOUT_DEVICE void bar_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 /// Every thread of the block. Takes barrier 0.
@@ -44,7 +55,12 @@ TURNOUT_DEVICE void mbarrier_wait(SharedAddress barrier, uint32_t parity) {
       "{\n"
       ".reg .pred done;\n"
       "again:\n"
+#if __CUDA_ARCH__ >= 900
       "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#else  // This one never suspends, and a warp that spins takes the others' turns to issue.
+      "mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done nanosleep.u32 20;\n"
+#endif
       "@!done bra again;\n"
       "}" ::"r"(barrier),
       "r"(parity)
@@ -69,18 +85,25 @@ TURNOUT_DEVICE bool mbarrier_test(SharedAddress barrier, uint32_t parity) {
 /// One thread. Orders the shared-memory writes that it has made or acquired, those of `cp_async`
 /// and `mbarrier_init` included, before later TMA copies and wgmma.
 TURNOUT_DEVICE void fence_proxy_async() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
 }
 
 /// Any thread. Returns once the kernel before this one has ended and its writes are visible. Until
 /// then a thread may read only what was complete when that kernel called `launch_dependents`.
+/// Before compute capability 9.0, kernels never overlap, and these two do nothing.
 TURNOUT_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 /// The next kernel may start once every thread of this one has called this or ended.
 TURNOUT_DEVICE void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 /// Emits nothing. The compiler must assume that `value` changes here, so it cannot move a use

@@ -29,6 +29,7 @@ TURNOUT_DEVICE uint32_t warp_min(uint32_t value) { return __reduce_min_sync(all_
 /// True in exactly one lane. Unlike a test of the lane index, it lets the compiler keep the
 /// operands of what follows in uniform registers.
 TURNOUT_DEVICE bool elect_one() {
+#if __CUDA_ARCH__ >= 900
   uint32_t elected = 0;
   asm volatile(
       "{\n"
@@ -38,6 +39,10 @@ TURNOUT_DEVICE bool elect_one() {
       "}"
       : "=r"(elected));
   return elected != 0;
+#else
+  __syncwarp();
+  return threadIdx.x % warp_threads == 0;
+#endif
 }
 
 /// A whole warpgroup. Hands registers back to the block's pool.

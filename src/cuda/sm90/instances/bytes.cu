@@ -2,19 +2,13 @@
 #include "cuda/sm90/instances/kernels_of.cuh"
 
 namespace turnout::cuda::sm90 {
-namespace {
 
-template <class T>
-GemmKernels by_code(DType code) {
-  constexpr KernelTuning tuning = {.dequantizes_lightly = false};
-  return code == DType::int8 ? kernels_of<Bytes<T, tile::s8>, tuning>()
-                             : kernels_of<Bytes<T, tile::e4m3>, tuning>();
-}
+template <class T, class Code>
+inline constexpr KernelTuning tuning_of<Bytes<T, Code>> = {.dequantizes_lightly = false};
 
-}  // namespace
-
-GemmKernels byte_kernels(DType code, DType tokens) {
-  return tokens == DType::bfloat16 ? by_code<tile::bf16>(code) : by_code<tile::f16>(code);
-}
+template GemmKernels Instances::kernels<Bytes<tile::bf16, tile::s8>>();
+template GemmKernels Instances::kernels<Bytes<tile::bf16, tile::e4m3>>();
+template GemmKernels Instances::kernels<Bytes<tile::f16, tile::s8>>();
+template GemmKernels Instances::kernels<Bytes<tile::f16, tile::e4m3>>();
 
 }  // namespace turnout::cuda::sm90

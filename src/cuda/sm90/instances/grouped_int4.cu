@@ -2,21 +2,16 @@
 #include "cuda/sm90/instances/kernels_of.cuh"
 
 namespace turnout::cuda::sm90 {
-namespace {
 
-template <class T, bool Symmetric>
-GemmKernels by_groups(const BlockLayout& block) {
-  constexpr KernelTuning tuning = {.wide_width = 160, .chunk_blocks = 2};
-  return block.groups > 1 ? kernels_of<GroupedInt4<T, true, Symmetric>, tuning>()
-                          : kernels_of<GroupedInt4<T, false, Symmetric>, tuning>();
-}
+template <class T, bool SmallGroups, bool Symmetric>
+inline constexpr KernelTuning tuning_of<GroupedInt4<T, SmallGroups, Symmetric>> = {
+    .wide_width = 160, .chunk_blocks = 2};
 
-}  // namespace
-
-GemmKernels grouped_int4_kernels(const BlockLayout& block) {
-  if (block.scale_type == DType::float16) return by_groups<tile::f16, false>(block);
-  return block.zero_offset == 0 ? by_groups<tile::bf16, true>(block)
-                                : by_groups<tile::bf16, false>(block);
-}
+template GemmKernels Instances::kernels<GroupedInt4<tile::bf16, false, true>>();
+template GemmKernels Instances::kernels<GroupedInt4<tile::bf16, true, true>>();
+template GemmKernels Instances::kernels<GroupedInt4<tile::bf16, false, false>>();
+template GemmKernels Instances::kernels<GroupedInt4<tile::bf16, true, false>>();
+template GemmKernels Instances::kernels<GroupedInt4<tile::f16, false, false>>();
+template GemmKernels Instances::kernels<GroupedInt4<tile::f16, true, false>>();
 
 }  // namespace turnout::cuda::sm90

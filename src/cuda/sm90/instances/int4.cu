@@ -3,9 +3,7 @@
 
 namespace turnout::cuda::sm90 {
 
-GemmKernels int4_kernels(DType tokens) {
-  return tokens == DType::bfloat16 ? kernels_of<Int4<tile::bf16>, KernelTuning{}>()
-                                   : kernels_of<Int4<tile::f16>, KernelTuning{}>();
-}
+template GemmKernels Instances::kernels<Int4<tile::bf16>>();
+template GemmKernels Instances::kernels<Int4<tile::f16>>();
 
 }  // namespace turnout::cuda::sm90

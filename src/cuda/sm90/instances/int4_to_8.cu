@@ -2,21 +2,18 @@
 #include "cuda/sm90/instances/kernels_of.cuh"
 
 namespace turnout::cuda::sm90 {
-namespace {
 
 template <class T>
-GemmKernels by_groups(const BlockLayout& block) {
-  if (block.is_symmetric_group()) {
-    return kernels_of<SymmetricInt4To8<T>, KernelTuning{.wide_width = 144, .chunk_blocks = 2}>();
-  }
-  return block.groups == 1 ? kernels_of<Int4To8<T, block_spans>, KernelTuning{.chunk_blocks = 2}>()
-                           : kernels_of<Int4To8<T, 1>, KernelTuning{}>();
-}
+inline constexpr KernelTuning tuning_of<SymmetricInt4To8<T>> = {.wide_width = 144,
+                                                                .chunk_blocks = 2};
+template <class T>
+inline constexpr KernelTuning tuning_of<Int4To8<T, block_spans>> = {.chunk_blocks = 2};
 
-}  // namespace
-
-GemmKernels int4_to_8_kernels(DType tokens, const BlockLayout& block) {
-  return tokens == DType::int8 ? by_groups<tile::s8>(block) : by_groups<tile::e4m3>(block);
-}
+template GemmKernels Instances::kernels<SymmetricInt4To8<tile::s8>>();
+template GemmKernels Instances::kernels<Int4To8<tile::s8, block_spans>>();
+template GemmKernels Instances::kernels<Int4To8<tile::s8, 1>>();
+template GemmKernels Instances::kernels<SymmetricInt4To8<tile::e4m3>>();
+template GemmKernels Instances::kernels<Int4To8<tile::e4m3, block_spans>>();
+template GemmKernels Instances::kernels<Int4To8<tile::e4m3, 1>>();
 
 }  // namespace turnout::cuda::sm90

@@ -15,6 +15,15 @@ struct KernelTuning {
   bool decodes = true;              ///< Whether experts can have the format.
 };
 
+/// A file of this folder may specialize these two before it instantiates `Instances::kernels`.
+template <class F>
+inline constexpr KernelTuning tuning_of = {};
+
+template <class F>
+struct OnHopper {
+  using Format = F;
+};
+
 template <class F, int ChunkBlocks, bool DequantizesLightly>
 struct Tuned : F {
   static constexpr int chunk_blocks = ChunkBlocks;
@@ -35,18 +44,20 @@ GemmKernel kernel_of() {
           .may_cluster = may_cluster<Policy, Schedule>};
 }
 
-template <class F, KernelTuning Tuning>
-GemmKernels kernels_of() {
+template <class Chosen>
+GemmKernels Instances::kernels() {
+  using F = typename OnHopper<Chosen>::Format;
+  constexpr KernelTuning tuning = tuning_of<Chosen>;
   static_assert(Dequantizer<F> || !F::in_registers);
-  using Policy = Tuned<F, Tuning.chunk_blocks, Tuning.dequantizes_lightly>;
+  using Policy = Tuned<F, tuning.chunk_blocks, tuning.dequantizes_lightly>;
   using Math = std::conditional_t<has_mma_sync<Policy>, MmaSyncMath<Policy>, WgmmaMath<Policy>>;
   GemmKernel unswapped = {};
   if constexpr (F::has_block_scales) unswapped = kernel_of<Policy, Unswapped>();
   DecodeKernel decoder = {};
-  if constexpr (Tuning.decodes)
+  if constexpr (tuning.decodes)
     decoder = {decode<Policy, Math>, Policy::chunk_blocks, has_mma_sync<Policy>};
   return {.streaming = kernel_of<Policy, Streaming>(),
-          .wide = kernel_of<Policy, Wide<Tuning.wide_width>>(),
+          .wide = kernel_of<Policy, Wide<tuning.wide_width>>(),
           .unswapped = unswapped,
           .decode = decoder,
           .slabs = Policy::slabs,

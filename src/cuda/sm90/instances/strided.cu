@@ -2,19 +2,13 @@
 #include "cuda/sm90/instances/kernels_of.cuh"
 
 namespace turnout::cuda::sm90 {
-namespace {
 
-template <class T>
-GemmKernels by_order(Order order) {
-  constexpr KernelTuning tuning = {.wide_width = 160};
-  return order == Order::strided_rows ? kernels_of<Strided<T, false>, tuning>()
-                                      : kernels_of<Strided<T, true>, tuning>();
-}
+template <class T, bool Transposed>
+inline constexpr KernelTuning tuning_of<Strided<T, Transposed>> = {.wide_width = 160};
 
-}  // namespace
-
-GemmKernels strided_kernels(DType code, Order order) {
-  return code == DType::bfloat16 ? by_order<tile::bf16>(order) : by_order<tile::f16>(order);
-}
+template GemmKernels Instances::kernels<Strided<tile::bf16, false>>();
+template GemmKernels Instances::kernels<Strided<tile::bf16, true>>();
+template GemmKernels Instances::kernels<Strided<tile::f16, false>>();
+template GemmKernels Instances::kernels<Strided<tile::f16, true>>();
 
 }  // namespace turnout::cuda::sm90

@@ -6,6 +6,8 @@
 namespace turnout::tile::ptx {
 
 void bar_sync(int id, int threads);
+inline void bar_sync_unaligned(int id, int threads) { bar_sync(id, threads); }
+void bar_arrive(int id, int threads);
 void block_sync();
 void mbarrier_init(SharedAddress barrier, int arrivals);
 void mbarrier_arrive(SharedAddress barrier, bool arrives = true);

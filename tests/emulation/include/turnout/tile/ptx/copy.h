@@ -17,8 +17,8 @@ void expect_copied_bytes(SharedAddress barrier, uint32_t bytes);
 void tma_store_4d(const TensorMap* map, int column, int row, int depth, int batch,
                   SharedAddress from);
 void tma_store_wait();
-inline void prefetch_tensor_map(const TensorMap*) {}
-inline void prefetch_bytes(const void*, uint32_t) {}
+void prefetch_tensor_map(const TensorMap* map);
+void prefetch_bytes(const void* from, uint32_t bytes);
 void cp_async_16(SharedAddress to, const void* from, uint32_t source_bytes);
 void cp_async_4(SharedAddress to, const void* from);
 void cp_async_arrive(SharedAddress barrier);

@@ -6,15 +6,14 @@
 
 namespace turnout::emulation {
 
-void run_mma(Element element, float* d, const tile::Quad& a, uint32_t b_low, uint32_t b_high);
+void run_mma(Element element, void* d, const tile::Quad& a, uint32_t b_low, uint32_t b_high);
 
 }  // namespace turnout::emulation
 
 namespace turnout::tile::ptx {
 
 template <class T>
-void mma(float* d, const Quad& a, uint32_t b_low, uint32_t b_high) {
-  static_assert(same_type<T, bf16> || same_type<T, f16>);
+void mma(typename T::Sum* d, const Quad& a, uint32_t b_low, uint32_t b_high) {
   emulation::run_mma(emulation::element_of<T>, d, a, b_low, b_high);
 }
 

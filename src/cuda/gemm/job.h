@@ -5,6 +5,7 @@
 
 #include "core/tuning.h"
 #include "cuda/activations/input.h"
+#include "cuda/common/gpu.h"
 #include "cuda/routing/row_tiles.h"
 #include "cuda/weights/layout.h"
 #include "turnout/activation.h"
@@ -17,7 +18,7 @@ struct GemmShape {
   DType operand;  ///< The type in which it reads activations.
   int64_t rows;
   int64_t tokens;  ///< What one expert gets at most, unless ids repeat.
-  int sm_count;
+  const GpuProperties& gpu;
   const GemmTuning& forced;
   /// 16-bit rows that take whole 16-byte stores, no bias, and no activation but SwiGLU.
   bool has_plain_epilogue = false;
@@ -35,7 +36,8 @@ enum class EpiloguePath : int32_t {
   general,
   linear,    ///< Staged, with no activation, and the route weight first.
   weighted,  ///< The same as bfloat16, with the route weight last.
-  /// With the default Activation: staged as bfloat16, or for FP16 tokens into contiguous FP32 rows.
+  /// With the default Activation: staged as bfloat16, or with `has_wide_inner` into contiguous FP32
+  /// rows.
   swiglu,
   clamped_swiglu,  ///< Staged as bfloat16, with any gated SiLU.
 };

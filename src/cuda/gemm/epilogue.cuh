@@ -6,11 +6,11 @@
 #pragma once
 
 #include "cuda/activations/activate.cuh"
-#include "cuda/sm90/params.h"
-#include "cuda/sm90/scheduler.cuh"
+#include "cuda/formats/dequantizer.cuh"
+#include "cuda/gemm/tiles.cuh"
 #include "cuda/weights/strided.cuh"
 
-namespace turnout::cuda::sm90 {
+namespace turnout::cuda {
 
 inline constexpr int panel_values = chunk_tokens / 2;  ///< Of one thread and chunk.
 
@@ -30,9 +30,10 @@ struct TilePlace {
 };
 
 /// Accumulators are channel-major. A transposing stmatrix turns them into 16-bit token rows in
-/// shared memory, which then leave in whole cache lines. Chunks alternate between two buffers, so
-/// one barrier between `stage` and `fetch` is all that a chunk needs.
-template <class Schedule, bool Gated>
+/// shared memory, which then leave in whole cache lines. Where chunks alternate between two
+/// buffers, one barrier between `stage` and `fetch` is all that a chunk needs. Without stmatrix,
+/// each thread stores its own values, for which the swizzle spreads the banks just as well.
+template <class Schedule, bool Gated, bool HasStmatrix>
 class RowWriter {
   static constexpr int panels = Schedule::panels;
   static constexpr int panel_channels = Gated ? panel_rows / 2 : panel_rows;
@@ -54,6 +55,11 @@ class RowWriter {
       const uint32_t piece =
           Gated ? (half * panels + panel) * 4 + warp : panel * 8 + warp * 2 + half;
       staged_[panel] = place.storage + offset(place.thread % 32 / 16 * 8 + place.thread % 8, piece);
+      if constexpr (!HasStmatrix) {
+        staged_[panel] =
+            place.storage + place.thread % 32 / 4 * 2 +
+            offset(place.thread % 4 * 2, Gated ? panel * 4 + warp : panel * 8 + warp * 2);
+      }
     }
     const uint32_t piece = place.thread % row_pieces;
     const uint32_t token = place.thread / row_pieces;
@@ -78,7 +84,11 @@ class RowWriter {
         matrices.word[m] = is_bf16 ? ptx::narrow_pair<tile::bf16>(pair[0], pair[1])
                                    : ptx::narrow_pair<tile::f16>(pair[0], pair[1]);
       }
-      ptx::stmatrix_transposed(staged_[panel] + offset(first & chunk_tokens, 0), matrices);
+      if constexpr (HasStmatrix) {
+        ptx::stmatrix_transposed(staged_[panel] + offset(buffer_of(first), 0), matrices);
+      } else {
+        store_halves(staged_[panel], first, matrices);
+      }
     }
   }
 
@@ -87,7 +97,7 @@ class RowWriter {
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
       pieces.piece[pass] = *ptx::shared_pointer<const tile::Quad>(
-          fetched_ + offset(first & chunk_tokens, 0) + offset(pass * pass_tokens, 0));
+          fetched_ + offset(buffer_of(first), 0) + offset(pass * pass_tokens, 0));
     }
     return pieces;
   }
@@ -103,6 +113,25 @@ class RowWriter {
   }
 
  private:
+  /// The first row of a chunk's buffer.
+  static TURNOUT_DEVICE int buffer_of(int first) {
+    return first & (Schedule::staged_chunks - 1) * chunk_tokens;
+  }
+
+  /// The next token and the next piece both flip the lowest bit of the swizzled piece.
+  static TURNOUT_DEVICE void store_halves(tile::SharedAddress own, int first,
+                                          const tile::Quad& matrices) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int half = i / 2 % 2;
+      if (Gated && half == 1) continue;
+      const int token = buffer_of(first) + i / 4 * 8 + i % 2;
+      *ptx::shared_pointer<uint16_t>((own ^ (half ^ i % 2) * 16) +
+                                     token * EpilogueStorage<Schedule>::row_bytes) =
+          static_cast<uint16_t>(matrices.word[i / 2] >> i % 2 * 16);
+    }
+  }
+
   /// Where 16-byte `piece` of a token's row lies in the staging buffers.
   static TURNOUT_DEVICE uint32_t offset(uint32_t token, uint32_t piece) {
     return token * EpilogueStorage<Schedule>::row_bytes + (piece ^ (token % 8)) * 16;
@@ -157,11 +186,17 @@ TURNOUT_DEVICE void store_directly(const EpilogueParams& params, const TilePlace
   }
 }
 
+/// Of the one channel that a lane fetches for its warp.
+struct LaneChannel {
+  float factor = 0.0F;
+  float bias = 0.0F;
+};
+
 template <class Policy, class Schedule>
 class Epilogue {
  public:
-  /// Made before the tile's main loop, which hides the loads that start here.
-  TURNOUT_DEVICE Epilogue(const GemmParams& params, tile::SharedAddress base, const Tile& tile,
+  template <class Params>
+  TURNOUT_DEVICE Epilogue(const Params& params, tile::SharedAddress base, const Tile& tile,
                           int warpgroup, uint32_t thread)
       : params_(params),
         epilogue_(params.epilogue),
@@ -171,22 +206,27 @@ class Epilogue {
                (tile.channel_tile * params.warpgroups + warpgroup) * panels,
                tile.first_row,
                tile.rows},
-        expert_(tile.expert) {
-    if constexpr (has_spare_registers) fetch_channel();
+        expert_(tile.expert) {}
+
+  /// Before the tile's main loop, which hides the loads that start here. The result is all that
+  /// `run` needs of it, so that may be another object's.
+  TURNOUT_DEVICE LaneChannel start() const {
+    const LaneChannel channel = has_spare_registers ? fetch_channel() : LaneChannel{};
     fetch_tokens();
+    return channel;
   }
 
   template <class Accumulators>
-  TURNOUT_DEVICE void run(const Accumulators& accumulators) {
+  TURNOUT_DEVICE void run(const Accumulators& accumulators, LaneChannel channel) {
     // Without this pin, addresses are computed early and take registers through the main loop.
     ptx::pin(place_.thread);
-    if constexpr (!has_spare_registers) fetch_channel();
+    if constexpr (!has_spare_registers) channel = fetch_channel();
     finish_token_scales();
 #pragma unroll
     for (int i = 0; i < panels * 2; ++i) {
       const int lane = i * 8 + static_cast<int>(place_.thread % 32 / 4);
-      factor_[i] = Policy::has_factors ? ptx::shuffle(lane_factor_, lane) : Policy::fixed_factor;
-      bias_[i] = ptx::shuffle(lane_bias_, lane);
+      factor_[i] = Policy::has_factors ? ptx::shuffle(channel.factor, lane) : Policy::fixed_factor;
+      bias_[i] = ptx::shuffle(channel.bias, lane);
     }
     place_.sync();  // The tokens' scales are in place, and the last tile has left the staging.
     using enum EpiloguePath;
@@ -196,7 +236,7 @@ class Epilogue {
       is_bf16 ? run_unrolled<linear>(accumulators, true)
               : run_unrolled<linear>(accumulators, false);
     } else if (path == swiglu) {
-      if constexpr (is_f16) {
+      if constexpr (has_wide_inner<Policy>) {
         run_float32_swiglu(accumulators);
       } else {
         run_unrolled<swiglu>(accumulators, true);
@@ -213,6 +253,8 @@ class Epilogue {
  private:
   using Element = typename Policy::Element;
   using Storage = EpilogueStorage<Schedule>;
+  template <bool Gated>
+  using Writer = RowWriter<Schedule, Gated, Policy::has_wgmma>;
   static constexpr int panels = Schedule::panels;
   static constexpr int count = panels * panel_values;
   static constexpr bool has_spare_registers =
@@ -236,24 +278,25 @@ class Epilogue {
   }
 
   /// A warp has 16 rows of each panel, so each lane fetches one row's factor and bias.
-  TURNOUT_DEVICE void fetch_channel() {
-    lane_factor_ = epilogue_.alpha;
-    if (!epilogue_.reads_channels) return;
+  TURNOUT_DEVICE LaneChannel fetch_channel() const {
+    LaneChannel channel = {epilogue_.alpha, 0.0F};
+    if (!epilogue_.reads_channels) return channel;
     const WeightLayout& layout = params_.weights.layout;
     const uint32_t lane = place_.thread % 32;
     const int row =
         place_.first_panel * panel_rows +
         static_cast<int>(lane / 16 % panels * panel_rows + place_.thread / 32 * 16 + lane % 16);
     if (Policy::has_factors && layout.factor_offset != 0 && row < layout.panels * panel_rows) {
-      lane_factor_ = *reinterpret_cast<const float*>(params_.weights.data.of(expert_, layout) +
-                                                     layout.factor_at(0, row));
+      channel.factor = *reinterpret_cast<const float*>(params_.weights.data.of(expert_, layout) +
+                                                       layout.factor_at(0, row));
     }
-    if (!epilogue_.bias.present() && !epilogue_.gate_bias.present()) return;
+    if (!epilogue_.bias.present() && !epilogue_.gate_bias.present()) return channel;
     const RowOrigin origin = row_origin(row, epilogue_.gated);
     const Matrix& bias = origin.is_gate ? epilogue_.gate_bias : epilogue_.bias;
     if (bias.present() && origin.channel < epilogue_.channels) {
-      lane_bias_ = bias.real(expert_, origin.channel);
+      channel.bias = bias.real(expert_, origin.channel);
     }
+    return channel;
   }
 
   template <class Function>
@@ -327,7 +370,7 @@ class Epilogue {
   template <EpiloguePath Path, class Accumulators>
   TURNOUT_DEVICE void run_unrolled(const Accumulators& accumulators, bool is_bf16) const {
     constexpr bool gated = Path == EpiloguePath::swiglu || Path == EpiloguePath::clamped_swiglu;
-    const RowWriter<Schedule, gated> writer(epilogue_, place_);
+    const Writer<gated> writer(epilogue_, place_);
     stage_from<Path, 0>(writer, accumulators, is_bf16);
     const int last = (place_.rows - 1) & -chunk_tokens;
     writer.write(last, writer.fetch(last));
@@ -335,9 +378,9 @@ class Epilogue {
 
   /// One chunk leaves for global memory while the next is worked out.
   template <EpiloguePath Path, int First, bool Gated, class Accumulators>
-  TURNOUT_DEVICE void stage_from(const RowWriter<Schedule, Gated>& writer,
-                                 const Accumulators& accumulators, bool is_bf16) const {
-    typename RowWriter<Schedule, Gated>::Pieces previous = {};
+  TURNOUT_DEVICE void stage_from(const Writer<Gated>& writer, const Accumulators& accumulators,
+                                 bool is_bf16) const {
+    typename Writer<Gated>::Pieces previous = {};
     if constexpr (First > 0) previous = writer.fetch(First - chunk_tokens);
     float values[count];
     take_chunk(values, accumulators, First / chunk_tokens, false);
@@ -350,6 +393,7 @@ class Epilogue {
       activate_gated(values, silu);
     }
     if constexpr (First > 0) writer.write(First - chunk_tokens, previous);
+    if constexpr (First > 0 && Schedule::staged_chunks == 1) place_.sync();  // All have fetched.
     writer.stage(First, values, is_bf16);
     place_.sync();
     if constexpr (First + chunk_tokens < Schedule::max_width) {
@@ -456,20 +500,19 @@ class Epilogue {
 
   template <bool Gated>
   TURNOUT_DEVICE void store_staged(const float (&values)[count], int first) const {
-    const RowWriter<Schedule, Gated> writer(epilogue_, place_);
+    const Writer<Gated> writer(epilogue_, place_);
+    if constexpr (Schedule::staged_chunks == 1) place_.sync();
     writer.stage(first, values, epilogue_.out.dtype == DType::bfloat16);
     place_.sync();
     writer.write(first, writer.fetch(first));
   }
 
-  const GemmParams& params_;
+  const CommonGemmParams& params_;
   const EpilogueParams& epilogue_;
   TilePlace place_;
   int expert_;
-  float lane_factor_ = 0.0F;
-  float lane_bias_ = 0.0F;
   float factor_[panels * 2];
   float bias_[panels * 2];
 };
 
-}  // namespace turnout::cuda::sm90
+}  // namespace turnout::cuda
