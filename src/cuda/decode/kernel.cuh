@@ -376,14 +376,6 @@ TURNOUT_DEVICE void combine_share(const DecodeParams& params, const DecodeStorag
   }
 }
 
-inline constexpr int exit_barrier = 3;
-
-/// A warp that does no math. racecheck counts a warp that ends among those at another barrier.
-TURNOUT_DEVICE void outlive_math_warps() {
-  finish_filling();
-  ptx::bar_sync_unaligned(exit_barrier, decode_threads(ptx::has_tma()));
-}
-
 /// On Hopper it leaves half of an SM's registers to the kernel before it.
 template <class Policy, class Math>
 __global__ void __launch_bounds__(decode_threads(Policy::has_wgmma), Policy::has_wgmma ? 2 : 1)
@@ -424,12 +416,12 @@ __global__ void __launch_bounds__(decode_threads(Policy::has_wgmma), Policy::has
     ShareQueue queue(storage);
     WeightLoader<Policy> loader(params, storage, 1);
     for (Share share = queue.take(); share.gemm >= 0; share = queue.take()) loader.load(share);
-    return outlive_math_warps();
+    return finish_filling();
   }
   if (warp > loader_warp) {
     join_grid_barrier(params, storage, lane);
     if (params.follows_router) follow_previous_kernel();
-    return outlive_math_warps();
+    return;
   }
   if (warp == loader_warp) {
     if (params.follows_router) follow_previous_kernel();
@@ -444,7 +436,7 @@ __global__ void __launch_bounds__(decode_threads(Policy::has_wgmma), Policy::has
       loader.load(share);
     } while (scheduler.advance());
     queue.put({-1, false, 0, 0, 0});
-    return outlive_math_warps();
+    return finish_filling();
   }
   const SharedRows<Policy> rows(params, storage, warp);
   if (warp >= params.first_staging_warp && !params.gemms[0].stages_by_job) rows.stage_tokens();
@@ -452,7 +444,6 @@ __global__ void __launch_bounds__(decode_threads(Policy::has_wgmma), Policy::has
   if (warp < params.tokens) find_routes(params, storage, warp, lane);
   rows.finish();
   multiply_shares<Policy, Math>(params, storage, warp);
-  ptx::bar_arrive(exit_barrier, decode_threads(ptx::has_tma()));
   combine_share(params, storage, warp, fresh_thread_index() % tile::warp_threads);
 }
 
