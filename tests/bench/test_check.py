@@ -149,13 +149,12 @@ def test_each_gpu_is_checked_unless_it_is_refused(report, monkeypatch):
 
     checked = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     monkeypatch.setattr(_native, "describe", describe)
     monkeypatch.setattr(info, "run", lambda device: checked.append(str(device)) or [])
     status, text = report()
     assert status == 0 and checked == ["cpu", "cuda:1"]
     assert "cuda:0     not usable: it is too old\n" in text
-    assert "cuda:1     a device, compute capability 8.6\n" in text
+    assert "cuda:1     a device\n" in text
 
 
 def test_the_report_names_no_user_or_host(report, monkeypatch, two_layers, tmp_path):

@@ -55,7 +55,8 @@ def test_a_card_gets_its_kernels_and_every_size_of_tile_fits(name):
     card, target = CARDS[name]
     torch.manual_seed(0)
     with on(card):
-        assert _native.describe("cpu").endswith(f" {target}")
+        described = f"capability {card.capability / 10}, {card.sm_count} SMs, using {target}"
+        assert _native.describe("cpu").endswith(described)
         assert _native.has_fp8("cpu") == (card.capability >= 89)
         for format in LARGEST[: None if _native.has_fp8("cpu") else -1]:
             layer = random_layer(format, shape=(2, 128, 128))

@@ -61,8 +61,6 @@ def _show_device(device: torch.device) -> bool:
     """Returns whether Turnout runs on it."""
     try:
         text = _native.describe(device)
-        if device.type == "cuda":
-            text += ", compute capability {}.{}".format(*torch.cuda.get_device_capability(device))
     except (RuntimeError, ValueError) as failure:
         _say(f"{device!s:<11}not usable: {reason(failure)}")
         return False
@@ -89,6 +87,8 @@ def _row(result: Result) -> str:
 
 
 def _check(devices: list[torch.device]) -> None:
+    # The layers are small, and on a busy machine many threads would only wait for each other.
+    torch.set_num_threads(min(torch.get_num_threads(), 4))
     results = []
     for device in devices:
         shape = SHAPES[device.type]
