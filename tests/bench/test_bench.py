@@ -422,6 +422,8 @@ def test_an_installed_peer_runs_and_is_right(run, small_layers, name):
         peers.PEERS[name].load()
     except ImportError as failure:
         pytest.skip(f"{name} is not installed: {failure}")
+    if not _native.has_fp8("cuda") and any(pair[1] == "fp8" for pair in peers.PEERS[name].pairs):
+        pytest.skip("this GPU has no FP8 products")
     options = f"--tokens 70 --no-baseline --peer {name} --json cases.json"
     status, text = run(f"turnout bench --all --model 8x2x448x192 {options}")
     theirs = [case for case in cases() if case["impl"] != "turnout" and "error" not in case]
