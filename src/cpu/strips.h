@@ -5,8 +5,7 @@
 //     block:  scales where the file has them, each byte or float16 as [32]; likewise [run]
 //     run:    the codes of 32 inputs: their low bits and then their high ones, each as [line]
 //     line:   a word for each channel, with a byte for each input of a step. Its lowest bits are
-//     the
-//             first step's, and those above the next steps'.
+//             the first step's, and those above the next steps'.
 //
 // With int8_group, a staged row is a `RunRecord` for each run.
 #pragma once

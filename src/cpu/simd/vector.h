@@ -8,10 +8,10 @@
 //     store_bytes, store_halves, store_fp16       the reverse
 //     double_e2m1                                 E2M1 codes, one to a byte, to twice their values
 //     lookup_bytes                                codes below 16, one to a byte, through a table
-//     pin                                         stops the compiler from reordering a chain of
-//     sums dot_bytes, byte_bias                        adds four (unsigned - 128 + byte_bias) *
-//     signed dot_nibbles, NibblePartial, widen           the same for small codes, whose sums may
-//     have 16 bits float_rows, integer_rows, tile_pairs        the shape of a register tile
+//     pin                                         stops the compiler from reordering sums
+//     dot_bytes, byte_bias                        adds four (unsigned - 128 + byte_bias) * signed
+//     dot_nibbles, NibblePartial, widen           the same for small codes, perhaps in 16 bits
+//     float_rows, integer_rows, tile_pairs        the shape of a register tile
 //     decoding_rows                               the most rows that decode weights in registers
 #pragma once
 
