@@ -11,7 +11,8 @@ if(NOT tvm_ffi_dir)
                       "another interpreter with -DPython_EXECUTABLE")
 endif()
 
-add_library(turnout_ffi MODULE binding.cpp reader.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(turnout_ffi MODULE ${sources})
 target_include_directories(turnout_ffi SYSTEM PRIVATE ${tvm_ffi_dir}/include)
 # No search path is installed for libtvm_ffi.so: importing tvm_ffi has already loaded it.
 target_link_libraries(turnout_ffi PRIVATE

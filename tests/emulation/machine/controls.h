@@ -19,6 +19,12 @@ void turnout_emulation_release_memory();
 /// stands for a context on another GPU.
 uintptr_t turnout_emulation_exchange_context(uintptr_t context);
 
+/// Several GPUs at once. After this call, each of `ranks` host threads calls `enter_rank`, makes
+/// its launches and calls `leave_rank`. One runs at a time, and `seed` decides which.
+void turnout_emulation_start_ranks(int ranks, uint64_t seed);
+void turnout_emulation_enter_rank(int rank);
+void turnout_emulation_leave_rank();
+
 /// Whether the kernel at `offset` in this library, as `nm` prints it, has run to its end.
 bool turnout_emulation_has_run(uint64_t offset);
 }

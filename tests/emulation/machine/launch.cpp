@@ -14,6 +14,7 @@
 #include "machine/controls.h"
 #include "machine/device.h"
 #include "machine/fault.h"
+#include "machine/ranks.h"
 #include "machine/scheduler.h"
 
 namespace turnout::emulation {
@@ -75,7 +76,13 @@ bool is_chained(const cudaLaunchConfig_t& config) {
 }  // namespace
 
 cudaError_t launch(const cudaLaunchConfig_t& config, const KernelCall& call) {
-  const std::lock_guard lock(device_lock);
+  pass_turn(false);
+  std::unique_lock lock(device_lock);
+  const auto run_other_ranks = [&](Pause pause) {
+    lock.unlock();
+    pass_turn(pause == Pause::waiting);
+    lock.lock();
+  };
   ++launches;
   try {
     check_limits(config, call.kernel);
@@ -86,7 +93,8 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const KernelCall& call) {
               .threads = static_cast<int>(config.blockDim.x),
               .shared_bytes = static_cast<uint32_t>(config.dynamicSmemBytes),
               .seed = base_seed * 0x9E3779B97F4A7C15 + launches,
-              .clustered = is_clustered(config)});
+              .clustered = is_clustered(config),
+              .run_other_ranks = run_other_ranks});
     if (is_chained(config) && !launch_state.waited_for_previous_kernel) {
       fault("the launch uses PDL, and no thread calls wait_for_previous_kernel");
     }

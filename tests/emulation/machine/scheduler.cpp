@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
-#include <memory>
+#include <list>
 #include <random>
 #include <string>
 #include <utility>
@@ -12,6 +12,7 @@
 #include "machine/card.h"
 #include "machine/deadlock.h"
 #include "machine/fault.h"
+#include "machine/ranks.h"
 
 dim3 threadIdx;
 dim3 blockIdx;
@@ -49,7 +50,17 @@ struct Schedule {
 
 Schedule schedule;
 Fiber host;
-std::vector<std::unique_ptr<Block>> blocks;  // Kept between launches, for their stacks.
+std::list<Block> spare_blocks;  // Kept between launches, for their stacks.
+
+/// The blocks that a launch has resident.
+class Residents : public std::list<Block> {
+ public:
+  explicit Residents(unsigned count) {
+    if (spare_blocks.size() < count) spare_blocks.resize(count);
+    splice(end(), spare_blocks, spare_blocks.begin(), std::next(spare_blocks.begin(), count));
+  }
+  ~Residents() { spare_blocks.splice(spare_blocks.begin(), *this); }
+};
 
 // A long tail, so that any operation is sometimes overtaken by many that started after it.
 uint64_t latency(uint64_t least) {
@@ -195,9 +206,20 @@ unsigned resident_blocks(const Grid& grid) {
          (grid.clustered ? ~1U : ~0U);
 }
 
+/// Puts this launch aside while other ranks make theirs.
+void pause_launch() {
+  Schedule own = std::move(schedule);
+  LaunchState state = launch_state;
+  own.grid.run_other_ranks(std::exchange(state.pause, Pause::none));
+  schedule = std::move(own);
+  launch_state = state;
+  gridDim.x = schedule.grid.blocks;
+  blockDim.x = schedule.grid.threads;
+}
+
 }  // namespace
 
-void release_blocks() { blocks.clear(); }
+void release_blocks() { spare_blocks.clear(); }
 
 void run_grid(const Grid& grid) {
   schedule = {};
@@ -211,11 +233,11 @@ void run_grid(const Grid& grid) {
   gridDim.x = grid.blocks;
   blockDim.x = grid.threads;
 
-  const unsigned resident = resident_blocks(grid);
-  while (blocks.size() < resident) blocks.push_back(std::make_unique<Block>());
-  for (unsigned i = 0; i < resident; ++i) {
-    blocks[i]->peer = grid.clustered ? blocks[i ^ 1].get() : nullptr;
-    start_next_block(*blocks[i]);
+  Residents blocks(resident_blocks(grid));
+  int place = 0;
+  for (auto block = blocks.begin(); block != blocks.end(); ++block, ++place) {
+    block->peer = grid.clustered ? &*std::next(block, place % 2 == 0 ? 1 : -1) : nullptr;
+    start_next_block(*block);
   }
 
   while (!schedule.events.empty()) {
@@ -223,9 +245,10 @@ void run_grid(const Grid& grid) {
     const Event event = std::move(schedule.events.back());
     schedule.events.pop_back();
     run_event(event);
+    if (launch_state.pause != Pause::none && is_rank()) pause_launch();
   }
-  for (unsigned i = 0; i < resident; ++i) {
-    if (blocks[i]->live_threads > 0) fault(describe_deadlock(*blocks[i]));
+  for (const Block& block : blocks) {
+    if (block.live_threads > 0) fault(describe_deadlock(block));
   }
 }
 

@@ -11,6 +11,9 @@
 
 namespace turnout::emulation {
 
+/// Why a launch lets other ranks run.
+enum class Pause { none, after_signal, waiting };
+
 struct Grid {
   KernelCall call;
   unsigned blocks;
@@ -18,6 +21,7 @@ struct Grid {
   uint32_t shared_bytes;
   uint64_t seed;
   bool clustered;
+  std::function<void(Pause)> run_other_ranks;
 };
 
 /// What holds for the whole of the running launch.
@@ -25,6 +29,7 @@ struct LaunchState {
   int elected_lane = 0;
   bool waited_for_previous_kernel = false;
   uint64_t polls_in_vain = 0;
+  Pause pause = Pause::none;
 };
 
 /// Throws Fault if a thread faults or the launch deadlocks.

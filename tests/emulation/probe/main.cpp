@@ -52,6 +52,7 @@ int main() {
     probe_warp();
     probe_barriers();
     probe_flags();
+    probe_system();
     probe_clusters();
     probe_copies();
     probe_wgmma();

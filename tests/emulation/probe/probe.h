@@ -78,6 +78,7 @@ void probe_arithmetic();
 void probe_warp();
 void probe_barriers();
 void probe_flags();
+void probe_system();
 void probe_clusters();
 void probe_copies();
 void probe_wgmma();
