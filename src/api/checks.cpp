@@ -75,18 +75,20 @@ void check_activation(const Activation& activation) {
 
 void check_gguf(const char* name, const PackedWeight& weight) {
   const bool is_gguf = format_info(weight.spec.format).is_gguf();
-  if (is_gguf && runs_gpu_kernels(weight.device)) {
-    fail(name, " is ", weight.spec.format,
-         ", and only the CPU runs GGUF's formats; keep it there, ",
-         "or for a GPU quantize its values again");
+  const bool on_gpu = runs_gpu_kernels(weight.device);
+  if (on_gpu && !format_info(weight.spec.format).runs_on_gpu()) {
+    fail(name, " is ", weight.spec.format, ", and of GGUF's formats a GPU runs only ",
+         formats_where([](auto& row) { return row.is_gguf() && row.runs_on_gpu(); }),
+         "; keep it on the CPU, or quantize its values again");
   }
   if (!weight.gate_format && weight.gate_data == nullptr) return;
   if (!weight.gated) fail(name, " has gate_format or gate_data, but is not gated; set gated");
   const WeightSpec gate = weight.gate_spec();
   check_spec("gate", gate);
-  if (!is_gguf || !format_info(gate.format).is_gguf()) {
+  if (on_gpu || !is_gguf || !format_info(gate.format).is_gguf()) {
     fail("the gate of ", name, " is ", gate.format, " and up is ", weight.spec.format,
-         "; only in GGUF's formats can they differ or lie apart, so pack them together, in one");
+         "; only in GGUF's formats and on the CPU can they differ or lie apart, so pack them ",
+         "together, in one");
   }
 }
 

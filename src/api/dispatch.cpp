@@ -29,6 +29,12 @@ const Backend& backend_for(Device device) {
 #endif
 }
 
+const GpuBackend& gpu_backend_for(Device device, const char* what) {
+  if (!runs_gpu_kernels(device))
+    fail<DeviceError>(what, " needs a GPU, but the weights are on ", device, "; move them");
+  return static_cast<const GpuBackend&>(backend_for(device));
+}
+
 const char* version() { return TURNOUT_VERSION; }
 
 bool built_with_cuda() {

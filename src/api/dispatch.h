@@ -9,6 +9,9 @@ namespace turnout {
 /// Throws DeviceError if this build has none for the device.
 const Backend& backend_for(Device device);
 
+/// Throws DeviceError, which starts with `what`, unless the device is a GPU.
+const GpuBackend& gpu_backend_for(Device device, const char* what);
+
 /// Whether the CUDA kernels serve the device. In an emulated build, they serve the CPU.
 constexpr bool runs_gpu_kernels([[maybe_unused]] Device device) {
 #ifdef TURNOUT_EMULATED

@@ -1,5 +1,6 @@
 // What a back end does for the public API. Arguments have been validated, so a back end checks
-// nothing but its own device, and calls with no rows or tokens reach only `plan`.
+// nothing but its own device, and calls with no rows or tokens reach only `plan` and
+// `peer_layer`.
 #pragma once
 
 #include <cstddef>
@@ -10,6 +11,7 @@
 #include "turnout/error.h"
 #include "turnout/experts.h"
 #include "turnout/linear.h"
+#include "turnout/peers.h"
 #include "turnout/plan.h"
 #include "turnout/route.h"
 #include "turnout/weight.h"
@@ -18,6 +20,10 @@ namespace turnout {
 
 /// The API aligns `Resources::workspace` to this, and adds the slack to the sizes that it reports.
 inline constexpr size_t workspace_alignment = 256;
+
+struct AddressCall;  // These three are in core/messages.h.
+struct PackCall;
+struct CombineCall;
 
 /// `linear`, `grouped_linear` and `int8_linear`.
 struct LinearCall {
@@ -56,14 +62,6 @@ struct WholeLayerCall {
   Branch routed = {};
 };
 
-/// Each token's weighted sum of its routes' outputs, in slot order. The inputs have no gaps.
-struct CombineCall {
-  TensorView out = {};            ///< float32 [tokens, hidden]
-  TensorView route_outputs = {};  ///< float32 [rows, hidden]
-  TensorView rows = {};           ///< int64 [tokens, top_k]. A row out of range adds nothing.
-  TensorView weights = {};        ///< float32 [tokens, top_k]
-};
-
 /// `RouteOptions::group_score` is never `automatic` here.
 class Backend {
  public:
@@ -89,11 +87,9 @@ class Backend {
   virtual void route(const TensorView& ids, const TensorView& weights, const TensorView& logits,
                      const RouteOptions& options, const Resources& resources) const = 0;
 
-  /// Rounds as `layer` does, for expert parallelism. A GPU has no use for it: its `layer` weighs
-  /// and rounds each route before the sum, which plain additions then reproduce.
-  virtual void combine(const CombineCall& /*call*/, const Resources& /*resources*/) const {
-    throw DeviceError("only the CPU back end combines FP32 route outputs; pass CPU tensors");
-  }
+  virtual void address_routes(const AddressCall& call, const Resources& resources) const = 0;
+  virtual void pack_messages(const PackCall& call, const Resources& resources) const = 0;
+  virtual void combine(const CombineCall& call, const Resources& resources) const = 0;
 
   virtual size_t plan_workspace_bytes(int64_t routes, int64_t num_experts) const = 0;
   virtual void plan(const Plan& out, const TensorView& ids, int64_t num_experts,
@@ -112,7 +108,20 @@ class Backend {
   virtual void layer(const WholeLayerCall& call) const = 0;
 };
 
+/// What only GPUs do.
+class GpuBackend : public Backend {
+ public:
+  virtual size_t peer_workspace_bytes(const Experts& experts, const Peers& peers, int64_t top_k,
+                                      DType dtype) const = 0;
+  virtual void peer_layer(const LayerCall& call, const Peers& peers,
+                          const Resources& resources) const = 0;
+
+  /// The values of rows `ids` of a matrix in one of GGUF's formats. NaN for an id out of range.
+  virtual void look_up(const TensorView& out, const TensorView& ids, const PackedWeight& table,
+                       const Resources& resources) const = 0;
+};
+
 const Backend& cpu_backend();
-const Backend& cuda_backend();  ///< Defined only in a build with CUDA.
+const GpuBackend& cuda_backend();  ///< Defined only in a build with CUDA.
 
 }  // namespace turnout

@@ -58,6 +58,11 @@ struct FormatInfo {
 
   constexpr bool is_quantized() const { return scale != ScaleKind::none; }
   constexpr bool is_gguf() const { return gguf.present(); }
+  /// GPUs lack GGUF's codes of under four bits, its tables of values and its NVFP4.
+  constexpr bool runs_on_gpu() const {
+    return !is_gguf() ||
+           (code_bits >= 4 && gguf.code != GgufCode::iq4 && gguf.scale != GgufScale::e4m3);
+  }
   /// Whether it has a tensor of scales, which are also the formats that `quantize` writes.
   constexpr bool has_scales() const { return is_quantized() && !is_gguf(); }
   /// Whether `quantize` offers one scale for a whole matrix.

@@ -11,6 +11,8 @@ inline constexpr int64_t experts = 4096;
 inline constexpr int64_t top_k = 64;
 /// Tokens times top_k, or the rows of a GEMM. Rows are int32, with room for padding.
 inline constexpr int64_t routes = int64_t{1} << 30;
+/// The ranks whose addresses a kernel takes as parameters: the largest NVLink domain.
+inline constexpr int64_t peers = 72;
 inline constexpr int64_t features = int64_t{1} << 20;
 /// With int8 compute, one more input could take an accumulator of (-128) * (-128) to 2^31.
 inline constexpr int64_t int8_in_features = (int64_t{1} << 17) - 1;

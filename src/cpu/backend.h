@@ -23,6 +23,8 @@ class CpuBackend final : public Backend {
                 const Resources& resources) const override;
   void route(const TensorView& ids, const TensorView& weights, const TensorView& logits,
              const RouteOptions& options, const Resources& resources) const override;
+  void address_routes(const AddressCall& call, const Resources& resources) const override;
+  void pack_messages(const PackCall& call, const Resources& resources) const override;
   void combine(const CombineCall& call, const Resources& resources) const override;
   void plan(const Plan& out, const TensorView& ids, int64_t num_experts,
             const Resources&) const override;

@@ -8,6 +8,7 @@
 
 #include "cuda/common/runtime.h"
 #include "cuda/operations.h"
+#include "cuda/parallel/messages.h"
 #include "cuda/routing/plan.h"
 #include "cuda/routing/route.h"
 #include "cuda/weights/layout.h"
@@ -59,6 +60,7 @@ bool scales_groups(const PackedWeight& weight) {
 }
 
 PackedWeight as_computed(PackedWeight weight) {
+  weight.spec = cuda::in_own_format(weight.spec);
   if (weight.compute == Compute::int8_group && !scales_groups(weight))
     weight.compute = Compute::native;
   if (weight.compute == Compute::fp8 && !gpu_of(weight.device).has_fp8()) {
@@ -87,7 +89,7 @@ Branch as_computed(Branch branch) {
   return branch;
 }
 
-class CudaBackend final : public Backend {
+class CudaBackend final : public GpuBackend {
  public:
   std::string describe(Device device) const override {
     const cuda::Gpu& gpu = gpu_of(device);
@@ -129,6 +131,21 @@ class CudaBackend final : public Backend {
     const GpuScope scope(logits.device);
     cuda::route(cuda::matrix_of(ids), cuda::matrix_of(weights), cuda::route_params(logits, options),
                 logits.shape[0], stream_of(resources));
+  }
+
+  void address_routes(const AddressCall& call, const Resources& resources) const override {
+    const GpuScope scope(call.ids.device);
+    cuda::address_routes(call, stream_of(resources));
+  }
+
+  void pack_messages(const PackCall& call, const Resources& resources) const override {
+    const GpuScope scope(call.tokens.device);
+    cuda::pack_messages(call, stream_of(resources));
+  }
+
+  void combine(const CombineCall& call, const Resources& resources) const override {
+    const GpuScope scope(call.out.device);
+    cuda::combine_results(call, stream_of(resources));
   }
 
   size_t plan_workspace_bytes(int64_t routes, int64_t num_experts) const override {
@@ -176,11 +193,30 @@ class CudaBackend final : public Backend {
     if (call.shared) computed.shared = as_computed(*call.shared);
     cuda::layer(computed, scope.gpu);
   }
+
+  size_t peer_workspace_bytes(const Experts& experts, const Peers& peers, int64_t top_k,
+                              DType dtype) const override {
+    return cuda::peer_workspace_bytes(as_computed(experts), peers, top_k, dtype);
+  }
+
+  void peer_layer(const LayerCall& call, const Peers& peers,
+                  const Resources& resources) const override {
+    const GpuScope scope(call.x.device);
+    LayerCall computed = call;
+    computed.experts = as_computed(call.experts);
+    cuda::peer_layer(computed, peers, resources, scope.gpu);
+  }
+
+  void look_up(const TensorView& out, const TensorView& ids, const PackedWeight& table,
+               const Resources& resources) const override {
+    const GpuScope scope(table.device);
+    cuda::look_up(out, ids, as_computed(table), table.spec.format, stream_of(resources));
+  }
 };
 
 }  // namespace
 
-const Backend& cuda_backend() {
+const GpuBackend& cuda_backend() {
   static const CudaBackend backend;
   return backend;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/backend.h"
-#include "cuda/routing/route.h"
+#include "cuda/routing/plan.h"
 
 namespace turnout::cuda {
 
@@ -17,6 +17,10 @@ struct FusedCall : LayerCall {
   bool follows_router = false;
   /// The call is a shared expert's own: every token takes the one expert, so no plan is needed.
   bool is_dense = false;
+  /// With a `control`, the call's tokens are an inbox. `out` then has a row for each of this rank's
+  /// own routes, and nothing is summed.
+  Senders senders = {};
+  int64_t expected_rows = 0;  ///< Of the inbox's routes.
 
   int32_t slots() const { return routing.top_k + (shared != nullptr ? 1 : 0); }
   int32_t all_experts() const {

@@ -26,9 +26,11 @@ struct Buffers {
   Tokens inner_room;
   Tokens input_room;  ///< Dead once the up GEMM ends, so it shares memory with `outputs`.
   Matrix outputs;
+  int64_t* row_offsets = nullptr;  ///< In place of `outputs`, for an inbox.
   size_t bytes = 0;
 
-  Buffers(void* base, const Experts& experts, int64_t tokens, int64_t slots, DType dtype) {
+  Buffers(void* base, const Experts& experts, int64_t tokens, int64_t slots, DType dtype,
+          bool is_inbox = false) {
     const int64_t rows = tokens * slots;
     const WeightSpec& down = experts.down.spec;
     const int64_t most_experts = down.experts + 1;  // With a shared one.
@@ -47,10 +49,12 @@ struct Buffers {
     const DType down_type = operand_type(experts.down, dtype);
     inner_room =
         take_tokens(workspace, experts.down, down_type, down_type == inner.dtype ? 0 : rows);
+    if (is_inbox) row_offsets = workspace.take<int64_t>(rows);
     WorkspaceCutter early = workspace;
     input_room =
-        take_tokens(early, experts.up, operand_type(experts.up, dtype), std::max(rows, tokens));
-    outputs = take_rows(workspace, dtype, rows, down.out_features);
+        take_tokens(early, experts.up, operand_type(experts.up, dtype),
+                    is_inbox && !quantizes_by_route(experts) ? tokens : std::max(rows, tokens));
+    if (!is_inbox) outputs = take_rows(workspace, dtype, rows, down.out_features);
     bytes = std::max(early.used_bytes(), workspace.used_bytes());
   }
 };
@@ -64,7 +68,7 @@ class Layer {
         stream_(static_cast<cudaStream_t>(resources.stream)),
         tokens_(call.x.shape[0]),
         rows_(tokens_ * call.slots()),
-        buffers_(resources.workspace, experts_, tokens_, call.slots(), call.out.dtype),
+        buffers_(resources.workspace, experts_, tokens_, call.slots(), call.out.dtype, is_inbox()),
         up_(shape_of(experts_.up, call.shared_up(), gpu, tuning().up)),
         down_(shape_of(experts_.down, call.shared_down(), gpu, tuning().down)) {
     up_.has_plain_epilogue = experts_.up.gated && experts_.activation == Activation{} &&
@@ -73,16 +77,17 @@ class Layer {
     if (call.is_dense) {
       buffers_.plan = {.packed_weight = static_cast<float*>(buffers_.weights.data)};
       if (call.routing.scoring == Scoring::softmax) buffers_.plan.packed_weight = nullptr;
-      buffers_.outputs = matrix_of(call.out);
     }
+    if (call.is_dense || is_inbox()) buffers_.outputs = matrix_of(call.out);
     down_.has_plain_epilogue = !experts_.down_bias.present();
     config_ = family_.configure_layer(buffers_.plan.table, up_, down_);
+    if (is_inbox()) config_.packs_input = false;  // It would take room for every route.
   }
 
   void run() const {
     run_up(call_.is_dense ? weigh_and_prepare() : plan_and_prepare());
     run_down();
-    if (call_.is_dense) return;
+    if (call_.is_dense || is_inbox()) return;
     combine({.out = matrix_of(call_.out),
              .rows = buffers_.outputs,
              .addend = matrix_of(call_.options.addend),
@@ -94,15 +99,19 @@ class Layer {
   }
 
  private:
+  bool is_inbox() const { return call_.senders.control != nullptr; }
+
   GemmShape shape_of(const PackedWeight& weight, const PackedWeight* shared, const Gpu& gpu,
                      const GemmTuning& forced) const {
+    const int64_t rows = tokens_ * call_.routing.top_k;
     return {.weight = weight,
             .operand = operand_type(weight, call_.out.dtype),
-            .rows = tokens_ * call_.routing.top_k,
+            .rows = rows,
             .tokens = tokens_,
             .gpu = gpu,
             .forced = forced,
-            .shared = shared};
+            .shared = shared,
+            .expected_rows = is_inbox() ? call_.expected_rows : rows};
   }
 
   void convert_packed_rows(ConvertParams params, bool release_early) const {
@@ -127,8 +136,9 @@ class Layer {
     const int64_t l2_share = int64_t{up_.gpu.l2_bytes} * 16 / 25;
     const int64_t bytes = up_.experts * up_.layout.expert_bytes;
     const int64_t pieces = std::min(bytes, l2_share) / Prefetch::piece_bytes;
-    if (up_.rows < up_.experts || up_.rows > 48 * up_.experts || experts_.up.in_place.present ||
-        call_.options.expert_map.present() || pieces == 0 || !up_.gpu.has_tma()) {
+    if (up_.expected_rows < up_.experts || up_.expected_rows > 48 * up_.experts ||
+        experts_.up.in_place.present || call_.options.expert_map.present() || pieces == 0 ||
+        !up_.gpu.has_tma()) {
       return {};
     }
     return {static_cast<const uint8_t*>(experts_.up.data), bytes / pieces / 128 * 128,
@@ -151,6 +161,8 @@ class Layer {
       scales = input.tokens.scales = {scales.data, scales.dtype, each, 1};
     }
     const bool routes = call_.logits.present();
+    Senders senders = call_.senders;
+    senders.row_offsets = buffers_.row_offsets;
     plan_layer({.ids = routes ? buffers_.ids : matrix_of(call_.ids),
                 .weights = routes ? buffers_.weights : matrix_of(call_.weights),
                 .route = call_.route(),
@@ -162,7 +174,8 @@ class Layer {
                 .chunk_counts = buffers_.chunk_counts,
                 .out = buffers_.plan,
                 .convert = by_route ? ConvertParams{} : input.convert,
-                .prefetch = up_prefetch()},
+                .prefetch = up_prefetch(),
+                .senders = senders},
                stream_);
     if (by_route) {
       input.convert.gather = buffers_.plan.packed_token;
@@ -207,6 +220,7 @@ class Layer {
                       .index = 1,
                       .load_weights_early = true,
                       .epilogue = {.out = buffers_.outputs,
+                                   .row_offsets = buffers_.row_offsets,
                                    // Without a bias, the weight can join the token's scale.
                                    .weight_last = weighs && experts_.down_bias.present(),
                                    .route_weights = weighs ? buffers_.plan.packed_weight : nullptr,
@@ -299,6 +313,14 @@ bool try_together(FusedCall call, const Branch& shared, const Resources& resourc
 size_t layer_workspace_bytes(const Experts& experts, int64_t tokens, int64_t slots, DType dtype) {
   return std::max(Buffers(nullptr, experts, tokens, slots, dtype).bytes,
                   decode_workspace_bytes(experts, tokens, slots, dtype));
+}
+
+size_t inbox_workspace_bytes(const Experts& experts, int64_t tokens, int64_t slots, DType dtype) {
+  return Buffers(nullptr, experts, tokens, slots, dtype, true).bytes;
+}
+
+void run_inbox(const FusedCall& call, const Resources& resources, const Gpu& gpu) {
+  Layer(call, resources, gpu).run();
 }
 
 void layer(const WholeLayerCall& call, const Gpu& gpu) {

@@ -52,6 +52,7 @@ TURNOUT_BIND(std::string, format_table) {
     if (row.is_gguf() && row.gguf.scale == GgufScale::float16) text << row.gguf.scale_offset << ',';
     if (row.gguf.has_minimums()) text << row.gguf.minimum_offset << ',';
     text << ')' << ", 'has_global_scale': " << row.has_global_scale
+         << ", 'runs_on_gpu': " << row.runs_on_gpu()
          << ", 'quantizes_per_tensor': " << row.quantizes_per_tensor() << ", 'computes': {";
     for (int index = 0; index < compute_count; ++index) {
       const Compute compute{index};
@@ -101,6 +102,25 @@ TURNOUT_BIND(void, unpack) {
   turnout::unpack(weight, packed.gated ? &gate : nullptr, packed, read.resources(packed.device));
 }
 
+/// Has no public counterpart: it serves a model's embedding.
+TURNOUT_BIND(void, look_up) {
+  const TensorView out = read.tensor("out");
+  const TensorView ids = read.tensor("ids");
+  const PackedWeight table = read.packed();
+  CallCheck check("the table", table.device);
+  check_packed("the table", table);
+  check_packed_data(check, "the table", table);
+  if (!format_info(table.spec.format).is_gguf() || table.gated || table.spec.experts != 1)
+    fail("the table is ", table.spec.format, "; it must be one matrix in one of GGUF's formats");
+  check.input("ids", ids, {index_types, {any_size}, "[tokens]"});
+  check_routes(ids.shape[0], 1);
+  check.output("out", out,
+               {float_types, {ids.shape[0], table.spec.in_features}, "[tokens, hidden]"});
+  check.check_overlaps();
+  const GpuBackend& backend = gpu_backend_for(table.device, "look_up");
+  if (ids.shape[0] != 0) backend.look_up(out, ids, table, read.resources(table.device));
+}
+
 TURNOUT_BIND(void, check_route) {
   const TensorView logits = read.tensor("logits");
   CallCheck check("logits", logits.device);
@@ -113,26 +133,6 @@ TURNOUT_BIND(void, route) {
   const TensorView logits = read.tensor("logits");
   const RouteOptions options = read.routing();
   turnout::route(ids, weights, logits, options, read.resources(logits.device));
-}
-
-/// Has no public counterpart: only `ExpertParallel` cuts a layer before its sum.
-TURNOUT_BIND(void, combine) {
-  const CombineCall call = {read.tensor("out"), read.tensor("route_outputs"), read.tensor("rows"),
-                            read.tensor("weights")};
-  CallCheck check("out", call.out.device);
-  check.input("rows", call.rows, {{DType::int64}, {any_size, any_size}, "[tokens, top_k]"});
-  const auto routes = {call.rows.shape[0], call.rows.shape[1]};
-  check_routes(call.rows.shape[0], call.rows.shape[1]);
-  check.input("weights", call.weights, {{DType::float32}, routes, "[tokens, top_k]"});
-  check.output("out", call.out,
-               {{DType::float32}, {call.rows.shape[0], any_size}, "[tokens, hidden]"});
-  check.input("route_outputs", call.route_outputs,
-              {{DType::float32}, {any_size, call.out.shape[1]}, "[rows, hidden]"});
-  if (!has_no_gaps(call.route_outputs) || !has_no_gaps(call.rows) || !has_no_gaps(call.weights)) {
-    fail("route_outputs, rows or weights has gaps; pass contiguous tensors");
-  }
-  check.check_overlaps();
-  backend_for(call.out.device).combine(call, read.resources(call.out.device));
 }
 
 TURNOUT_BIND(size_t, plan_workspace_bytes) {

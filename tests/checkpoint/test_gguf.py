@@ -26,6 +26,10 @@ def exactly(path, **options):
     return turnout.from_pretrained(path, compute=None, dtype=torch.float32, **options)
 
 
+def with_gate_like_up(name):
+    return gguf_files.usual_type(name.replace("gate_exps", "up_exps"))
+
+
 @pytest.fixture
 def file(tmp_path):
     return tmp_path / "model.gguf"
@@ -186,6 +190,26 @@ def test_a_file_can_be_quantized_again_and_then_saved(file, tmp_path, architectu
     model.save_pretrained(tmp_path / "saved")
     again = turnout.from_pretrained(tmp_path / "saved")
     assert distances(logits(again), logits(model)).median() < 0.02
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("type_of", [gguf_files.usual_type, with_gate_like_up])
+def test_a_gpu_runs_the_blocks_as_they_are(file, architecture, type_of):
+    reference = save(file, architecture, type_of)
+    model = turnout.from_pretrained(file, device="auto")
+    assert model.device.type == "cuda" and {"q8_0", "gguf_mxfp4"} <= set(formats_in(model))
+    assert distances(logits(model), logits(reference)).median() < 0.04
+    assert model.generate(PROMPT.cuda(), min_new_tokens=6, max_new_tokens=6).shape[1] == 10
+
+
+@pytest.mark.gpu
+def test_a_type_that_no_gpu_runs_is_named_or_takes_the_cpu(edited):
+    blocks = random_blocks("IQ4_NL", (256, 128)).numpy(), TYPES.IQ4_NL
+    file = edited(tensors={"output.weight": blocks})
+    with pytest.raises(CheckpointError, match=r"output\.weight has type IQ4_NL, but cuda"):
+        turnout.from_pretrained(file, device="cuda")
+    assert turnout.from_pretrained(file, device="auto").device.type == "cpu"
 
 
 def test_every_truncation_is_named(file):

@@ -9,7 +9,9 @@ from dataclasses import replace
 import pytest
 import torch
 from support.backend import EMULATED_CARDS, Backend, emulated_library, forced, runs_hopper
+from support.blocks import random_gguf, short_blocks
 from support.checks import TIGHT, assert_equal, assert_rows_close, assert_same_bits
+from support.peers import Ranks
 from support.stock import LAYOUTS, FusedStockExperts, stacked
 from support.weights import (
     FLOAT,
@@ -25,6 +27,8 @@ from support.weights import (
 
 import turnout
 from turnout import _native, _reference
+from turnout._parallel import messages
+from turnout._weights.packed import layout_of, look_up_rows, pack, slices_of
 
 SCHEDULES = ("streaming", "wide")
 FORMATS = (
@@ -111,6 +115,54 @@ def in_place(backend, layout, dtype, tokens=37):
     return y
 
 
+def in_blocks(backend, types, dtype, tokens=37):
+    up, down = (
+        turnout.QuantizedWeight.from_gguf(short_blocks(type, (2, 256, 256)), type) for type in types
+    )
+    x = torch.randint(-1, 2, (tokens, 256)).to(dtype)
+    inputs = x, torch.randint(-1, 2, (tokens, 1)), torch.randint(1, 4, (tokens, 1)) / 64
+
+    def call(up, down, *inputs):
+        experts = turnout.Experts(up, down, activation="relu")
+        return experts(*inputs), experts.state_dict()["up.codes"]
+
+    y, codes = backend.once(call, up, down, *inputs)
+    assert_rows_close(y, _reference.Experts(up, down, activation=torch.relu)(*inputs), TIGHT)
+    assert_same_bits(codes, up.codes)
+    return y
+
+
+def embedding(backend):
+    def call(weight, ids):
+        layout = layout_of([weight], None)
+        data = pack(layout, slices_of([weight]), ids.device)
+        return look_up_rows(data, layout, ids, torch.bfloat16)
+
+    return backend.once(call, random_gguf("Q5_K", (1, 9, 256)), torch.arange(9))
+
+
+def one_peer(backend):
+    up, down = (integer_weight(INT4, (3, *s), largest=1) for s in ((32, 64), (64, 32)))
+    x = torch.randint(-1, 2, (5, 64)).bfloat16()
+    inputs = x, torch.randint(-1, 3, (5, 2)), torch.randint(1, 4, (5, 2)) / 64
+    experts = backend.once(turnout.Experts, up, down, activation="relu")
+    y = backend.once(Ranks([experts], 8, 2).call, 0, *inputs)
+    assert_rows_close(y, _reference.Experts(up, down, activation=torch.relu)(*inputs), TIGHT)
+    return y
+
+
+def messages_of(backend):
+    def call(x, ids, weights, places):
+        found = messages.address(ids, places, True)
+        order = messages.in_order(found.messages, 2)
+        layout, tokens = messages.MessageLayout(torch.int8, 40, 1, 2), (x, None, ids, weights)
+        return *found, layout.pack(tokens, order.tokens[:9], order.destinations[:9], places)
+
+    places = torch.tensor([[0, 0, 0], [0, 1, 0], [1, 0, 9]]).int()
+    routes = torch.randint(3, (9, 2)), torch.rand(9, 2)
+    return backend.once(call, torch.randn(9, 40).bfloat16(), *routes, places)
+
+
 def in_schedule(function, schedule, *arguments):
     def case(backend):
         with forced(schedule=schedule, width=192) as report:
@@ -171,6 +223,19 @@ def quantizing(name):
 CASES = {
     "route": routing,
     "plan": planning,
+    "embedding": embedding,
+    "peer": one_peer,
+    "messages": messages_of,
+    **{
+        f"gguf-{types[0]}-{type_name(dtype)}-{schedule}": (
+            in_schedule(in_blocks, schedule, types, dtype)
+            if schedule in SCHEDULES
+            else decoding(in_blocks, types, dtype)
+        )
+        for types in (("Q4_K", "Q6_K"), ("Q5_K", "Q5_0"), ("Q6_K", "Q6_K"))
+        for dtype in HALF_TYPES
+        for schedule in (*SCHEDULES, "decode")
+    },
     **{
         f"router-{type_name(dtype)}-{type_name(weight_type)}-{tile}-{schedule}": router(
             dtype, weight_type, router_tile=tile, schedule=schedule

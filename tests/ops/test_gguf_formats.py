@@ -194,12 +194,6 @@ def test_our_own_mxfp4_takes_int8_activations(backend, inputs):
     assert_same_bits((again.codes, again.scales), (weight.codes, weight.scales))
 
 
-@pytest.mark.backends("emulated", "gpu")
-def test_a_gpu_refuses_them_by_name(backend):
-    with pytest.raises(ValueError, match="is q4_k, and only the CPU runs GGUF's formats"):
-        backend.once(turnout.prepack, random_gguf("Q4_K", (8, 256)))
-
-
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

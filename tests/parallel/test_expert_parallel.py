@@ -14,7 +14,7 @@ from support.weights import FLOAT, FP8_BLOCK, HALF_TYPES, INT4, PAIRS, PATHS, W8
 
 import turnout
 from turnout import _native
-from turnout._parallel import expert_parallel
+from turnout._parallel import messages
 
 COUNTS = (9, 14, 1, 5)
 SHAPE = (7, 200, 136)
@@ -65,7 +65,7 @@ def test_each_instruction_set_keeps_its_bits(ranks):
 
 
 def emulated_kernels(rank, size):
-    rounding = mock.patch.object(expert_parallel, "rounds_each_route", lambda device: True)
+    rounding = mock.patch.object(messages, "rounds_each_route", lambda device: True)
     with _native.use_library(EMULATED_DIR), rounding:
         for index, format in enumerate(PAIRS):
             dtype = HALF_TYPES[index % 2]
@@ -225,8 +225,10 @@ def test_local_routes_run_while_the_others_travel(ranks):
 @pytest.mark.parametrize("isa", cpu_instruction_sets())
 def test_the_combine_rounds_as_its_instruction_set_does(isa):
     # The exact sum is just below a tie. Rounding the product first, to 1, would land on that tie.
-    results = torch.tensor([[2.0**24 + 2], [1 + 2.0**-23], [0]]).repeat(1, 70)
+    results = torch.tensor([[2.0**24 + 2], [1 + 2.0**-23]]).repeat(1, 70)
     weights = torch.tensor([[1, torch.nan, 1 - 2.0**-23]])
     with _native.tuning(f"cpu_isa={isa}"):
-        total = expert_parallel.combine(results, torch.tensor([[0, 2, 1]]), weights)
+        total = messages.combine(
+            results, torch.tensor([[0, -1, 1]]).int(), weights, None, torch.float32
+        )
     assert_equal(total, torch.full((1, 70), 2.0**24 + (4 if isa == "portable" else 2)))

@@ -142,7 +142,7 @@ def refuses_other_shares(rank, size, root):
             model.load_state_dict(states[1 - rank])
         model.load_state_dict(states[rank])
         assert_same_bits(models.logits(model), expected)
-        with pytest.raises(RuntimeError, match="Turnout is for inference"):
+        with pytest.raises(RuntimeError, match="no derivative across ranks"):
             models.logits(model.requires_grad_()).sum().backward()
 
 

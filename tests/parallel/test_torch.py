@@ -23,9 +23,9 @@ def no_derivative(rank, size):
             changed[place] = inputs[place].clone().requires_grad_()
             output = sharded(*changed)
             assert_same_bits(output.detach(), expected)
-            with pytest.raises(RuntimeError, match="Turnout is for inference"):
+            with pytest.raises(RuntimeError, match="no derivative across ranks"):
                 (output.sum() + changed[place].sum()).backward()
-            with forward_ad.dual_level(), pytest.raises(RuntimeError, match="is for inference"):
+            with forward_ad.dual_level(), pytest.raises(RuntimeError, match="derivative"):
                 changed[place] = forward_ad.make_dual(inputs[place], inputs[place].clone())
                 sharded(*(changed if rank else inputs))
         assert not sharded(*inputs).requires_grad
@@ -33,6 +33,18 @@ def no_derivative(rank, size):
 
 def test_derivatives_are_refused(ranks):
     ranks.run(2, no_derivative)
+
+
+def trained_shared(rank, size):
+    layer, shared = random_layer(shape=SHAPE), torch.nn.Linear(SHAPE[1], SHAPE[1]).bfloat16()
+    inputs = own_inputs(layer, (6, 5))
+    (expected,) = torch.autograd.grad(shared(inputs[0]).sum(), shared.weight)
+    (found,) = torch.autograd.grad(spread(layer, shared=shared)(*inputs).sum(), shared.weight)
+    assert_same_bits(found, expected)
+
+
+def test_a_shared_module_keeps_its_gradient(ranks):
+    ranks.run(2, trained_shared)
 
 
 def autocast(rank, size):

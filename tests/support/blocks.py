@@ -25,6 +25,7 @@ HALVES = {
     "NVFP4": (),
 }
 TYPES = tuple(HALVES)
+GPU_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4")
 each_type = pytest.mark.parametrize("type", TYPES)
 
 
@@ -62,6 +63,22 @@ def random_blocks(type, shape):
     else:
         fill(1.0)
         fill(shape[-1] ** -0.5 / values_by_gguf(blocks.flatten(-2), type).std())
+    return blocks.flatten(-2)
+
+
+def short_blocks(type, shape):
+    """Every code occurs, with scales so short that a bfloat16 holds each value exactly."""
+    blocks = random_bytes(type, shape)
+    for offset in HALVES[type]:
+        signs = torch.randint(2, (*blocks.shape[:-1], 1)) * 2 - 1
+        blocks[..., offset : offset + 2] = (signs / 64).half().view(torch.uint8)
+    if type == "MXFP4":
+        blocks[..., 0] = blocks[..., 0] % 3 + 121
+    elif type == "Q6_K":
+        blocks[..., 192:208] = blocks[..., 192:208] % 5 - 2
+    elif type.endswith("_K"):
+        blocks[..., 4:12] &= 0x03
+        blocks[..., 12:16] &= 0x33
     return blocks.flatten(-2)
 
 

@@ -67,6 +67,8 @@ def layers(device: torch.device) -> list[LayerSpec]:
     if device.type == "cpu":
         rows.append({"format": "bf16", "dtype": torch.float32})
         rows += ({"format": row.name, "compute": "int8_group"} for row in gguf_formats().values())
+    else:
+        rows += ({"format": row.name} for row in gguf_formats().values() if row.runs_on_gpu)
     return [
         LayerSpec(kind, SHAPES[device.type], **row, **_KINDS[kind])
         for row, kind in zip(rows, itertools.cycle(_KINDS))

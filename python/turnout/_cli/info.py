@@ -130,4 +130,6 @@ def info(
     print("\nformat     compute")
     for format, types in compute_types().items():
         print(f"{format:<11}{', '.join(types)}")
-    print(f"{'GGUF':<11}bf16, int8_group; on the CPU: {', '.join(gguf_formats())}")
+    for title, on_gpu in (("GGUF", True), ("  CPU only", False)):
+        names = (name for name, row in gguf_formats().items() if row.runs_on_gpu == on_gpu)
+        print(f"{title:<11}bf16, int8_group: {', '.join(names)}")

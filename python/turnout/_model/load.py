@@ -23,7 +23,7 @@ from turnout._layers.moe import PackedModule
 from turnout._model import dense, packing, skeleton
 from turnout._model.checkpoint import Checkpoint
 from turnout._model.sites import Expert, Site, routing_tensors, run_in_float32
-from turnout._weights.quantized import compute_numbers, quantize, quantized_formats
+from turnout._weights.quantized import compute_numbers, gguf_formats, quantize, quantized_formats
 
 if TYPE_CHECKING:  # It needs the gguf package.
     from turnout._model.gguf_checkpoint import GgufCheckpoint
@@ -47,6 +47,15 @@ def _is_in_blocks(value: Tensor | Projection) -> bool:
     """Whether it has one of GGUF's formats."""
     weight = value if isinstance(value, Tensor) else value.weight
     return not isinstance(weight, Tensor) and bool(weight._rules.gguf_type)
+
+
+def cpu_only_tensor(checkpoint: AnyCheckpoint) -> tuple[str, str] | None:
+    """The name and type of a tensor in one of GGUF's formats that no GPU runs."""
+    if isinstance(checkpoint, Checkpoint):
+        return None
+    lacking = {name for name, row in gguf_formats().items() if not row.runs_on_gpu}
+    types = ((name, checkpoint.tensors.gguf_type(name)) for name in checkpoint.tensors.names)
+    return next((each for each in types if each[1] in lacking), None)
 
 
 @dataclass
@@ -218,13 +227,13 @@ class Loader:
             packing.install(self.checkpoint.model, site, self.pack_experts(site, range(site.count)))
 
     def _check_gguf_device(self) -> None:
-        has_blocks = torch.uint8 in map(
-            self.checkpoint.tensors.dtype, self.checkpoint.tensors.names
-        )
-        if has_blocks and self.device.type != "cpu" and not (self.format and self.dense_format):
-            raise ValueError(
-                f"device is {self.device}, but only the CPU runs GGUF's formats; use that, or have "
-                'the weights rounded again with quantize="int4" and quantize_dense="int8"'
+        found = cpu_only_tensor(self.checkpoint)
+        if found and self.device.type != "cpu" and not (self.format and self.dense_format):
+            runs = ", ".join(name for name, row in gguf_formats().items() if row.runs_on_gpu)
+            self.checkpoint.tensors.fail(
+                found[0],
+                f"has type {found[1]}, but {self.device} runs only {runs}; use the CPU, or have "
+                'the weights rounded again with quantize="int4" and quantize_dense="int8"',
             )
 
     @torch.inference_mode(False)

@@ -24,8 +24,15 @@ from turnout._layers.routing import plan
 from turnout._layers.state import InferenceModule, check_state
 from turnout._model.lazy import lazy_weight
 from turnout._model.sites import DBRX, JETMOE, LLAMA4, NLLB, SWITCH, Expert, Site, run_in_float32
-from turnout._weights.packed import Layout, PackedWeight, fill_at_once, layout_of, unpack
-from turnout._weights.quantized import QuantizedWeight, as_stack, named_tensors
+from turnout._weights.packed import (
+    Layout,
+    PackedWeight,
+    fill_at_once,
+    layout_of,
+    look_up_rows,
+    unpack,
+)
+from turnout._weights.quantized import QuantizedWeight, as_stack, format_table, named_tensors
 
 in_saved_models(check_state)
 
@@ -152,6 +159,8 @@ class TiedEmbedding(Replacement):
 
     def _rows(self, ids: Tensor) -> Tensor:
         data, layout = self.head._packed("_weight"), self.head._layouts["_weight"]
+        if data.is_cuda and format_table()[layout.specs[0].format].gguf_type:
+            return look_up_rows(data, layout, ids, self.head.dtype)
         panels = data.view(-(-self.num_embeddings // _PANEL_ROWS), -1)
         chosen = panels.index_select(0, ids // _PANEL_ROWS)
         (stack,) = unpack(chosen, layout.changed(out_features=_PANEL_ROWS))
@@ -410,18 +419,20 @@ class _Stack:
         return result
 
 
-def _pack_together(up: Projection, gate: Projection) -> bool:
+def _pack_together(up: Projection, gate: Projection, device: torch.device) -> bool:
+    """The CPU also takes two of GGUF's formats as one weight."""
     weights = [each.weight for each in (up, gate) if isinstance(each.weight, QuantizedWeight)]
     are_gguf = len(weights) == 2 and all(weight._rules.gguf_type for weight in weights)
-    return _signature(up) == _signature(gate) or (are_gguf and up.compute == gate.compute)
+    may_differ = are_gguf and device.type == "cpu" and up.compute == gate.compute
+    return may_differ or _signature(up) == _signature(gate)
 
 
-def _fuses(expert: Expert) -> bool:
+def _fuses(expert: Expert, device: torch.device) -> bool:
     up, gate = expert["up"], expert.get("gate", expert["up"])
     return (
         all(projection.order is None for projection in expert.values())
         and up.compute == expert["down"].compute
-        and _pack_together(up, gate)
+        and _pack_together(up, gate, device)
         and (up.input_scale is None or bool(up.input_scale == gate.input_scale))
     )
 
@@ -493,7 +504,7 @@ def pack_experts(
     parts: dict[Hashable, _Part] = {}
     for done, index in enumerate(ids):
         expert = read(index)
-        fused = activation if _fuses(expert) else None
+        fused = activation if _fuses(expert, device) else None
         key = fused, *(_signature(expert[role]) for role in site.roles)
         if key not in parts:
             parts[key] = _Part(site, fused, expert, len(ids) - done, device)

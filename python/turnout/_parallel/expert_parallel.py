@@ -4,141 +4,31 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from turnout import _native
-from turnout._base.arguments import FLOAT_TYPES, as_rows, as_rows_of, check_storage, shaped_like
+from turnout._base.arguments import (
+    FLOAT_TYPES,
+    as_rows,
+    as_rows_of,
+    check_storage,
+    choose,
+    refuse_derivative,
+    shaped_like,
+)
 from turnout._dispatch import autocast
 from turnout._layers.moe import Experts, check_shared, formats_in, shared_output
 from turnout._layers.state import InferenceModule
+from turnout._parallel import messages, peers
 from turnout._parallel.exchange import Collectives, Exchange, Splits, check_group, on_every_rank
+from turnout._parallel.messages import MessageLayout, Tokens
 from turnout._weights.formats import FLOAT_FORMATS
 
-_CODES = {"int8": (torch.int8, 127.0), "fp8": (torch.float8_e4m3fn, 448.0)}
-_ALIGNMENT = 16  # The GPU kernels read rows in place only at this alignment.
-
-
-class DispatchLayout:
-    """What each rank is sent and sends back, both ordered by destination, then token, then slot.
-
-    A token goes once to each rank that has one of its experts, as a message. A destination is a
-    rank, or, after the last rank, the place of the routes that stay here and skip the all-to-all.
-    """
-
-    def __init__(
-        self, destinations: Tensor, count: int, by_route: bool, fixed: Tensor | None
-    ) -> None:
-        """`destinations` [token, slot] is below `count`, or -1 for a route that adds nothing.
-
-        A message gets a result for each route if `by_route`, and otherwise one. Every token and
-        slot has a place at each destination in `fixed`, so that no size depends on the ids.
-        """
-        self._destinations, self._by_route, self._fixed = destinations, by_route, fixed
-        numbers = torch.arange(count, device=destinations.device)[:, None, None]
-        self._routes = destinations == numbers  # [destination, token, slot]
-        places = self._routes
-        if fixed is not None:
-            places = (numbers == fixed).any(-1, keepdim=True).expand_as(places)
-        self._messages = places.any(-1)  # [destination, token]
-        self._results = places if by_route else self._messages[..., None]
-
-    def counts(self) -> Tensor:
-        """[destination, 2]: its messages and its results."""
-        return torch.stack((self._messages.sum(1), self._results.sum((1, 2))), dim=1)
-
-    def messages(self) -> tuple[Tensor, Tensor]:
-        """Each message's token, and which of that token's slots it is for."""
-        if self._fixed is None:
-            targets, tokens = self._messages.nonzero(as_tuple=True)
-        else:
-            every = torch.arange(len(self._destinations), device=self._destinations.device)
-            pairs = torch.broadcast_tensors(self._fixed[:, None], every)
-            targets, tokens = (each.flatten() for each in pairs)
-        return tokens, self._routes[targets, tokens]
-
-    def result_rows(self, zero_row: int) -> Tensor:
-        """[token, slot]: the row of the results that each slot adds."""
-        targets = self._destinations
-        rows = self._results.flatten().cumsum(0).view(self._results.shape) - 1
-        rows = rows.expand_as(self._routes).gather(0, targets.clamp(min=0)[None])[0]
-        skipped = targets < 0
-        if not self._by_route:  # Add a rank's sum once, at the first slot that went there.
-            skipped = skipped | (targets[:, :, None] == targets[:, None, :]).tril(-1).any(-1)
-        return rows.masked_fill(skipped, zero_row)
-
-
-class Tokens(NamedTuple):
-    x: Tensor  # [token, hidden]
-    scales: Tensor  # [token, block], with no blocks if x is not quantized
-    ids: Tensor  # [token, slot], local to the receiver, or -1
-    weights: Tensor  # [token, slot]
-
-
-def quantize_rows(x: Tensor, compute: str, block: int) -> tuple[Tensor, Tensor]:
-    """The codes and scales of src/core/activation_scale.h, for each `block` inputs."""
-    dtype, largest = _CODES[compute]
-    tokens, hidden = x.shape
-    count = -(-hidden // block)
-    values = torch.nn.functional.pad(x.float(), (0, count * block - hidden))
-    values = values.reshape(tokens, count, block)
-    magnitudes = values.abs().amax(-1, keepdim=True)
-    # On a GPU, torch would multiply by the reciprocal of a plain number, which rounds differently.
-    scales = magnitudes.clamp(min=2.0**-100) / torch.full_like(magnitudes, largest)
-    scales = scales.masked_fill(~magnitudes.isfinite(), torch.nan)
-    codes = (values * scales.reciprocal()).nan_to_num(0.0).clamp(-largest, largest)
-    codes = codes.round() if compute == "int8" else codes
-    return codes.flatten(1)[:, :hidden].to(dtype), scales[..., 0]
-
-
-class MessageLayout:
-    """Puts a token's fields side by side in one row of bytes, so one collective moves them all."""
-
-    def __init__(self, example: Sequence[Tensor]) -> None:
-        self._fields: list[tuple[slice, torch.dtype]] = []
-        end = 0
-        for field in example:
-            start = end + -end % field.element_size()
-            end = start + field.shape[1] * field.element_size()
-            self._fields.append((slice(start, end), field.dtype))
-        self.row_bytes = end + -end % _ALIGNMENT
-
-    def view(self, rows: Tensor) -> Tokens:
-        """Shares memory with `rows`, which is uint8 [message, row_bytes]."""
-        return Tokens(*(rows[:, place].view(dtype) for place, dtype in self._fields))
-
-    def write(self, tokens: Tokens) -> Tensor:
-        rows = tokens.x.new_zeros((len(tokens.x), self.row_bytes), dtype=torch.uint8)
-        for target, field in zip(self.view(rows), tokens, strict=True):
-            target.copy_(field)
-        return rows
-
-
-def rounds_each_route(device: torch.device) -> bool:
-    """A GPU weighs a route's output and rounds it to the output type before the sum.
-
-    A CPU keeps the output in FP32, and weighs and adds it in one step.
-    """
-    return device.type == "cuda"
-
-
-def combine(results: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
-    """float32 [token, hidden]: `results[rows]` summed in slot order. The last result is zero.
-
-    `weights` are for a CPU's FP32 results. Its own kernel applies them, so it rounds as in a layer.
-    """
-    total = results.new_zeros((len(rows), results.shape[1]), dtype=torch.float32)
-    if weights is None:
-        for slot in range(rows.shape[1]):
-            total += results[rows[:, slot]]
-    else:
-        routes = rows.contiguous(), weights.contiguous()
-        _native.library.combine(total, results[:-1], *routes, torch.get_num_threads())
-    return total
-
+_CODE_TYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 _serials = itertools.count()
 
@@ -179,6 +69,20 @@ def _check_options(num_experts: int, capacity: int | None) -> None:
         )
 
 
+def _check_transport(transport: str, capacity: int | None, same_bits: bool, timeout: float) -> None:
+    is_peer = choose("transport", transport, {"collective": False, "peer": True})
+    if is_peer and capacity is None:
+        raise ValueError('transport is "peer", whose buffers have a fixed size; pass a capacity')
+    if is_peer and not same_bits:
+        raise ValueError(
+            'transport is "peer", which always returns a row for each route; leave out same_bits'
+        )
+    if not isinstance(timeout, int | float):
+        raise TypeError(f"timeout is {timeout!r}; pass a number of seconds")
+    if not 0 < timeout <= 1e9:
+        raise ValueError(f"timeout is {timeout}; pass seconds above 0 and at most 1e9")
+
+
 def _check_configs(configs: Sequence[_RankConfig], num_experts: int) -> None:
     for rank, config in enumerate(configs):
         for name, value in config.settings.items():
@@ -195,19 +99,51 @@ def _check_configs(configs: Sequence[_RankConfig], num_experts: int) -> None:
         )
 
 
+class _AcrossRanks(torch.autograd.Function):
+    """Gives an output its place in the graph. Only the shared expert's part has a derivative."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Callable[[], Tensor], addend: Any, routed: Tensor) -> Tensor:
+        ctx.addend_type = None if addend is None else addend.dtype
+        return call()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.needs_input_grad[2]:
+            raise RuntimeError(
+                "ExpertParallel has no derivative across ranks; detach its inputs, or train a "
+                "whole copy of the experts on each rank"
+            )
+        return None, gradient.to(ctx.addend_type), None
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.detach().resolve_neg()
+
+
+def _output(
+    run: Callable[[Tensor | None], Tensor], x: Tensor, addend: Tensor | None, nothing: Tensor
+) -> Tensor:
+    """`run` takes the shared expert's output, and gives the rows of the layer's."""
+    plain = None if addend is None else _plain(addend)
+    rows = _AcrossRanks.apply(lambda: run(plain), addend, nothing)
+    return shaped_like(rows.to(autocast.type_for(x) or rows.dtype), x)
+
+
 class ExpertParallel(InferenceModule):
     """`Experts` over a process group. Each rank has its own tokens, and a range of the experts.
 
     Building it and calling it are collective. `capacity`, the most tokens on one rank, fixes every
     size so that a CUDA graph can hold the call. `same_bits=False` sends back one row for each rank
     and not for each route, and gives up equality with one process. `overlap` runs this rank's own
-    routes while the others' travel. `shared` is as in `MoE`.
+    routes while the others' travel. `shared` is as in `MoE`. With `transport="peer"` and a
+    `capacity`, the kernels write to the other GPUs' memory, and wait `timeout` seconds for a rank.
     """
 
     _KINDS: ClassVar[tuple[type, ...]] = (Experts,)
-    _destinations: Tensor
-    _local_ids: Tensor
-    _fixed_destinations: Tensor | None
+    _places: Tensor  # See turnout::ExpertPlace.
+    _own_places: Tensor  # The same for local ids, which all have destination 0.
+    _fixed_messages: Tensor | None  # The token and the destination of each.
 
     def __init__(
         self,
@@ -219,6 +155,8 @@ class ExpertParallel(InferenceModule):
         same_bits: bool = True,
         overlap: bool = True,
         shared: nn.Module | None = None,
+        transport: str = "collective",
+        timeout: float = 60.0,
     ) -> None:
         super().__init__()
         self._exchange = exchange = Exchange(check_group(group))
@@ -230,11 +168,13 @@ class ExpertParallel(InferenceModule):
                     "turnout.Experts"
                 )
             _check_options(num_experts, capacity)
+            _check_transport(transport, capacity, same_bits, timeout)
             check_shared(shared, None, local_experts.hidden_size)
             settings = {
                 "num_experts": num_experts,
                 "capacity": capacity,
                 "same_bits": bool(same_bits),
+                "transport": transport,
                 "hidden_size": local_experts.hidden_size,
                 "the type of device": local_experts.device.type,
                 "weights_on_input": local_experts.weights_on_input,
@@ -253,33 +193,43 @@ class ExpertParallel(InferenceModule):
         self._float_type = next(filter(None, (each.float_type for each in configs)), None)
         self._first_call: tuple[int, torch.dtype] | None = None
         self._fixed_splits: tuple[Splits, ...] = ()
-        counts = [each.experts for each in configs]
+        self._counts = counts = [each.experts for each in configs]
         self._share = sum(counts[: exchange.rank]), sum(counts[: exchange.rank + 1])
         self._add_tables(counts, overlap)
+        self._transport, self._timeout = transport, float(timeout)
+        self._peers: peers.PeerLayer | None = None
+        if transport == "peer":
+            self._map_peers(top_k=1)  # Only to fail now. The first call brings the real size.
 
     def _placement(self) -> dict[str, Tensor]:
-        return {"expert_range": torch.tensor(self._share, device=self._destinations.device)}
+        return {"expert_range": torch.tensor(self._share, device=self._places.device)}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> ExpertParallel:
         super()._apply(fn, recurse)
         if self._float_type is not None:  # Every rank converts its weights alike.
-            self._float_type = fn(self._destinations.new_empty(0, dtype=self._float_type)).dtype
+            self._float_type = fn(self._places.new_empty(0, dtype=self._float_type)).dtype
         return self
 
     def _add_tables(self, counts: list[int], overlap: bool) -> None:
-        """Two tables are indexed by global id. Their last entry serves every id out of range."""
+        """A destination is a rank, or after the last rank the place of the routes that stay."""
         targets = list(range(len(counts)))
         if overlap:
             targets[self._exchange.rank] = len(counts)
+        capacity, order = self._capacity or 0, sorted(targets)
+        places = [
+            (target, index, order.index(target) * capacity)
+            for target, count in zip(targets, counts, strict=True)
+            for index in range(count)
+        ]
+        fixed = [[*range(capacity)] * len(order), [each for each in order for _ in range(capacity)]]
         tables = {
-            "_destinations": [targets[r] for r, count in enumerate(counts) for _ in range(count)]
-            + [-1],
-            "_local_ids": [index for count in counts for index in range(count)] + [-1],
-            "_fixed_destinations": sorted(targets) if self._capacity else None,
+            "_places": places,
+            "_own_places": [(0, 0, 0)] * self.local_experts.num_experts,
+            "_fixed_messages": fixed if capacity else None,
         }
         device = self.local_experts.device
         for name, values in tables.items():
-            table = None if values is None else torch.tensor(values, device=device)
+            table = values and torch.tensor(values, dtype=torch.int32, device=device)
             self.register_buffer(name, table, persistent=False)
 
     def _checked(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -296,43 +246,57 @@ class ExpertParallel(InferenceModule):
             check_storage(name, tensor)
         return rows, ids, weights
 
-    def _padded(self, rows: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if self._first_call not in (None, (ids.shape[1], rows.dtype)):
+    def _check_sizes(self, tokens: int, top_k: int, dtype: torch.dtype) -> None:
+        if self._first_call not in (None, (top_k, dtype)):
             raise ValueError(
-                f"top_k and the type of x are {(ids.shape[1], rows.dtype)}; with a capacity they "
-                f"must stay {self._first_call}, as in the first call"
+                f"top_k and the type of x are {(top_k, dtype)}; with a capacity they must stay "
+                f"{self._first_call}, as in the first call"
             )
-        if self._capacity is None:
-            return rows, ids, weights
-        if len(rows) > self._capacity:
+        if self._capacity is not None and tokens > self._capacity:
             raise ValueError(
-                f"x has {len(rows)} tokens, over the capacity of {self._capacity}; split the batch "
+                f"x has {tokens} tokens, over the capacity of {self._capacity}; split the batch "
                 "or build the layer with a larger capacity"
             )
-        pad, spare = nn.functional.pad, (0, 0, 0, self._capacity - len(rows))
-        return pad(rows, spare), pad(ids, spare, value=-1), pad(weights, spare)
+
+    def _prepare(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tokens, Tensor]:
+        """The rank's tokens, and an empty output that needs a gradient if the real one would."""
+        rows, ids, weights = self._checked(x, ids, weights)
+        if wanted := autocast.type_for(x):
+            rows = rows.to(
+                wanted if self._float_type in (None, torch.float32) else self._float_type
+            )
+        refuse_derivative("x", rows)
+        refuse_derivative("weights", weights)
+        with autocast.off(x):  # A call on zero tokens checks the other arguments.
+            nothing = self.local_experts(rows[:0], ids[:0], weights[:0])
+        self._check_sizes(*ids.shape, rows.dtype)
+        return Tokens(_plain(rows), None, ids, _plain(weights)), nothing
+
+    def _addend(self, x: Tensor) -> Tensor | None:
+        return None if self.shared is None else shared_output(self.shared, x)
 
     def _keeps_fp32(self) -> bool:
         exact = self._by_route and self._all_fused
-        return exact and not rounds_each_route(self._destinations.device)
+        return exact and not messages.rounds_each_route(self._places.device)
 
     def _weighs_in_combine(self) -> bool:
         return self._keeps_fp32() and not self.local_experts.weights_on_input
 
-    def _run_experts(self, messages: Tensor, layout: MessageLayout, dtype: torch.dtype) -> Tensor:
+    def _run_experts(
+        self, rows: Tensor, layout: MessageLayout, results: int, dtype: torch.dtype
+    ) -> Tensor:
         """Runs this rank's experts on messages: a row for each route, or a sum for each message."""
-        x, scales, ids, weights = layout.view(messages)
+        tokens = layout.view(rows)
         if self._by_route:
-            top_k, ids, weights = ids.shape[1], ids.reshape(-1, 1), weights.reshape(-1, 1)
             if self._capacity is None:
-                routes = (ids >= 0).nonzero()[:, 0]
+                present = messages.address(tokens.ids, self._own_places, True).results
+                routes = messages.in_order(present, 1).routes[:results]
             else:
-                routes = torch.arange(len(ids), device=ids.device)
-            x, scales, *_ = layout.view(messages[routes // top_k])
-            ids, weights = ids[routes], weights[routes]
-        options: dict[str, Any] = (
-            {"x_scales": scales, "out_dtype": dtype} if scales.shape[1] else {}
-        )
+                routes = torch.arange(results, dtype=torch.int32, device=rows.device)
+            single = layout._replace(slots=1)
+            tokens = single.view(single.pack(tokens, routes // layout.slots, routes))
+        x, scales, ids, weights = tokens
+        options: dict[str, Any] = {} if scales is None else {"x_scales": scales, "out_dtype": dtype}
         if self._keeps_fp32():
             options["out_dtype"] = torch.float32
         if self._weighs_in_combine():
@@ -340,92 +304,131 @@ class ExpertParallel(InferenceModule):
         result: Tensor = self.local_experts(x, ids, weights, **options)
         return result
 
-    def _pack_messages(
-        self, x: Tensor, ids: Tensor, weights: Tensor, routes: DispatchLayout
-    ) -> tuple[Tensor, MessageLayout]:
-        scales = weights[:, :0]
-        if self._quantization is not None:
-            x, scales = quantize_rows(x, *self._quantization)
-        tokens = Tokens(x, scales, self._local_ids[ids].int(), weights)
-        layout = MessageLayout(tokens)
-        senders, slots = routes.messages()
-        messages = layout.write(tokens)[senders]
-        layout.view(messages).ids.masked_fill_(~slots, -1)
-        return messages, layout
+    def _message_layout(self, tokens: Tokens) -> MessageLayout:
+        hidden, top_k = tokens.x.shape[1], tokens.ids.shape[1]
+        if self._quantization is None:
+            return MessageLayout(tokens.x.dtype, hidden, 0, top_k)
+        compute, block = self._quantization
+        return MessageLayout(_CODE_TYPES[compute], hidden, -(-hidden // block), top_k)
+
+    def _lay_out(self, tokens: Tokens) -> tuple[Tokens, Tensor, Tensor, Tensor]:
+        """The tokens, each message's token and destination, each slot's result, and the counts.
+
+        Those are [destination, messages or results]. With a capacity, every token and slot has a
+        place at every rank, so that no size depends on the ids.
+        """
+        (count, top_k), destinations = tokens.ids.shape, self._exchange.size + 1
+        addresses = messages.address(tokens.ids, self._places, self._by_route)
+        if self._capacity is None or self._fixed_messages is None:
+            sent, results = (messages.in_order(each, destinations) for each in addresses[:2])
+            counts = torch.stack((sent.counts, results.counts), dim=1)
+            listed = torch.stack((sent.tokens, sent.destinations))
+            return tokens, listed, results.rows.view(count, top_k), counts
+        pad, spare = nn.functional.pad, (0, 0, 0, self._capacity - count)
+        ids = pad(tokens.ids, spare, value=-1)
+        padded = Tokens(pad(tokens.x, spare), None, ids, pad(tokens.weights, spare))
+        numbers = torch.arange(destinations, device=ids.device)[:, None]
+        each = (numbers == self._fixed_messages[1]).sum(1)
+        counts = torch.stack((each, each * (top_k if self._by_route else 1)), dim=1)
+        return padded, self._fixed_messages, addresses.fixed_rows, counts
 
     @torch.no_grad()
-    def _dispatch(
-        self, call: Collectives, x: Tensor, ids: Tensor, weights: Tensor, routes: DispatchLayout
-    ) -> tuple[Tensor, Tensor]:
-        """The results for the messages that stay, and for those that arrive."""
-        messages, layout = self._pack_messages(x, ids, weights, routes)
+    def _dispatch(self, call: Collectives, tokens: Tokens) -> tuple[Tensor, Tensor, Tensor]:
+        """The results for the messages that stay and for those that arrive, and each slot's row."""
+        layout, dtype = self._message_layout(tokens), tokens.x.dtype
+        tokens, listed, rows, counts = self._lay_out(tokens)
         if not call.splits:
-            result_bytes = x.shape[1] * (4 if self._keeps_fp32() else x.itemsize)
-            row_bytes = layout.row_bytes, result_bytes
-            call.agree(routes.counts()[:-1], ids.shape[1], x.dtype, row_bytes)
+            result_bytes = layout.hidden * (4 if self._keeps_fp32() else dtype.itemsize)
+            call.agree(counts[:-1].long(), layout.slots, dtype, (layout.row_bytes, result_bytes))
             if self._capacity is not None:
-                self._first_call = ids.shape[1], x.dtype
-                self._fixed_splits = call.splits if self._exchange.stays_on_gpu(x.device) else ()
+                self._first_call = layout.slots, dtype
+                self._fixed_splits = call.splits if self._exchange.stays_on_gpu(rows.device) else ()
         leaving = sum(call.splits[0].sends)
-        arrived = messages.new_empty((sum(call.splits[0].receives), layout.row_bytes))
-        wait = call.start(arrived, messages[:leaving])
-        own = self._run_experts(messages[leaving:], layout, x.dtype)
+        if self._capacity is None:
+            staying, own_results = counts[-1].tolist()
+        else:
+            staying = listed.shape[1] - leaving
+            own_results = staying * layout.slots
+        packed = layout.pack(tokens, *listed[:, : leaving + staying], self._places)
+        arrived = packed.new_empty((sum(call.splits[0].receives), layout.row_bytes))
+        wait = call.start(arrived, packed[:leaving])
+        own = self._run_experts(packed[leaving:], layout, own_results, dtype)
         wait()
-        return own, self._run_experts(arrived, layout, x.dtype)
+        return own, self._run_experts(arrived, layout, sum(call.splits[1].sends), dtype), rows
 
-    def _run(self, call: Collectives, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        rows, ids, weights = self._checked(x, ids, weights)
-        if wanted := autocast.type_for(x):
-            rows = rows.to(
-                wanted if self._float_type in (None, torch.float32) else self._float_type
-            )
+    def _by_collectives(self, call: Collectives, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        tokens, nothing = self._prepare(x, ids, weights)
         with autocast.off(x):
-            # A call on zero tokens checks the other arguments, and gives the autograd node
-            # that refuses a backward pass.
-            nothing = self.local_experts(rows[:0], ids[:0], weights[:0])
-            tokens, dtype = len(rows), rows.dtype
-            rows, ids, weights = self._padded(rows.detach(), ids, weights.detach())
-            ids, weights = ids.clamp(-1, self.num_experts), weights.float()
-            routes = DispatchLayout(
-                self._destinations[ids],
-                self._exchange.size + 1,
-                self._by_route,
-                self._fixed_destinations,
-            )
-            own, answers = self._dispatch(call, rows, ids, weights, routes)
-
+            own, answers, rows = self._dispatch(call, tokens)
         returning = sum(call.splits[1].receives)
-        results = own.new_empty((returning + len(own) + 1, own.shape[1]))
+        results = own.new_empty((returning + len(own), own.shape[1]))
         # As bytes, because not every transport takes bfloat16.
         wait = call.start(results[:returning].view(torch.uint8), answers.view(torch.uint8))
-        results[returning:-1] = own
-        results[-1].zero_()
-        addend = None if self.shared is None else shared_output(self.shared, x)
+        results[returning:] = own
+        addend = self._addend(x)
         wait()
+        factors = tokens.weights if self._weighs_in_combine() else None
+        return _output(
+            lambda plain: messages.combine(results, rows, factors, plain, tokens.x.dtype),
+            x,
+            addend,
+            nothing,
+        )
 
-        places = routes.result_rows(len(results) - 1)[:tokens]  # Without a capacity's padding.
-        factors = weights[:tokens] if self._weighs_in_combine() else None
-        total = combine(results, places, factors)
-        if addend is not None:
-            total = total + addend
-        if nothing.requires_grad:
-            total = total - nothing.sum()  # Attaches that node, and changes no bit.
-        return shaped_like(total.to(dtype).to(wanted or dtype), x)
+    def _map_peers(self, top_k: int) -> peers.PeerLayer:
+        exchange, capacity, experts = self._exchange, self._capacity or 0, self.local_experts
+        size = peers.buffer_bytes(exchange.size, capacity, top_k, experts.hidden_size)
+        mapped = peers.map_buffers(exchange.group, size, experts.device)
+        return peers.PeerLayer(mapped, self._counts, exchange.rank, capacity, self._timeout)
+
+    def _connect(self, x: Tensor, ids: Tensor, weights: Tensor) -> peers.PeerLayer:
+        """The first call is the only one in which the ranks' hosts talk."""
+
+        def own_call() -> tuple[int, int, torch.dtype]:
+            tokens, _ = self._prepare(x, ids, weights)
+            return self._serial, tokens.ids.shape[1], tokens.x.dtype
+
+        calls = on_every_rank(self._exchange.group, own_call)
+        if len(set(calls)) > 1:
+            raise ValueError(
+                f"the ranks' layers, top_k and types are {calls}; every rank must call the same "
+                "layers in the same order, with the same top_k and type"
+            )
+        self._peers, self._first_call = self._map_peers(calls[0][1]), calls[0][1:]
+        return self._peers
+
+    def _by_peers(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        layer = self._peers or self._connect(x, ids, weights)
+        (rows, _, ids, weights), nothing = self._prepare(x, ids, weights)
+        run = partial(layer, self.local_experts, rows, ids, weights)
+        return _output(run, x, self._addend(x), nothing)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """As `Experts`, with global ids. Every rank must call, even with zero tokens."""
-        call = Collectives(
-            self._exchange, self._destinations.device, self._serial, self._fixed_splits
-        )
+        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
+        output: Tensor = run(x, ids, weights)
+        return output
+
+    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if self._transport == "peer":
+            return self._by_peers(x, ids, weights)
+        call = Collectives(self._exchange, self._places.device, self._serial, self._fixed_splits)
         try:
-            return call.finish(self._run(call, x, ids, weights))
+            return call.finish(self._by_collectives(call, x, ids, weights))
         except BaseException as error:
             call.abandon(error)
             raise
+
+    def synchronize(self) -> None:
+        """Waits for the GPU, and raises if a call or a graph's replay was missing a peer."""
+        if self._places.is_cuda:
+            torch.cuda.synchronize(self._places.device)
+        if self._peers is not None:
+            self._peers.check()
 
     def extra_repr(self) -> str:
         exchange = self._exchange
         return (
             f"{self.num_experts} experts, rank {exchange.rank} of {exchange.size}, "
-            f"capacity={self._capacity}, same_bits={self._by_route}"
+            f"capacity={self._capacity}, same_bits={self._by_route}, transport={self._transport!r}"
         )

@@ -62,6 +62,7 @@ class Format:
     has_zero_point: bool
     default_zero: int
     has_global_scale: bool
+    runs_on_gpu: bool
     quantizes_per_tensor: bool
     gguf_type: str  # Empty for the other formats.
     block_bytes: int  # Of one of GGUF's blocks.

@@ -224,3 +224,10 @@ def prepack(
     device = weight.device if device is None else check_device(device)
     data = pack(layout, slices_of(stacks), device)
     return PackedWeight(data, layout, len(weight.shape) == 3, bare_codes)
+
+
+def look_up_rows(data: Tensor, layout: Layout, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values of some rows of a matrix in one of GGUF's formats, on a GPU."""
+    out = _native.allocate((len(ids), layout.specs[0].in_features), dtype, data.device, "output")
+    _native.library.look_up(out, ids, data, *layout.integers(), torch.get_num_threads())
+    return out

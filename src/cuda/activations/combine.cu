@@ -67,6 +67,7 @@ __global__ void __launch_bounds__(threads) sum_routes(const __grid_constant__ Pa
   look_up(rows, job, token, 0);
   follow_previous_kernel();
   if (channel >= job.channels) return;
+  const bool has_failed = job.failure != nullptr && *job.failure != 0;
   Piece sum = {};
   for (int slot = 0; slot < job.top_k; slot += batch_routes) {
     if (slot > 0) look_up(rows, job, token, slot);
@@ -78,10 +79,16 @@ __global__ void __launch_bounds__(threads) sum_routes(const __grid_constant__ Pa
 #pragma unroll
     for (const tile::Quad& row : pairs) add(sum, widen_piece<T>(row));
   }
+#pragma unroll
+  for (float& value : sum.value) value = has_failed ? __uint_as_float(float_nan_bits) : value;
   finish<T>(sum, params, token, channel);
 }
 
 }  // namespace
+
+int64_t combine_ctas(const CombineParams& params) {
+  return int64_t{params.tokens} * ceil_div(params.channels, threads * piece_columns);
+}
 
 void combine(const CombineParams& params, cudaStream_t stream) {
   const auto takes_vectors = [&](const Matrix& matrix) {
@@ -90,7 +97,7 @@ void combine(const CombineParams& params, cudaStream_t stream) {
   };
   const int token_ctas = ceil_div(params.channels, threads * piece_columns);
   launch(params.out.dtype == DType::bfloat16 ? sum_routes<tile::bf16> : sum_routes<tile::f16>,
-         {.ctas = int64_t{params.tokens} * token_ctas, .threads = threads, .pdl = true},
+         {.ctas = combine_ctas(params), .threads = threads, .pdl = params.starts_early},
          Params{params, static_cast<uint32_t>(token_ctas), takes_vectors(params.out),
                 takes_vectors(params.addend)},
          stream);

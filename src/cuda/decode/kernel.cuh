@@ -263,12 +263,18 @@ class PanelGemm {
   RowAccumulator<Policy> accumulators_ = {};
 };
 
-/// Whether a format's kernel can run a 16-bit shared expert beside its own.
 template <class Policy>
-inline constexpr bool takes_unquantized = has_mma_sync<Policy>&& Policy::slabs == 2;
+inline constexpr bool has_companion = has_mma_sync<Policy>&& Policy::slabs == 2;
 
-template <class T>
-struct Unquantized : Passthrough<T, false> {
+/// The second format of a kernel: that of a 16-bit shared expert, unless the first names another.
+template <class Policy>
+struct CompanionOf : Passthrough<typename Policy::Element, false> {
+  static constexpr int chunk_blocks = 1;
+};
+
+template <class Policy>
+requires(!tile::same_type<typename Policy::Companion, void>) struct CompanionOf<Policy>
+    : Policy::Companion {
   static constexpr int chunk_blocks = 1;
 };
 
@@ -300,10 +306,10 @@ TURNOUT_DEVICE void multiply_shares(const DecodeParams& params, DecodeStorage& s
             panel.store();
           }
         };
-        using Other = Unquantized<typename Policy::Element>;
-        if (!takes_unquantized<Policy> || !gemm.is_unquantized) {
+        using Other = CompanionOf<Policy>;
+        if (!has_companion<Policy> || !gemm.is_companion) {
           run(PanelGemm<Policy, Math>(params, storage, warp, share.gemm, index));
-        } else if constexpr (takes_unquantized<Policy>) {
+        } else if constexpr (has_companion<Policy>) {
           run(PanelGemm<Other, MmaSyncMath<Other>>(params, storage, warp, share.gemm, index));
         }
       }

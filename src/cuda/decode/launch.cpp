@@ -73,14 +73,16 @@ class Planner {
   const DecodeKernel& kernel() const { return kernel_; }
 
   /// Whether the kernel can run both of the routed experts' GEMMs.
-  bool takes_routed() const { return kernel_for(call_.experts.down).entry == kernel_.entry; }
+  bool takes_routed() const {
+    const PackedWeight& down = call_.experts.down;
+    return kernel_for(down).entry == kernel_.entry || (is_companion(down) && !is_float(down));
+  }
 
   /// The same for a shared expert, which must take the tokens as the routed ones do.
   bool takes(const Experts& shared) const {
     const auto takes_weight = [&](const PackedWeight& weight) {
       return !weight.in_place.present && operand_type(weight, call_.out.dtype) == type_ &&
-             (kernel_for(weight).entry == kernel_.entry ||
-              (kernel_.uses_mma_sync && is_float(weight)));
+             (kernel_for(weight).entry == kernel_.entry || is_companion(weight));
     };
     return !call_.experts.up.in_place.present && takes_weight(shared.up) &&
            takes_weight(shared.down) && !call_.experts.up_static_scales.present() &&
@@ -100,7 +102,7 @@ class Planner {
         .by_slots = Divisor(call_.slots()),
         .experts = call_.all_experts(),
         .follows_router = call_.follows_router,
-        .first_staging_warp = tokens <= 2 ? tokens : 0,
+        .first_staging_warp = tokens <= 2 && !has_row_scales() ? tokens : 0,
         .grid_barrier = buffers.grid_barrier,
         .exchanged = buffers.exchanged,
         .exchanged_quads = static_cast<int32_t>(buffers.exchanged_bytes / sizeof(tile::Quad)),
@@ -165,21 +167,33 @@ class Planner {
     return !format_info(weight.spec.format).is_quantized();
   }
 
+  /// All math warps agree on such a scale.
+  bool has_row_scales() const {
+    const ActivationQuantization tokens = activation_quantization(call_.experts.up);
+    return tokens.present() && tokens.group == 0;
+  }
+
+  /// Whether it has the second format that the kernel runs. See `CompanionOf` in kernel.cuh.
+  bool is_companion(const PackedWeight& weight) const {
+    const PackedWeight& up = call_.experts.up;
+    if (has_q6_k_companion(up.spec.format)) return weight.spec.format == Format::q6_k;
+    return kernel_.uses_mma_sync && is_float(weight) && !is_float(up);
+  }
+
   DecodeKernel kernel_for(const PackedWeight& weight) const {
     return family_.decode_kernel(weight, operand_type(weight, call_.out.dtype));
   }
 
   DecodeGemm gemm_of(const PackedWeight& weight) const {
     const WeightLayout layout = weight_layout(weight);
-    const bool is_unquantized = is_float(weight) && !is_float(call_.experts.up);
-    const int chunk_blocks = is_unquantized ? 1 : kernel_.chunk_blocks;
+    const int chunk_blocks = is_companion(weight) ? 1 : kernel_.chunk_blocks;
     const int runs = ceil_div(layout.blocks * layout.block_inputs, 8 * tile::warp_threads);
     return {.weights = {weight, nullptr},
             .layout = layout,
             .by_panels = Divisor(layout.panels),
             .chunk_blocks = chunk_blocks,
             .chunks = ceil_div(layout.blocks, chunk_blocks),
-            .is_unquantized = is_unquantized,
+            .is_companion = is_companion(weight),
             .groups = group_reading(weight.spec.format, layout),
             .inputs = static_cast<int32_t>(round_up<int64_t>(weight.spec.in_features, 8)),
             .channels = static_cast<int32_t>(weight.spec.out_features),

@@ -72,7 +72,7 @@ struct DecodeGemm {
   uint32_t dealt_panels = 0;
   uint32_t panels_per_dealt_panel = 0;
   bool is_down = false;
-  bool is_unquantized = false;  ///< In a kernel for another format.
+  bool is_companion = false;  ///< It has the kernel's second format.
   GroupReading groups = {};
   Matrix source = {};  ///< [token] for up, [route] for down
   Matrix out = {};     ///< [route]

@@ -156,7 +156,7 @@ class SharedRows {
           }
         }
       }
-      if (pass == 0) inverse = 1.0F / agree_on_scale(gemm, expert, magnitude, first_warp);
+      if (pass == 0) inverse = 1.0F / agree_on_scale(gemm, expert, magnitude);
     }
   }
 
@@ -209,21 +209,22 @@ class SharedRows {
                                                 : widen_piece<tile::f16>(quads[0]);
   }
 
-  /// Lane t brings its warp's largest magnitude of token t, and gets the scale of token t % 8.
-  TURNOUT_DEVICE float agree_on_scale(const DecodeGemm& gemm, int expert, uint32_t magnitude,
-                                      int first_warp) const {
+  /// All math warps. Lane t brings its warp's largest magnitude of token t, and gets the scale of
+  /// token t % 8.
+  TURNOUT_DEVICE float agree_on_scale(const DecodeGemm& gemm, int expert,
+                                      uint32_t magnitude) const {
     const bool is_static = gemm.static_scales.present();
     const float given = is_static ? gemm.static_scales.at<float>(expert, 0) : 0.0F;
     if (lane_ < max_decode_tokens) storage_.magnitudes[warp_][lane_] = magnitude;
-    ptx::bar_sync(2, (decode_math_warps - first_warp) * tile::warp_threads);
+    sync_math_warps();
     magnitude = 0;
 #pragma unroll
     for (int warp = 0; warp < decode_math_warps; ++warp) {
-      magnitude = max(magnitude, storage_.magnitudes[max(warp, first_warp)][lane_ & 7]);
+      magnitude = max(magnitude, storage_.magnitudes[warp][lane_ & 7]);
     }
     const float fixed = type == DType::int8 ? static_scale_for(magnitude, given) : given;
     const float scale = is_static ? fixed : scale_for(magnitude, type);
-    if (warp_ == first_warp && lane_ < max_decode_tokens) storage_.row_scales[lane_] = scale;
+    if (warp_ == 0 && lane_ < max_decode_tokens) storage_.row_scales[lane_] = scale;
     return scale;
   }
 

@@ -30,6 +30,8 @@ struct SymmetricInt4To8;
 struct Int4ToGrouped8;
 template <class T, ScaleKind Kind>
 struct Fp4;
+template <class T, int Bits>
+struct GgufCodes;
 
 namespace detail {
 
@@ -74,6 +76,9 @@ auto kernels_for_16_bit_tokens(const FormatInfo& format, const WeightLayout& lay
       return format.scale == ScaleKind::e8m0 ? Family::template kernels<Fp4<T, ScaleKind::e8m0>>()
                                              : Family::template kernels<Fp4<T, ScaleKind::e4m3>>();
     case CodeKind::gguf:
+      if (format.code_bits == 4) return Family::template kernels<GgufCodes<T, 4>>();
+      return format.code_bits == 5 ? Family::template kernels<GgufCodes<T, 5>>()
+                                   : Family::template kernels<GgufCodes<T, 6>>();
     case CodeKind::float32: break;
   }
   throw ValueError(std::string("GPUs have no kernel for ") + format.name + " weights; use the CPU");

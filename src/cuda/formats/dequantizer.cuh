@@ -28,6 +28,8 @@ struct FormatDefaults {
   static constexpr bool is_transposed = false;
   /// A kernel family that has only mma.sync says so here.
   static constexpr bool has_wgmma = true;
+  /// A format that the decode kernel should run beside this one.
+  using Companion = void;
 };
 
 /// `Element` is the tensor cores' type, and a block of tokens has `slabs` times 128 bytes of it. A
@@ -97,13 +99,15 @@ class BlockReader {
     return ptx::and_or(stored_zeros(span), groups_->zero_mask, groups_->fixed_zeros);
   }
 
- private:
-  TURNOUT_DEVICE int pair() const { return thread_ >> 2; }
-
   template <class T>
   TURNOUT_DEVICE T read(int offset) const {
     return *ptx::shared_pointer<const T>(block_ + offset);
   }
+
+  TURNOUT_DEVICE int thread() const { return thread_; }
+
+ private:
+  TURNOUT_DEVICE int pair() const { return thread_ >> 2; }
 
   tile::SharedAddress block_;
   const GroupReading* groups_;

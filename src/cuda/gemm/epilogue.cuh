@@ -44,10 +44,12 @@ class RowWriter {
  public:
   struct Pieces {
     tile::Quad piece[passes];
+    int64_t offset[passes];  ///< Those of `row_offsets` load while the next chunk is worked out.
   };
 
   TURNOUT_DEVICE RowWriter(const EpilogueParams& params, const TilePlace& place)
-      : stride_bytes_(static_cast<uint32_t>(params.out.row_stride) * 2) {
+      : stride_bytes_(static_cast<uint32_t>(params.out.row_stride) * 2),
+        row_offsets_(Gated ? nullptr : params.row_offsets) {
     const uint32_t warp = place.thread / 32;
     const uint32_t half = place.thread / 8 % 2;
 #pragma unroll
@@ -67,8 +69,9 @@ class RowWriter {
     const bool writes = channel < params.channels && token < chunk_tokens;
     rows_ = writes ? place.rows - static_cast<int>(token) : 0;
     fetched_ = place.storage + offset(token % chunk_tokens, piece);
+    first_row_ = place.first_row + static_cast<int>(token);
     out_ = static_cast<uint8_t*>(params.out.data) + int64_t{channel} * 2 +
-           int64_t{place.first_row + static_cast<int>(token)} * stride_bytes_;
+           int64_t{row_offsets_ != nullptr ? 0 : first_row_} * stride_bytes_;
   }
 
   TURNOUT_DEVICE void stage(int first, const float (&values)[panels * panel_values],
@@ -98,6 +101,10 @@ class RowWriter {
     for (int pass = 0; pass < passes; ++pass) {
       pieces.piece[pass] = *ptx::shared_pointer<const tile::Quad>(
           fetched_ + offset(buffer_of(first), 0) + offset(pass * pass_tokens, 0));
+      const int token = first + pass * pass_tokens;
+      pieces.offset[pass] = int64_t{token} * stride_bytes_;
+      if (row_offsets_ != nullptr && token < rows_)
+        pieces.offset[pass] = row_offsets_[first_row_ + token];
     }
     return pieces;
   }
@@ -106,8 +113,7 @@ class RowWriter {
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
       const int token = first + pass * pass_tokens;
-      auto* to = reinterpret_cast<tile::Quad*>(out_ + uint64_t{static_cast<uint32_t>(token)} *
-                                                          stride_bytes_);
+      auto* to = reinterpret_cast<tile::Quad*>(out_ + pieces.offset[pass]);
       if (token < rows_) *to = pieces.piece[pass];
     }
   }
@@ -138,7 +144,9 @@ class RowWriter {
   }
 
   uint32_t stride_bytes_;
-  int rows_;  ///< From this thread's first token on.
+  const int64_t* row_offsets_;
+  int first_row_;  ///< Of this thread.
+  int rows_;       ///< From there on.
   tile::SharedAddress staged_[panels];
   tile::SharedAddress fetched_;
   uint8_t* out_;

@@ -25,6 +25,7 @@ struct GemmShape {
   bool splits_inputs = false;  ///< See router.h.
   /// A shared expert of the same layout. It comes last, and has all tokens as rows beyond `rows`.
   const PackedWeight* shared = nullptr;
+  int64_t expected_rows = rows;  ///< Fewer, where most routes go to other ranks.
   int64_t experts = weight.spec.experts;
   WeightLayout layout = weight_layout(weight);
 
@@ -46,6 +47,8 @@ enum class EpiloguePath : int32_t {
 struct EpilogueParams {
   Matrix out = {};
   Matrix out_scales = {};  ///< If given, `out` is E4M3, with one of these for each 128 channels.
+  /// [row]: the bytes from the start of an ungated, staged `out`. If null, rows are in order.
+  const int64_t* row_offsets = nullptr;
   int32_t channels = 0;
   EpiloguePath path = EpiloguePath::general;
   bool reads_channels = false;  ///< There are factors or biases to apply.

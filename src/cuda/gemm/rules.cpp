@@ -9,7 +9,7 @@
 namespace turnout::cuda {
 
 double mean_rows(const GemmShape& shape) {
-  return static_cast<double>(shape.rows) / static_cast<double>(shape.experts);
+  return static_cast<double>(shape.expected_rows) / static_cast<double>(shape.experts);
 }
 
 double busy_rows(const GemmShape& shape) {
@@ -30,8 +30,9 @@ double expected_row_tiles(const GemmShape& shape, int width) {
   if (shape.experts == 1) return shared + std::ceil(mean_rows(shape) / width);
   const auto tokens = static_cast<double>(shape.tokens);
   const double hit = experts * (1 - std::pow(1 - std::min(mean_rows(shape) / tokens, 1.0), tokens));
-  return shared +
-         (busy_rows(shape) <= width ? hit : static_cast<double>(shape.rows) / width + hit / 2);
+  return shared + (busy_rows(shape) <= width
+                       ? hit
+                       : static_cast<double>(shape.expected_rows) / width + hit / 2);
 }
 
 int64_t most_row_tiles(const GemmShape& shape, int width) {

@@ -59,6 +59,7 @@ class Chunk {
         shared_(reinterpret_cast<int32_t*>(ptx::shared_memory())),
         ids_(job_.ids),
         weights_(job_.weights),
+        id_offset_(job_.senders.id_offset()),
         thread_(static_cast<int>(threadIdx.x)),
         chunk_(static_cast<int>(blockIdx.x)),
         first_token_(chunk_ * params.chunk_tokens),
@@ -153,7 +154,7 @@ class Chunk {
 
   /// -1 for a route that is skipped.
   TURNOUT_DEVICE int expert_of(int route) const {
-    return local_expert(job_, ids_.integer(route / job_.top_k, route % job_.top_k));
+    return local_expert(job_, ids_.integer(route / job_.top_k, route % job_.top_k) - id_offset_);
   }
 
   /// Turns each counter into the row of its run's first route to that expert.
@@ -187,6 +188,7 @@ class Chunk {
     if (route < end_route_) job_.out.inverse[route] = row;
     if (expert < 0) return;
     write_row(row, route / job_.top_k, expert, route);
+    job_.senders.address(row, route);
     if (job_.out.packed_weight != nullptr) {
       job_.out.packed_weight[row] = weights_.real(route / job_.top_k, route % job_.top_k);
     }
@@ -205,6 +207,7 @@ class Chunk {
   int32_t* shared_;
   Matrix ids_;
   Matrix weights_;
+  int64_t id_offset_;
   int thread_;
   int chunk_;
   int first_token_;

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "core/peer_buffer.h"
 #include "cuda/activations/convert_rows.h"
 #include "cuda/routing/route.h"
 #include "cuda/routing/row_tiles.h"
@@ -37,6 +38,20 @@ struct Prefetch {
   TURNOUT_HOST_DEVICE int ctas() const { return pieces > 0 ? 16 : 0; }
 };
 
+/// For the routes in the inbox of a peer buffer, whose rows go back to the ranks that sent them.
+struct Senders {
+  const PeerControl* control = nullptr;
+  int32_t routes = 0;  ///< Of each.
+  int64_t row_bytes = 0;
+  int64_t* row_offsets = nullptr;  ///< [row], for the down GEMM.
+
+  TURNOUT_HOST_DEVICE int64_t id_offset() const { return control ? control->id_offset : 0; }
+
+  TURNOUT_HOST_DEVICE void address(int row, int route) const {
+    if (control) row_offsets[row] = control->distances[route / routes] + route % routes * row_bytes;
+  }
+};
+
 struct PlanJob {
   /// With `route.logits`, these are int32 and float32 scratch, which routing fills.
   Matrix ids = {};
@@ -51,6 +66,7 @@ struct PlanJob {
   PlanArrays out = {};
   ConvertParams convert = {};
   Prefetch prefetch = {};
+  Senders senders = {};
 };
 
 int64_t chunk_count_entries(int64_t routes, int64_t experts);

@@ -64,7 +64,8 @@ __global__ void __launch_bounds__(max_routes, 1)
   float weight = 0.0F;
   if (exists) {
     weight = routing ? storage.weights[route] : job.weights.real(token, slot);
-    expert = local_expert(job, routing ? storage.ids[route] : job.ids.integer(token, slot));
+    expert = local_expert(
+        job, routing ? storage.ids[route] : job.ids.integer(token, slot) - job.senders.id_offset());
   }
   const int rank = expert >= 0 ? atomicAdd(&counts[expert], 1) : -1;
   ptx::block_sync();
@@ -77,6 +78,7 @@ __global__ void __launch_bounds__(max_routes, 1)
     out.packed_token[row] = token;
     out.packed_expert[row] = expert;
     out.packed_weight[row] = weight;
+    job.senders.address(row, route);
   }
   if (route == 0) {
     out.table.publish_count(storage.tiles);

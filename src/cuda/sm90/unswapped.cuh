@@ -197,7 +197,8 @@ class UnswappedEpilogue {
   }
 
   /// Writes the staging to `first_byte` of each token's row, which has `row_bytes`.
-  TURNOUT_DEVICE void flush(int first_byte, int row_bytes, int value_bytes) const {
+  TURNOUT_DEVICE void flush(int first_byte, int row_bytes, int value_bytes,
+                            const int64_t* row_offsets = nullptr) const {
     ptx::warp_sync();
     const int token = static_cast<int>(lane_ / 8);
     const int byte = static_cast<int>(lane_ % 8 * 16);
@@ -209,11 +210,15 @@ class UnswappedEpilogue {
     }
     ptx::warp_sync();
     const int stride = static_cast<int>(epilogue_.out.row_stride) * value_bytes;
-    uint8_t* out = static_cast<uint8_t*>(epilogue_.out.data) +
-                   int64_t{first_row_ + token} * stride + first_byte + byte;
+    uint8_t* out = static_cast<uint8_t*>(epilogue_.out.data) + first_byte + byte;
     const int rows = first_byte + byte < row_bytes ? rows_ - token : 0;
-    const int64_t step = int64_t{stride} * 4;
-    const int64_t offsets[] = {0, step, 2 * step, 3 * step};
+    int64_t offsets[tokens / 4];
+#pragma unroll
+    for (int i = 0; i < tokens / 4; ++i) {
+      const int row = first_row_ + token + i * 4;
+      offsets[i] =
+          row_offsets != nullptr && i * 4 < rows ? row_offsets[row] : int64_t{row} * stride;
+    }
 #pragma unroll
     for (int i = 0; i < tokens / 4; ++i) {
       if (i * 4 < rows) *reinterpret_cast<tile::Quad*>(out + offsets[i]) = pieces[i];
@@ -231,7 +236,8 @@ class UnswappedEpilogue {
             is_bf16 ? ptx::narrow_pair<tile::bf16>(pair.low, pair.high)
                     : ptx::narrow_pair<tile::f16>(pair.low, pair.high);
       }
-      flush((channel_tile_ * panels + panel) * tile::slab_bytes, epilogue_.channels * 2, 2);
+      flush((channel_tile_ * panels + panel) * tile::slab_bytes, epilogue_.channels * 2, 2,
+            epilogue_.row_offsets);
     }
   }
 

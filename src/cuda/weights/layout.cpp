@@ -12,7 +12,7 @@ Order code_order(CodeKind code, Compute compute) {
     case CodeKind::e2m1: return native ? Order::nibbles_to_16 : Order::nibbles_to_8;
     case CodeKind::int8:
     case CodeKind::e4m3: return native ? Order::bytes_to_16 : Order::tile;
-    case CodeKind::gguf:
+    case CodeKind::gguf: return Order::nibbles_to_16;
     case CodeKind::float32:
     case CodeKind::bfloat16:
     case CodeKind::float16: break;
@@ -20,7 +20,41 @@ Order code_order(CodeKind code, Compute compute) {
   return Order::tile;
 }
 
+/// A scale that serves 256 inputs stands in both of their blocks.
+BlockLayout gguf_block_layout(const FormatInfo& format) {
+  const GgufBlock& source = format.gguf;
+  const bool has_subs = source.sub_scales != SubScales::none;
+  BlockLayout block = {.scale_offset = code_bytes / 8 * format.code_bits,
+                       .groups = has_subs ? 1 : block_spans,
+                       .scale_pair_bytes = 4,
+                       .scale_type = DType::float16};
+  block.bytes = block.scale_at(block.groups, 0);
+  if (source.has_minimums()) {
+    block.zero_offset = block.bytes;
+    block.bytes += block.zero_offset - block.scale_offset;
+  }
+  if (has_subs) {
+    block.sub_offset = block.bytes;
+    block.bytes += source.sub_scales == SubScales::int8 ? 128 * 4 : 128 * 3;
+  }
+  return block;
+}
+
+GgufReading gguf_reading(const FormatInfo& format, const BlockLayout& block) {
+  const bool has_subs = block.sub_offset != 0;
+  return {.scale_offset = block.scale_offset,
+          .minimum_offset = block.zero_offset,
+          .span_stride = has_subs ? 0 : block.scale_at(1, 0) - block.scale_offset,
+          .sub_offset = block.sub_offset,
+          .sub_mask = has_subs ? ~0U : 0,
+          .fixed_subs = has_subs ? 0 : 0x041041U,
+          .minimum_mask = block.zero_offset != 0 ? ~0U : 0,
+          .minimum_signs = has_subs ? 0x80008000 : 0,
+          .centre_over_zero = static_cast<float>((1 << (format.code_bits - 1)) - format.gguf.zero)};
+}
+
 BlockLayout block_layout(const WeightSpec& spec, const FormatInfo& format) {
+  if (format.is_gguf()) return gguf_block_layout(format);
   BlockLayout block;
   block.bytes = format.code_bits == 4 ? nibble_code_bytes : code_bytes;
   if (format.block_outputs > 1) {
@@ -41,6 +75,21 @@ BlockLayout block_layout(const WeightSpec& spec, const FormatInfo& format) {
 }
 
 }  // namespace
+
+WeightSpec in_own_format(const WeightSpec& spec) {
+  WeightSpec own = spec;
+  if (spec.format == Format::gguf_mxfp4) own.format = Format::mxfp4;
+  if (spec.format == Format::q8_0) {
+    own.format = Format::int8;
+    own.group_size = span_inputs;
+    own.scale_type = DType::float16;
+  }
+  return own;
+}
+
+bool has_q6_k_companion(Format format) {
+  return format_info(format).is_gguf() && format != Format::q6_k;
+}
 
 WeightLayout weight_layout(const PackedWeight& weight) {
   const WeightSpec& spec = weight.spec;
@@ -65,7 +114,7 @@ WeightLayout weight_layout(const PackedWeight& weight) {
   layout.panels = static_cast<int32_t>(
       ceil_div<int64_t>(spec.out_features * (weight.gated ? 2 : 1), panel_rows));
   int64_t bytes = layout.block_at(0, layout.panels, 0);
-  if (format.is_quantized() && format.block_outputs == 1 && spec.group_size == 0) {
+  if (format.has_scales() && format.block_outputs == 1 && spec.group_size == 0) {
     layout.factor_offset = bytes;
     bytes = layout.kept_at(0, layout.panels * panel_rows);
   }
@@ -90,6 +139,7 @@ GroupReading group_reading(Format format, const WeightLayout& layout) {
   const FormatInfo info = format_info(format);
   const int fixed_zero = info.default_zero + (info.code_bits == 8 ? 128 : 0);  // As packed.
   reading.fixed_zeros = block.zero_offset != 0 ? 0 : fixed_zero * 0x0101;
+  if (info.is_gguf()) reading.gguf = gguf_reading(info, block);
   return reading;
 }
 

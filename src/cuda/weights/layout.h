@@ -18,6 +18,7 @@ inline constexpr int span_inputs = 32;  ///< The smallest group of integer codes
 inline constexpr int block_spans = 4;
 inline constexpr int code_bytes = panel_rows * 128;  ///< Of a block.
 inline constexpr int nibble_code_bytes = code_bytes / 2;
+inline constexpr int nibble_words = 8;  ///< Of a thread and block: one for each step.
 
 /// How a block's codes are ordered.
 enum class Order : int32_t {
@@ -45,7 +46,8 @@ enum class Recoding : int32_t { none, scramble_fp4, sign_code };
 struct BlockLayout {
   int32_t bytes = 0;
   int32_t scale_offset = 0;  ///< 0 without scales.
-  int32_t zero_offset = 0;   ///< 0 without zero points.
+  int32_t zero_offset = 0;  ///< 0 without zero points, or GGUF's minimums, which lie as its scales.
+  int32_t sub_offset = 0;   ///< 0 without GGUF's sub-scales.
   int32_t groups = 1;
   int32_t scale_pair_bytes = 0;  ///< 0 if all pairs share one.
   DType scale_type = DType::float32;
@@ -85,7 +87,26 @@ struct WeightLayout {
   }
 };
 
+/// The spec of the same values in a format of our own, if there is one. The layout and the kernels
+/// are then that format's.
+WeightSpec in_own_format(const WeightSpec& spec);
+
+/// For a weight whose spec is `in_own_format`.
 WeightLayout weight_layout(const PackedWeight& weight);
+
+/// GGUF's codes have their low nibbles as `Order::nibbles_to_16`. Further words of the thread hold
+/// the bits above them, in the byte of their nibble. This counts eight bits to such a word.
+TURNOUT_HOST_DEVICE constexpr int high_bits_at(int code_bits, int step, int half) {
+  return (2 * step + half) * (code_bits - 4);
+}
+
+/// A thread holds the sub-scales of its two rows in span `thread % 4`. Those of Q6_K are a word of
+/// [step][row]. Those of six bits are [scale or minimum][row], as [thread][low 16 bits] and then
+/// [thread][high 8 bits].
+inline constexpr int six_bit_low_bytes = 128 * 2;
+
+/// GGUF's mixtures put Q6_K beside these, mostly as the down projection.
+bool has_q6_k_companion(Format format);
 
 /// Where each expert's packed bytes start. A shared expert of the same layout counts as one more.
 struct ExpertWeights {
@@ -104,6 +125,19 @@ struct ExpertWeights {
   }
 };
 
+/// GroupReading for GGUF's integer codes. What a type lacks is read from the codes, and masked.
+struct GgufReading {
+  int32_t scale_offset = 0;
+  int32_t minimum_offset = 0;
+  int32_t span_stride = 0;  ///< Of both.
+  int32_t sub_offset = 0;
+  uint32_t sub_mask = 0;
+  uint32_t fixed_subs = 0;
+  uint32_t minimum_mask = 0;
+  uint32_t minimum_signs = 0;
+  float centre_over_zero = 0.0F;  ///< The code in the middle of the range, less the type's zero.
+};
+
 /// How to read a block's scales and zero points, whatever their type, group size or absence,
 /// without a branch in the main loop.
 struct GroupReading {
@@ -117,6 +151,7 @@ struct GroupReading {
   uint32_t zero_mask = 0;
   uint32_t fixed_zeros = 0;
   bool has_halves = false;  ///< GatePlace::first_half
+  GgufReading gguf = {};
 };
 
 GroupReading group_reading(Format format, const WeightLayout& layout);

@@ -5,39 +5,13 @@
 #include "core/activation_scale.h"
 #include "cuda/common/matrix.h"
 #include "cuda/common/runtime.h"
-#include "cuda/weights/layout.h"
 #include "cuda/weights/panel_tile.h"
+#include "cuda/weights/transfer.cuh"
 
 namespace turnout::cuda {
 namespace {
 
-struct Params {
-  WeightView up;
-  WeightView gate;
-  WeightLayout layout;
-  uint8_t* packed;
-  bool gated;
-};
-
-/// One row of the portable form.
-struct PortableRow {
-  const WeightView* weight;
-  int64_t expert;
-  int channel;
-
-  TURNOUT_DEVICE bool exists() const { return channel < weight->spec.out_features; }
-
-  TURNOUT_DEVICE uint8_t* element(const TensorView& tensor, int64_t line, int64_t column) const {
-    const int64_t index =
-        expert * tensor.strides[0] + line * tensor.strides[1] + column * tensor.strides[2];
-    return static_cast<uint8_t*>(tensor.data) + index * element_bytes(tensor.dtype);
-  }
-
-  /// Null for padding.
-  TURNOUT_DEVICE uint8_t* at(const TensorView& tensor, int64_t column) const {
-    return exists() && column < tensor.shape[2] ? element(tensor, channel, column) : nullptr;
-  }
-};
+using Params = TransferParams;
 
 template <bool Packing>
 class BlockMover {
@@ -67,8 +41,7 @@ class BlockMover {
 
  private:
   TURNOUT_DEVICE PortableRow row(int panel_row) const {
-    const RowOrigin origin = row_origin(panel_ * panel_rows + panel_row, params_.gated);
-    return {origin.is_gate ? &params_.gate : &params_.up, expert_, origin.channel};
+    return portable_row(params_, expert_, panel_ * panel_rows + panel_row);
   }
 
   /// Moves a value that the packed form holds with `offset` added. Padding packs as zero.
@@ -237,8 +210,7 @@ __global__ void __launch_bounds__(panel_rows) move_factors(const __grid_constant
   const WeightLayout& layout = params.layout;
   const int64_t expert = blockIdx.x / layout.panels;
   const int row = static_cast<int>(blockIdx.x % layout.panels * panel_rows + threadIdx.x);
-  const RowOrigin origin = row_origin(row, params.gated);
-  const PortableRow portable = {origin.is_gate ? &params.gate : &params.up, expert, origin.channel};
+  const PortableRow portable = portable_row(params, expert, row);
   float& factor = *reinterpret_cast<float*>(params.packed + layout.factor_at(expert, row));
   uint32_t& kept = *reinterpret_cast<uint32_t*>(params.packed + layout.kept_at(expert, row));
   if constexpr (Packing) {
@@ -252,6 +224,19 @@ __global__ void __launch_bounds__(panel_rows) move_factors(const __grid_constant
   }
 }
 
+/// Shows the scales that lie among the codes of GGUF's MXFP4 as a tensor.
+Params with_scale_tensors(Params params) {
+  for (WeightView* weight : {&params.up, &params.gate}) {
+    const GgufBlock block = format_info(weight->spec.format).gguf;
+    if (!block.present()) continue;
+    weight->spec = in_own_format(weight->spec);
+    weight->scales = weight->codes;
+    weight->scales.shape[2] /= block.bytes;
+    weight->scales.strides[2] *= block.bytes;
+  }
+  return params;
+}
+
 template <bool Packing>
 void move_weight(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
                  cudaStream_t stream) {
@@ -259,8 +244,10 @@ void move_weight(const PackedWeight& packed, const WeightView& weight, const Wei
                          static_cast<uint8_t*>(packed.data), packed.gated};
   const int64_t panels = packed.spec.experts * params.layout.panels;
   if (params.layout.factor_offset != 0) {
-    launch(move_factors<Packing>, {.ctas = panels, .threads = panel_rows}, params, stream);
+    launch(move_factors<Packing>, {.ctas = panels, .threads = panel_rows},
+           with_scale_tensors(params), stream);
   }
+  if (format_info(weight.spec.format).is_gguf()) return move_gguf_blocks(params, Packing, stream);
   launch(move_blocks<Packing>,
          {.ctas = panels * params.layout.blocks, .threads = tile::warpgroup_threads}, params,
          stream);

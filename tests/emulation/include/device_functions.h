@@ -45,6 +45,12 @@ inline unsigned atomicInc(unsigned* address, unsigned limit) {
   return old;
 }
 
+inline unsigned atomicOr(unsigned* to, unsigned value) {
+  const unsigned old = *to;
+  *to = old | value;
+  return old;
+}
+
 inline int atomicAdd(int* to, int value) {
   const int old = *to;
   *to = static_cast<int>(static_cast<uint32_t>(old) + static_cast<uint32_t>(value));

@@ -10,7 +10,7 @@ namespace turnout::cuda::sm90 {
 /// What the format's use of registers allows on Hopper. No value changes a result's bits.
 struct KernelTuning {
   int wide_width = 128;  ///< The most tokens of a tile in the wide schedule.
-  int chunk_blocks = 1;  ///< The blocks in a stage of the decode kernel: 1 or 2, up to 8 KB.
+  int chunk_blocks = 1;  ///< The blocks in a stage of the decode kernel: 1 or 2, up to 12 KB.
   bool dequantizes_lightly = true;  ///< Whether four fragments can be in flight, and not two.
   bool decodes = true;              ///< Whether experts can have the format.
 };
