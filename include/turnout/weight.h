@@ -122,6 +122,10 @@ inline constexpr size_t packed_alignment = 64;
 /// The bytes that one expert takes, a multiple of `packed_alignment`. Does not read `weight.data`.
 TURNOUT_API size_t packed_expert_bytes(const PackedWeight& weight);
 
+/// On a NUMA machine, asks that each node keep a range of the experts in `packed.data`. It is
+/// optional, and cheapest before `prepack`, since pages that were written must move.
+TURNOUT_API void place_experts(const PackedWeight& packed);
+
 /// Fills `packed.data` from a weight on the same device. `gate` is given exactly if `packed.gated`.
 TURNOUT_API void prepack(const PackedWeight& packed, const WeightView& weight,
                          const WeightView* gate = nullptr, const Resources& resources = {});

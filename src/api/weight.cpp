@@ -58,9 +58,7 @@ void check_tensors(CallCheck& check, const Names& names, const WeightView& weigh
       {{DType::float32}, {spec.experts}, "[experts]"});
 }
 
-/// The checks of `prepack` and `unpack`, which differ in what they write.
-Resources check_transfer(const PackedWeight& packed, const WeightView& weight,
-                         const WeightView* gate, bool packing, const Resources& resources) {
+void check_own_memory(const PackedWeight& packed) {
   check_packed("packed", packed);
   if (packed.in_place.present) {
     fail("packed is read in place, so it has no packed form; give it memory of its own");
@@ -68,6 +66,12 @@ Resources check_transfer(const PackedWeight& packed, const WeightView& weight,
   if (packed.gate_data != nullptr) {
     fail("packed has gate_data; pack or unpack each of the two alone, as an ungated weight");
   }
+}
+
+/// The checks of `prepack` and `unpack`, which differ in what they write.
+Resources check_transfer(const PackedWeight& packed, const WeightView& weight,
+                         const WeightView* gate, bool packing, const Resources& resources) {
+  check_own_memory(packed);
   if (packed.gated != (gate != nullptr)) {
     fail("gate is ", gate == nullptr ? "missing" : "given", ", but packed.gated is ",
          packed.gated ? "true" : "false", "; pass a gate exactly for a gated weight");
@@ -118,6 +122,13 @@ size_t packed_expert_bytes(const PackedWeight& weight) {
   check_packed("weight", weight);
   if (weight.gate_data != nullptr) fail("weight has gate_data; ask for each of the two alone");
   return backend_for(weight.device).packed_expert_bytes(weight);
+}
+
+void place_experts(const PackedWeight& packed) {
+  check_own_memory(packed);
+  CallCheck check("packed", packed.device);
+  check_packed_data(check, "packed", packed, true);
+  backend_for(packed.device).place_experts(packed);
 }
 
 void prepack(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,

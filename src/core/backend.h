@@ -77,6 +77,7 @@ class Backend {
 
   virtual size_t packed_expert_bytes(const PackedWeight& weight) const = 0;
   virtual bool reads_in_place(const PackedWeight& weight) const = 0;
+  virtual void place_experts(const PackedWeight& /*packed*/) const {}
   virtual void prepack(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
                        const Resources& resources) const = 0;
   virtual void unpack(const WeightView& weight, const WeightView* gate, const PackedWeight& packed,

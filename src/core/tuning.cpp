@@ -60,6 +60,7 @@ void apply(Tuning& tuning, std::string_view text) {
   if (name == "path") return setting.read(tuning.path, path_names);
   if (name == "decode_ctas") return setting.read(tuning.decode_ctas);
   if (name == "decode_stages") return setting.read(tuning.decode_stages);
+  if (name == "cpu_nodes") return setting.read(tuning.cpu_nodes);
   if (name != "cpu_isa") {
     throw ValueError("tuning has no setting \"" + std::string(name) +
                      "\"; src/core/tuning.h has the names, such as cpu_isa and up.width");

@@ -40,6 +40,7 @@ struct Tuning {
   int decode_ctas = 0;
   int decode_stages = 0;  ///< At most.
   std::string cpu_isa;
+  int cpu_nodes = 0;  ///< Pretends that threads take turns among this many NUMA nodes.
 };
 
 /// The calling thread's overrides.

@@ -5,7 +5,8 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(turnout_cpu OBJECT ${sources} isa/portable.cpp)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  target_sources(turnout_cpu PRIVATE isa/avx2.cpp isa/avx512.cpp isa/amx.cpp isa/amx_permission.cpp)
+  target_sources(turnout_cpu PRIVATE
+    isa/avx2.cpp isa/avx_vnni.cpp isa/avx512.cpp isa/amx.cpp isa/amx_permission.cpp)
 elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_sources(turnout_cpu PRIVATE isa/neon.cpp)
 endif()

@@ -15,6 +15,7 @@ class CpuBackend final : public Backend {
   bool reads_in_place(const PackedWeight&) const override { return true; }
   size_t packed_expert_bytes(const PackedWeight& weight) const override;
   size_t plan_workspace_bytes(int64_t, int64_t) const override { return 0; }
+  void place_experts(const PackedWeight& packed) const override;
   void prepack(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
                const Resources& resources) const override;
   void unpack(const WeightView& weight, const WeightView* gate, const PackedWeight& packed,

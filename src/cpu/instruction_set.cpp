@@ -5,7 +5,9 @@
 #include <string_view>
 #include <vector>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -17,6 +19,15 @@
 namespace turnout::cpu {
 namespace {
 
+#if defined(__x86_64__)
+/// Clang's `__builtin_cpu_supports` learned this feature only recently.
+bool has_avx_vnni() {
+  unsigned eax = 0;
+  unsigned unused = 0;
+  return __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) != 0 && (eax & bit_AVXVNNI) != 0;
+}
+#endif
+
 /// Slowest first.
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> available;
@@ -24,6 +35,7 @@ std::vector<InstructionSet> detect() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return available;
   available.push_back({"avx2", &avx2_kernels, false});
+  if (has_avx_vnni()) available.push_back({"avx_vnni", &avx_vnni_kernels(), false});
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512vnni")) {
     return available;

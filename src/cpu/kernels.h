@@ -82,6 +82,8 @@ extern const Kernels avx2_kernels;
 extern const Kernels avx512_kernels;
 extern const Kernels amx_kernels;
 extern const Kernels neon_kernels;
+/// Those of AVX2, but for int8 operands. Only a CPU that has the set may call this.
+const Kernels& avx_vnni_kernels();
 
 /// Whether this CPU has AMX and the system lets the process use it.
 bool request_amx();

@@ -101,7 +101,8 @@ class Layer {
         up_(instruction_set(experts_.up), experts_.up, arithmetic_type_of(call)),
         down_(instruction_set(experts_.up), experts_.down, arithmetic_type_of(call)),
         buffers_(workspace, experts_, tokens_, top_k_, call.out.dtype),
-        scheduler_(buffers_.blocks, std::min(block_rows_of(up_.gemm), block_rows_of(down_.gemm)),
+        scheduler_(buffers_.blocks, experts_.up.spec.experts,
+                   std::min(block_rows_of(up_.gemm), block_rows_of(down_.gemm)),
                    {up_panels(), buffers_.band_panels, up_panels() + down_.gemm.weight.panels}) {}
 
   double work() const { return top_k_ * (up_.work(tokens_) + down_.work(tokens_)); }

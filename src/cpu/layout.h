@@ -17,6 +17,7 @@
 namespace turnout::cpu {
 
 inline constexpr int cache_line = 64;
+inline constexpr uintptr_t huge_page_bytes = 2 << 20;
 inline constexpr int panel_channels = 64;
 inline constexpr int half_channels = panel_channels / 2;
 inline constexpr int step_inputs = 4;

@@ -33,7 +33,7 @@ class Linear {
       : call_(call),
         projection_(instruction_set(call.weight), call.weight, call.x.dtype),
         buffers_(workspace, call.x, call.weight),
-        scheduler_(buffers_.blocks, block_rows_of(projection_.gemm),
+        scheduler_(buffers_.blocks, call.weight.spec.experts, block_rows_of(projection_.gemm),
                    {projection_.gemm.weight.panels}) {
     const int64_t rows = call.x.shape[0];
     int64_t* offsets = buffers_.offsets;

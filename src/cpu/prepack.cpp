@@ -325,11 +325,10 @@ void move_weight(const PackedWeight& packed, const WeightView& weight, const Wei
 /// Streaming through huge pages spares a page walk every 4 KiB. It is only advice, so may fail.
 void ask_for_huge_pages([[maybe_unused]] const PackedWeight& packed) {
 #ifdef MADV_HUGEPAGE
-  constexpr uintptr_t page_bytes = 2 << 20;
   const auto start = reinterpret_cast<uintptr_t>(packed.data);
   const auto bytes = static_cast<uintptr_t>(packed.spec.experts * layout_of(packed).expert_bytes());
-  const uintptr_t first = round_up(start, page_bytes);
-  const uintptr_t end = (start + bytes) / page_bytes * page_bytes;
+  const uintptr_t first = round_up(start, huge_page_bytes);
+  const uintptr_t end = (start + bytes) / huge_page_bytes * huge_page_bytes;
   if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 #endif
 }

@@ -8,10 +8,10 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
-#include <utility>
 
 #include "core/portable.h"
 #include "cpu/kernels.h"
+#include "cpu/numa.h"
 
 namespace turnout::cpu {
 
@@ -20,7 +20,7 @@ struct Block {
   int32_t first_row = 0;
   int32_t rows = 0;
   int32_t finished_panels = 0;  ///< For the driver's use.
-  int64_t cost_before = 0;      ///< The summed `cost` of the earlier blocks.
+  int64_t cost_before = 0;      ///< The summed `cost` of its queue's earlier blocks.
 
   /// The time of one tile, in rows. Reading a panel takes about as long as multiplying six rows.
   int64_t cost() const { return std::max(rows, 6); }
@@ -56,39 +56,79 @@ struct Sweeps {
   int64_t first_panels = 0;  ///< Of the first sweep.
   int64_t later_panels = 1;  ///< Of each later one, but the last may have fewer.
   int64_t all_panels = first_panels;
+
+  /// Of the sweep that starts at panel `first`.
+  int64_t panels_from(int64_t first) const {
+    return first == 0 ? first_panels : std::min(later_panels, all_panels - first);
+  }
+  int64_t start_of(int64_t panel) const {
+    return panel < first_panels ? 0 : panel - (panel - first_panels) % later_panels;
+  }
+};
+
+/// The blocks whose experts lie on one NUMA node.
+class alignas(cache_line) TileQueue {
+ public:
+  /// `block` follows the one that was added last.
+  void add(Block& block) {
+    if (count_++ == 0) blocks_ = &block;
+    block.cost_before = cost_;
+    cost_ += block.cost();
+  }
+
+  /// From the sweep of `panels` panels from `first` on, once the earlier ones are taken. Long
+  /// claims keep a block's rows in one cache; they shrink so that threads finish a sweep together.
+  TileRange claim(int64_t first, int64_t panels) {
+    int64_t tile = next_tile_.load(std::memory_order_relaxed);
+    while (tile < count_ * (first + panels)) {
+      Block& block = blocks_[(tile - first * count_) / panels];
+      const int64_t panel = (tile - first * count_) % panels;
+      const int64_t cost_left = (cost_ - block.cost_before) * panels - panel * block.cost();
+      const int64_t share = cost_left / (2 * omp_get_num_threads() * block.cost());
+      const int64_t taken = std::clamp<int64_t>(share, 1, panels - panel);
+      if (next_tile_.compare_exchange_weak(tile, tile + taken, std::memory_order_relaxed)) {
+        return {&block, first + panel, taken};
+      }
+    }
+    return {};
+  }
+
+ private:
+  Block* blocks_ = nullptr;
+  int64_t count_ = 0;
+  int64_t cost_ = 0;
+  std::atomic<int64_t> next_tile_ = 0;
 };
 
 class Scheduler {
  public:
   /// `blocks` has room for `most_blocks`.
-  Scheduler(Block* blocks, int block_rows, Sweeps sweeps)
-      : blocks_(blocks), block_rows_(block_rows), sweeps_(sweeps) {}
+  Scheduler(Block* blocks, int64_t experts, int block_rows, Sweeps sweeps)
+      : next_block_(blocks), experts_(experts), block_rows_(block_rows), sweeps_(sweeps) {}
 
-  /// Cuts an expert's rows into blocks of nearly equal size. One thread calls it, before any sweep.
+  /// Cuts an expert's rows into blocks of nearly equal size. One thread calls it, for the experts
+  /// in their order, before any sweep.
   void add(int64_t expert, int64_t first_row, int64_t end_row) {
     for (int64_t left = ceil_div<int64_t>(end_row - first_row, block_rows_); left > 0; --left) {
       const int64_t rows = ceil_div(end_row - first_row, left);
-      blocks_[count_] = {static_cast<int32_t>(expert), static_cast<int32_t>(first_row),
-                         static_cast<int32_t>(rows), 0, cost_};
-      cost_ += blocks_[count_++].cost();
+      *next_block_ = {static_cast<int32_t>(expert), static_cast<int32_t>(first_row),
+                      static_cast<int32_t>(rows)};
+      queues_[nodes_.of_expert(expert, experts_)].add(*next_block_++);
       first_row += rows;
     }
   }
 
-  /// Long claims keep a block's rows in one cache; they shrink so that threads finish a sweep
-  /// together.
-  TileRange claim() {
-    int64_t tile = next_tile_.load(std::memory_order_relaxed);
-    while (tile < count_ * sweeps_.all_panels) {
-      const auto [first_panel, panels] = sweep_of(tile);
-      Block& block = blocks_[(tile - first_panel * count_) / panels];
-      const int64_t panel = (tile - first_panel * count_) % panels;
-      const int64_t cost_left = (cost_ - block.cost_before) * panels - panel * block.cost();
-      const int64_t share = cost_left / (2 * omp_get_num_threads() * block.cost());
-      const int64_t taken = std::clamp<int64_t>(share, 1, panels - panel);
-      if (next_tile_.compare_exchange_weak(tile, tile + taken, std::memory_order_relaxed)) {
-        return {&block, first_panel + panel, taken};
+  /// A thread takes a sweep's tiles on its own node, and then helps the others, so no sweep starts
+  /// before all tiles of the earlier ones are taken. `last_panel` is one of its previous claim.
+  TileRange claim(int64_t last_panel = 0) {
+    const int own = nodes_.of_thread();
+    for (int64_t first = sweeps_.start_of(last_panel); first < sweeps_.all_panels;) {
+      const int64_t panels = sweeps_.panels_from(first);
+      for (int i = 0; i < nodes_.count(); ++i) {
+        const TileRange range = queues_[(own + i) % nodes_.count()].claim(first, panels);
+        if (range.block != nullptr) return range;
       }
+      first += panels;
     }
     return {};
   }
@@ -102,26 +142,18 @@ class Scheduler {
       const TileRange range = claimed.first_tile(has_wide_tiles);
       claimed.panel += range.panels;
       claimed.panels -= range.panels;
-      if (claimed.panels == 0) claimed = claim();
+      if (claimed.panels == 0) claimed = claim(range.panel);
       work(range, claimed);
     }
   }
 
  private:
-  /// The first panel and the number of panels.
-  std::pair<int64_t, int64_t> sweep_of(int64_t tile) const {
-    const int64_t later = tile / count_ - sweeps_.first_panels;
-    if (later < 0) return {0, sweeps_.first_panels};
-    const int64_t first = sweeps_.first_panels + later - later % sweeps_.later_panels;
-    return {first, std::min(sweeps_.later_panels, sweeps_.all_panels - first)};
-  }
-
-  Block* blocks_;
+  Block* next_block_;
+  int64_t experts_;
   int block_rows_;
   Sweeps sweeps_;
-  int64_t count_ = 0;
-  int64_t cost_ = 0;
-  alignas(cache_line) std::atomic<int64_t> next_tile_ = 0;
+  Nodes nodes_;
+  TileQueue queues_[Nodes::most];
 };
 
 }  // namespace turnout::cpu

@@ -88,6 +88,8 @@ TURNOUT_BIND(size_t, packed_expert_bytes) {
   return turnout::packed_expert_bytes(weight);
 }
 
+TURNOUT_BIND(void, place_experts) { turnout::place_experts(read.packed()); }
+
 TURNOUT_BIND(void, prepack) {
   const PackedWeight packed = read.packed();
   const WeightView weight = read.weight_view(packed.spec);

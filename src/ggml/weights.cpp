@@ -60,6 +60,7 @@ WeightView view_of(const ggml_tensor& tensor, const WeightSpec& spec, int part,
 void pack_tensor(const ggml_tensor& tensor, const void* blocks) {
   for (int part = 0; part < part_count(tensor); ++part) {
     const PackedWeight packed = packed_part(tensor, part);
+    place_experts(packed);
     prepack(packed, view_of(tensor, packed.spec, part, blocks));
   }
 }

@@ -16,12 +16,12 @@ build=$(mktemp -d)
 trap 'rm -rf "$build"' EXIT
 
 compiler=${CXX:-g++}
-isa="avx2 avx512 amx amx_permission"
+isa="avx2 avx_vnni avx512 amx amx_permission"
 unused=
 case $mode in
   neon) compiler=aarch64-linux-gnu-g++ isa=neon ;;
-  amx-model) isa=avx512 unused=avx2 ;;
-  old-x86) isa="avx2 amx_permission" unused="avx512 amx" ;;
+  amx-model) isa=avx512 unused="avx2 avx_vnni" ;;
+  old-x86) isa="avx2 amx_permission" unused="avx_vnni avx512 amx" ;;
 esac
 compile="$(command -v ccache || true) $compiler -std=c++20 -fopenmp -ffp-contract=off"
 compile="$compile -Wall -Werror -Iinclude -Isrc -c"

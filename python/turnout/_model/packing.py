@@ -398,7 +398,7 @@ class _Stack:
     def __init__(self, first: Sequence[Projection], capacity: int, device: torch.device) -> None:
         stacks = [as_stack("weight", projection.weight) for projection in first]
         self.layout = layout_of(stacks, first[0].compute).changed(experts=capacity)
-        self.data = self.layout.empty(device)
+        self.data = self.layout.placed(device)
         self.extras: list[list[dict[str, Tensor | None]]] = []  # [expert][projection]
 
     def append(self, projections: Sequence[Projection]) -> None:

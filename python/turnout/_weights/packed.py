@@ -61,6 +61,12 @@ class Layout(NamedTuple):
         shape = self.specs[0].experts, self.expert_bytes(device)
         return _native.allocate(shape, torch.uint8, device, "packed")
 
+    def placed(self, device: torch.device) -> Tensor:
+        """As `empty`, with the experts shared among a CPU's NUMA nodes."""
+        data = self.empty(device)
+        _native.library.place_experts(data, *self.integers())
+        return data
+
 
 def layout_of(stacks: Sequence[Weight], compute: str | None) -> Layout:
     choose("compute", compute, compute_numbers())
@@ -105,7 +111,7 @@ def slices_of(stacks: Sequence[Weight]) -> Source:
 def pack(layout: Layout, source: Source, device: torch.device) -> Tensor:
     # A tensor made in inference mode could not be loaded into or traced outside it.
     with torch.inference_mode(False):
-        data = layout.empty(device)
+        data = layout.placed(device)
     fill(data, layout, source)
     return data
 

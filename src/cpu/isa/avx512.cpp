@@ -8,6 +8,7 @@ TURNOUT_BEGIN_TARGET(
 #include "cpu/isa/avx512.h"
 #include "cpu/simd/decode_pairs.h"
 #include "cpu/simd/epilogue.h"
+#include "cpu/simd/joined_nibbles.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/multiply_strided.h"
 #include "cpu/simd/stage.h"
@@ -29,41 +30,10 @@ struct Bf16Dot : FloatDot {
   }
 };
 
-/// Decodes both int4 codes of a byte with one mask, where separating them takes three instructions.
-/// The panel's low half multiplies the whole byte, low + 16 * high, and its high half multiplies
-/// 16 * high. `after_group` then separates the two accumulators.
-struct JoinedNibbles : Nibbles {
-  TURNOUT_INLINE static Ints get(const std::byte* step, int half, int first, int, Ints) {
-    const Words both = load<Words>(step + first * 4);
-    return Ints(half == 0 ? both : both & 0xF0F0F0F0U);
-  }
-};
-
-struct JoinedInt4Dot : Int4Dot {
-  static void before_group(Accumulator& low, Accumulator& high) {
-    high *= 16;
-    low += high;
-  }
-  static void after_group(Accumulator& low, Accumulator& high) {
-    low -= high;
-    high >>= 4;
-  }
-};
-
-struct JoinedInt4RunDot : ScaledRunDot<Int4Dot> {
-  static void before_group(Accumulator& low, Accumulator& high) {
-    high *= 16.0F;
-    low += high;
-  }
-  static void after_group(Accumulator& low, Accumulator& high) {
-    low -= high;
-    high *= 1.0F / 16;
-  }
-};
-
 void multiply_any(const Tile& tile) {
   if (tile.gemm->operand == Operand::bfloat16) return with_pair_decoder<Bf16Dot>(tile);
-  multiply<JoinedInt4Dot, JoinedInt4RunDot, JoinedNibbles>(tile);
+  if (tile.gemm->operand == Operand::float32) return multiply_floats(tile);
+  multiply_integers<JoinedInt4Dot, JoinedInt4RunDot, JoinedNibbles>(tile);
 }
 
 struct PairValues {

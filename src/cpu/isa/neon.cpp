@@ -80,6 +80,6 @@ TURNOUT_INLINE Ints dot_bytes(Ints acc, Ints weights, Ints x) {
 #include "cpu/simd/step.h"
 
 constinit const turnout::cpu::Kernels turnout::cpu::neon_kernels = {
-    stage, multiply<>, multiply_floats_strided, run_epilogue, combine, step_kernels};
+    stage, multiply, multiply_floats_strided, run_epilogue, combine, step_kernels};
 
 TURNOUT_END_TARGET

@@ -106,4 +106,4 @@ TURNOUT_INLINE Ints dot_bytes(Ints acc, Ints weights, Ints x) {
 #include "cpu/simd/step.h"
 
 constinit const turnout::cpu::Kernels turnout::cpu::portable_kernels = {
-    stage, multiply<>, multiply_floats_strided, run_epilogue, combine, step_kernels};
+    stage, multiply, multiply_floats_strided, run_epilogue, combine, step_kernels};

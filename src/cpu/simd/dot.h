@@ -22,7 +22,7 @@ struct DotBase {
   /// The smallest group. prepack.cpp asserts that integer codes have none below 32.
   static constexpr int fewest_inputs = std::is_same_v<Partial, Floats> ? smallest_group : 32;
 
-  /// Hooks on the accumulators of the two channels whose 4-bit codes share a byte. See avx512.cpp.
+  /// Hooks on the accumulators of two channels whose codes share a byte: see joined_nibbles.h.
   static void before_group(Accumulator& /*low*/, Accumulator& /*high*/) {}
   static void after_group(Accumulator& /*low*/, Accumulator& /*high*/) {}
 };

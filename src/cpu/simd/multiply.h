@@ -318,21 +318,21 @@ inline void multiply_dequantized(const Tile& tile) {
   }
 }
 
-/// For int8 and float32 operands, which every instruction set has.
 template <class Int4RowDot = Int4Dot, class Int4RunDot = ScaledRunDot<Int4Dot>,
           WeightDecoder Int4Decoder = Nibbles>
-void multiply(const Tile& tile) {
+void multiply_integers(const Tile& tile) {
   const CodeKind code = tile.gemm->weight.code;
   if (tile.gemm->weight.compute == Compute::int8_group) {
     if (code == CodeKind::gguf) return multiply_strips(tile);
     if (code == CodeKind::uint4) return multiply_as<Int4RunDot, Int4Decoder>(tile);
     return multiply_as<ScaledRunDot<Int8Dot>, Plain<1>>(tile);
   }
-  if (tile.gemm->operand == Operand::int8) {
-    if (code == CodeKind::uint4) return multiply_as<Int4RowDot, Int4Decoder>(tile);
-    return multiply_as<Int8Dot, Plain<1>>(tile);
-  }
-  switch (code) {
+  if (code == CodeKind::uint4) return multiply_as<Int4RowDot, Int4Decoder>(tile);
+  multiply_as<Int8Dot, Plain<1>>(tile);
+}
+
+inline void multiply_floats(const Tile& tile) {
+  switch (tile.gemm->weight.code) {
     case CodeKind::float32: return multiply_as<FloatDot, Plain<4>>(tile);
     case CodeKind::bfloat16: return multiply_as<FloatDot, Bf16ToFloat>(tile);
     case CodeKind::float16: return multiply_as<FloatDot, Fp16ToFloat>(tile);
@@ -342,6 +342,11 @@ void multiply(const Tile& tile) {
     case CodeKind::e2m1: return multiply_as<FloatDot, E2m1ToFloat>(tile);
     case CodeKind::gguf: return multiply_dequantized(tile);
   }
+}
+
+/// For int8 and float32 operands, which every instruction set has.
+inline void multiply(const Tile& tile) {
+  tile.gemm->operand == Operand::int8 ? multiply_integers(tile) : multiply_floats(tile);
 }
 
 }  // namespace
