@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "core/workspace.h"
 #include "turnout/error.h"
 #include "turnout/experts.h"
 #include "turnout/linear.h"
@@ -17,9 +18,6 @@
 #include "turnout/weight.h"
 
 namespace turnout {
-
-/// The API aligns `Resources::workspace` to this, and adds the slack to the sizes that it reports.
-inline constexpr size_t workspace_alignment = 256;
 
 struct AddressCall;  // These three are in core/messages.h.
 struct PackCall;

@@ -4,10 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "core/backend.h"
 #include "core/portable.h"
 
 namespace turnout {
+
+/// The API aligns `Resources::workspace` to this, and adds the slack to the sizes that it reports.
+inline constexpr size_t workspace_alignment = 256;
 
 class WorkspaceCutter {
  public:

@@ -65,11 +65,13 @@ std::string available_names() {
 }
 
 /// AMX loads its operands from memory, so weights that need decoding take a pass through L1 first.
-/// For a few rows, that is up to three times slower than AVX-512. The choice cannot depend on the
-/// number of rows, because the two round differently and results must be batch-invariant.
+/// For a few rows, that is up to three times slower than AVX-512. Integer sums are exact, so there
+/// the kernels choose by the number of rows. Floats round differently on the two, and results must
+/// be batch-invariant.
 bool suits_amx(const PackedWeight& weight) {
-  const CodeKind code = format_info(weight.spec.format).code;
-  return code == CodeKind::bfloat16 || (code == CodeKind::int8 && weight.compute == Compute::int8);
+  const Format format = weight.spec.format;
+  return format_info(format).code == CodeKind::bfloat16 || weight.compute == Compute::int8 ||
+         (weight.compute == Compute::int8_group && has_strips(format, weight.compute));
 }
 
 const InstructionSet& widest_or_forced() {

@@ -77,10 +77,10 @@ def test_every_scale_byte_whose_values_are_finite(backend, type):
 def test_a_product_is_right_and_the_same_in_every_batch(backend, type, compute):
     inputs = ragged_inputs(type)
     weight = random_gguf(type, (70, inputs))
-    x = (torch.randn(15, inputs) * torch.randn(15, inputs).exp()).bfloat16()
+    x = (torch.randn(37, inputs) * torch.randn(37, inputs).exp()).bfloat16()
     y = backend.run(product, x, weight, compute)
     assert_rows_close(y, rounded(x, compute) @ values_of(weight).T, 2e-5)
-    for rows in range(1, 9):
+    for rows in (*range(1, 9), 11, 16, 17):
         assert_same_bits(backend.once(product, x[:rows], weight, compute), y[:rows])
 
 

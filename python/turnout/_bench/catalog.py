@@ -118,8 +118,12 @@ HELD_OUT_LAYERS = _by_name(
     LayerSpec("gpt-oss-120b-mxfp4", MODELS["gpt-oss-120b"], "mxfp4", oai=True),
 )
 
-LAYERS = STANDARD_LAYERS | HELD_OUT_LAYERS
-LAYER_SETS = {"standard": STANDARD_LAYERS, "held-out": HELD_OUT_LAYERS}
+GGUF_LAYERS = _by_name(
+    *(LayerSpec(f"qwen3-30b-{each}", _QWEN3, each) for each in ("q4_k", "q5_k", "q6_k", "q8_0"))
+)
+
+LAYERS = STANDARD_LAYERS | HELD_OUT_LAYERS | GGUF_LAYERS
+LAYER_SETS = {"standard": STANDARD_LAYERS, "held-out": HELD_OUT_LAYERS, "gguf": GGUF_LAYERS}
 
 # Every combination of these is one of the 168 cases of `turnout bench --all`.
 STANDARD_MODELS = ("qwen3-30b-a3b", "mixtral-8x7b", "deepseek-v3-tp8", "gpt-oss-20b")

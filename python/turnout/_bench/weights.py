@@ -65,7 +65,7 @@ def _random_blocks(source: FloatWeights, rules: Format) -> dict[str, Weight]:
     def like(weight: Tensor) -> QuantizedWeight:
         grid = *weight.shape[:-1], weight.shape[-1] // rules.block_inputs
         blocks = pool[odds.multinomial(math.prod(grid), True, generator=generator).view(grid)]
-        return QuantizedWeight.from_gguf(blocks.flatten(-2), rules.gguf_type)
+        return QuantizedWeight.from_gguf(blocks.flatten(-2).to(weight.device), rules.gguf_type)
 
     return {name: like(weight) for name, weight in source.projections().items()}
 
