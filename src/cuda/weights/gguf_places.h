@@ -38,13 +38,13 @@ class GgufPlaces {
   }
 
   TURNOUT_HOST_DEVICE int sub_byte() const {
-    return (block_.sub_offset + holder() * 4 + step() % 2 * 2 + half_) * 8;
+    return (block_.sub_offset() + holder() * 4 + step() % 2 * 2 + half_) * 8;
   }
 
   /// Two of the six bits of a sub-scale (`kind` 0) or a sub-minimum (1).
   TURNOUT_HOST_DEVICE int sub_third(int kind, int third) const {
     const int bit = (kind * 2 + half_) * 6 + third * 2;
-    return block_.sub_offset * 8 +
+    return block_.sub_offset() * 8 +
            (bit < 16 ? holder() * 16 + bit : (six_bit_low_bytes + holder()) * 8 + bit - 16);
   }
 

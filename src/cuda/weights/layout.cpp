@@ -28,24 +28,18 @@ BlockLayout gguf_block_layout(const FormatInfo& format) {
                        .groups = has_subs ? 1 : block_spans,
                        .scale_pair_bytes = 4,
                        .scale_type = DType::float16};
-  block.bytes = block.scale_at(block.groups, 0);
-  if (source.has_minimums()) {
-    block.zero_offset = block.bytes;
-    block.bytes += block.zero_offset - block.scale_offset;
-  }
-  if (has_subs) {
-    block.sub_offset = block.bytes;
-    block.bytes += source.sub_scales == SubScales::int8 ? 128 * 4 : 128 * 3;
-  }
+  if (source.has_minimums()) block.zero_offset = block.scale_at(block.groups, 0);
+  block.bytes = block.sub_offset();
+  if (has_subs) block.bytes += source.sub_scales == SubScales::int8 ? 128 * 4 : 128 * 3;
   return block;
 }
 
 GgufReading gguf_reading(const FormatInfo& format, const BlockLayout& block) {
-  const bool has_subs = block.sub_offset != 0;
+  const bool has_subs = format.gguf.sub_scales != SubScales::none;
   return {.scale_offset = block.scale_offset,
           .minimum_offset = block.zero_offset,
           .span_stride = has_subs ? 0 : block.scale_at(1, 0) - block.scale_offset,
-          .sub_offset = block.sub_offset,
+          .sub_offset = has_subs ? block.sub_offset() : 0,
           .sub_mask = has_subs ? ~0U : 0,
           .fixed_subs = has_subs ? 0 : 0x041041U,
           .minimum_mask = block.zero_offset != 0 ? ~0U : 0,

@@ -47,7 +47,6 @@ struct BlockLayout {
   int32_t bytes = 0;
   int32_t scale_offset = 0;  ///< 0 without scales.
   int32_t zero_offset = 0;  ///< 0 without zero points, or GGUF's minimums, which lie as its scales.
-  int32_t sub_offset = 0;   ///< 0 without GGUF's sub-scales.
   int32_t groups = 1;
   int32_t scale_pair_bytes = 0;  ///< 0 if all pairs share one.
   DType scale_type = DType::float32;
@@ -59,6 +58,10 @@ struct BlockLayout {
   }
   TURNOUT_HOST_DEVICE int zero_at(int group, int pair) const {
     return zero_offset + (group * 32 + pair) * 2;
+  }
+  /// Where GGUF's scales and minimums end, and its sub-scales start if it has any.
+  TURNOUT_HOST_DEVICE int sub_offset() const {
+    return scale_at(zero_offset != 0 ? 2 * groups : groups, 0);
   }
 };
 
