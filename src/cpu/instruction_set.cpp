@@ -69,9 +69,7 @@ std::string available_names() {
 /// the kernels choose by the number of rows. Floats round differently on the two, and results must
 /// be batch-invariant.
 bool suits_amx(const PackedWeight& weight) {
-  const Format format = weight.spec.format;
-  return format_info(format).code == CodeKind::bfloat16 || weight.compute == Compute::int8 ||
-         (weight.compute == Compute::int8_group && has_strips(format, weight.compute));
+  return weight.spec.format == Format::bfloat16 || weight.compute == Compute::int8;
 }
 
 const InstructionSet& widest_or_forced() {

@@ -79,6 +79,7 @@ class Layer {
       if (call.routing.scoring == Scoring::softmax) buffers_.plan.packed_weight = nullptr;
     }
     if (call.is_dense || is_inbox()) buffers_.outputs = matrix_of(call.out);
+    down_.has_row_offsets = is_inbox();
     down_.has_plain_epilogue = !experts_.down_bias.present();
     config_ = family_.configure_layer(buffers_.plan.table, up_, down_);
     if (is_inbox()) config_.packs_input = false;  // It would take room for every route.

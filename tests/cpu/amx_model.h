@@ -87,12 +87,6 @@ inline int signed_by_unsigned(const uint8_t* a, const uint8_t* b) {
   return sum;
 }
 
-inline int signed_by_signed(const uint8_t* a, const uint8_t* b) {
-  int sum = 0;
-  for (int i = 0; i < 4; ++i) sum += static_cast<int8_t>(a[i]) * static_cast<int8_t>(b[i]);
-  return sum;
-}
-
 inline float bf16_pairs(const uint8_t* a, const uint8_t* b) {
   const auto at = [](const uint8_t* p) {
     return bf16_to_float(static_cast<uint16_t>(p[0] | p[1] << 8));
@@ -106,7 +100,6 @@ inline float bf16_pairs(const uint8_t* a, const uint8_t* b) {
 #undef _tile_stored
 #undef _tile_zero
 #undef _tile_dpbsud
-#undef _tile_dpbssd
 #undef _tile_dpbf16ps
 #define _tile_loadconfig amx_model::configure
 #define _tile_release() (amx_model::state = {})
@@ -115,5 +108,4 @@ inline float bf16_pairs(const uint8_t* a, const uint8_t* b) {
 #define _tile_zero(tile) \
   std::memset(amx_model::state.tiles[tile], 0, sizeof(amx_model::state.tiles[0]))
 #define _tile_dpbsud(...) amx_model::dot<uint32_t>(__VA_ARGS__, amx_model::signed_by_unsigned)
-#define _tile_dpbssd(...) amx_model::dot<uint32_t>(__VA_ARGS__, amx_model::signed_by_signed)
 #define _tile_dpbf16ps(...) amx_model::dot<float>(__VA_ARGS__, amx_model::bf16_pairs)

@@ -1,5 +1,9 @@
-// AMX for int8 and bfloat16 operands, with AVX-512 around it. A pass has upper and lower rows, and
-// left and right weights, and so four tiles of accumulators.
+// AMX for int8 and bfloat16 operands, with AVX-512 around it. Sixteen channels of a panel's steps
+// are already the layout of a weight tile. The eight tile registers are:
+//
+//     0 to 3   accumulators [upper or lower rows][left or right channels]
+//     4, 5     upper and lower rows
+//     6, 7     left and right weights
 #include "cpu/isa/x86.h"
 #include "cpu/simd/prelude.h"
 
@@ -7,7 +11,7 @@ TURNOUT_BEGIN_TARGET(
     "avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,amx-tile,amx-int8,amx-bf16,"
     "prfchw")
 
-#include "cpu/isa/amx_strips.h"
+#include "cpu/isa/avx512.h"
 #include "cpu/simd/chunk.h"
 #include "cpu/simd/decode_pairs.h"
 #include "cpu/simd/dot.h"
@@ -19,8 +23,31 @@ TURNOUT_BEGIN_TARGET(
 namespace turnout::cpu {
 namespace {
 
+constexpr int tile_rows = 16;
 constexpr int chunk_inputs = 256;
 constexpr int panel_row_bytes = panel_channels * 4;  ///< Of operands and of accumulators.
+
+/// GCC's tile intrinsics do not tell it that they touch memory.
+TURNOUT_INLINE void order_memory() { std::atomic_signal_fence(std::memory_order_seq_cst); }
+
+/// `depth_bytes` of each row go into one instruction.
+void configure_tiles(int height, int depth_bytes) {
+  struct alignas(cache_line) {
+    uint8_t palette = 1;
+    uint8_t unused[15] = {};
+    uint16_t row_bytes[16] = {};
+    uint8_t rows[16] = {};
+  } config;
+  for (int tile = 0; tile < 8; ++tile) {
+    config.row_bytes[tile] = static_cast<uint16_t>(tile == 4 || tile == 5 ? depth_bytes : 64);
+    config.rows[tile] = static_cast<uint8_t>(tile < 6 ? height : depth_bytes / 4);
+  }
+  // The address escapes here, so that the fence keeps every store above.
+  const void* volatile address = &config;
+  order_memory();
+  _tile_loadconfig(address);
+  order_memory();
+}
 
 /// Up to two tiles of rows, passing over one chunk.
 template <class Dot, class Prefetch>
@@ -364,18 +391,21 @@ void multiply_strided(const Tile& whole, const StridedTile& strided, const Strid
   _tile_release();
 }
 
+/// Each group's sums leave the tile registers through memory to be scaled. On a Xeon, that makes
+/// groups of 128 level with AVX-512 at 32 rows, and groups of 32 slower at any number.
+constexpr int int4_vector_rows = 32;
+
 /// Integer accumulation is exact, so a few rows can run on AVX-512 and stay batch-invariant.
 /// Bfloat16 rounds differently there, so it always runs on AMX.
 void multiply(const Tile& tile) {
   const Operand operand = tile.gemm->operand;
   if (operand == Operand::bfloat16) return with_pair_decoder<Bf16Dot>(tile);
   const Layout& weight = tile.gemm->weight;
-  if (tile.row_count <= integer_rows) return avx512_kernels.multiply(tile);
-  if (weight.code == CodeKind::gguf && weight.compute == Compute::int8_group)
-    return multiply_both_strips<StripOnTiles>(tile, ceil_div(tile.row_count, tile_rows));
-  if (weight.compute != Compute::int8) return avx512_kernels.multiply(tile);
-  if (tile.gemm->weight.code == CodeKind::uint4) return multiply_as<Int4Dot, Nibbles>(tile);
-  multiply_as<Int8Dot, Plain<1>>(tile);
+  const bool is_int4 = weight.code == CodeKind::uint4;
+  const bool gains = is_int4 ? tile.row_count > int4_vector_rows && weight.group_inputs >= 128
+                             : tile.row_count > integer_rows;
+  if (weight.compute != Compute::int8 || !gains) return avx512_kernels.multiply(tile);
+  is_int4 ? multiply_as<Int4Dot, Nibbles>(tile) : multiply_as<Int8Dot, Plain<1>>(tile);
 }
 
 }  // namespace

@@ -3,12 +3,51 @@
 // exact integer either way, and is scaled by the same operations, so the kernel is batch-invariant.
 #pragma once
 
-#include "cpu/simd/strip_chunk.h"
+#include "cpu/simd/chunk.h"
+#include "cpu/simd/decode_strips.h"
 
 namespace turnout::cpu {
 namespace {
 
 constexpr int strip_decoding_rows = 2;
+
+/// Operands that a `StripDecoder` has written out, as [run, step, part, channel].
+template <int Parts>
+struct Expanded {
+  static constexpr int run_bytes = run_steps * Parts * line_bytes;
+
+  static constexpr int offset_of(int step, int first, int part) {
+    return (step * Parts + part) * line_bytes + first * 4;
+  }
+  TURNOUT_INLINE static Ints get(const std::byte* run, int step, int first, int part) {
+    return load<Ints>(run + offset_of(step, first, part));
+  }
+  TURNOUT_INLINE static const std::byte* run_at(const std::byte* operands, int run) {
+    return operands + run * run_bytes;
+  }
+};
+
+/// Up to 256 inputs of one strip.
+struct StripChunk {
+  const Tile* tile;
+  int half;
+  const std::byte* codes;
+  const StripScales* scales;
+  int64_t first_run;
+  int runs;
+  const std::byte* ahead;  ///< Where the next pass starts to prefetch.
+  int share;               ///< The bytes that it prefetches.
+
+  TURNOUT_INLINE Prefetcher prefetcher(int advances) const {
+    const std::byte* strip = half == 0 ? tile->panel : tile->second_strip;
+    return {ahead,
+            strip + tile->gemm->weight.strip_bytes[half],
+            half == 0 ? tile->second_strip : tile->next_panel,
+            share,
+            advances,
+            tile->prefetches_into_l1};
+  }
+};
 
 template <Arithmetic A, class Operands, int Rows>
 struct StripTile {
@@ -146,26 +185,65 @@ __attribute__((noinline)) void run_strip_tiles(StripChunk& chunk, int passes,
 }
 
 struct MultiplyStrip {
+  template <class Decoder, int Parts>
+  TURNOUT_INLINE static void expand(std::byte* operands, const StripChunk& chunk) {
+    for (int run = 0; run < chunk.runs; ++run, operands += Expanded<Parts>::run_bytes) {
+      const std::byte* codes = Decoder::run_at(chunk.codes, run);
+      TURNOUT_KEEP_LOOP
+      for (int first = 0; first < half_channels; first += lanes) {
+        Ints values[run_steps * Parts];  // All are decoded first, as the stores could alias them.
+        TURNOUT_UNROLL
+        for (int i = 0; i < run_steps * Parts; ++i) {
+          values[i] = Decoder::get(codes, i / Parts, first, i % Parts);
+        }
+        TURNOUT_UNROLL
+        for (int i = 0; i < run_steps * Parts; ++i) {
+          store(operands + Expanded<Parts>::offset_of(i / Parts, first, i % Parts), values[i]);
+        }
+      }
+    }
+  }
+
   template <Format F>
   __attribute__((noinline)) static void run(const Tile& tile, int half, UpcomingFetcher& fetcher) {
     using Decoder = StripDecoder<F>;
-    constexpr Arithmetic arithmetic = arithmetic_of(Decoder::block);
+    constexpr GgufBlock block = Decoder::block;
+    constexpr Arithmetic arithmetic = arithmetic_of(block);
+    constexpr int chunk_runs = StripScales::inputs / run_inputs;
+    const int64_t runs = tile.gemm->weight.inputs / run_inputs;
     const int passes = ceil_div(tile.row_count, float_rows);
+    StripScales scales;
     alignas(cache_line) std::byte operands[chunk_runs * Expanded<arithmetic.parts()>::run_bytes];
-    for_each_chunk<Decoder>(tile, half, [&](StripChunk& chunk) {
+    const std::byte* blocks = half == 0 ? tile.panel : tile.second_strip;
+    for (int64_t first_run = 0; first_run < runs; first_run += chunk_runs) {
+      const auto count = static_cast<int>(std::min<int64_t>(chunk_runs, runs - first_run));
+      const int bytes = count * run_inputs / block.inputs * block.bytes * half_channels;
+      StripChunk chunk = {&tile, half, blocks, &scales, first_run, count, blocks + prefetch_bytes,
+                          bytes};
+      Decoder::template read_scales<centre_of(block)>(scales, blocks, count * run_inputs);
       if (tile.row_count <= strip_decoding_rows) {
         fetcher.advance();
         run_strip_tile<arithmetic, Decoder, 1, strip_decoding_rows>(tile.row_count, chunk, 0);
       } else {
-        expand<Decoder, arithmetic.parts()>(operands, chunk, passes);
+        expand<Decoder, arithmetic.parts()>(operands, chunk);
+        chunk.codes = operands;
+        chunk.ahead = blocks + bytes;  // Expanding reads the next chunk in one burst.
+        chunk.share = ceil_div(bytes, passes);
         run_strip_tiles<arithmetic>(chunk, passes, fetcher);
       }
-    });
+      blocks += bytes;
+    }
   }
 };
 
 inline void multiply_strips(const Tile& tile) {
-  multiply_both_strips<MultiplyStrip>(tile, ceil_div(tile.row_count, float_rows));
+  const Layout& weight = tile.gemm->weight;
+  const int chunks = ceil_div(static_cast<int>(weight.inputs), StripScales::inputs);
+  UpcomingFetcher fetcher(tile, 2 * chunks * ceil_div(tile.row_count, float_rows));
+  std::fill_n(tile.accumulators, tile.row_count * panel_channels, 0.0F);
+  for (int half = 0; half < 2; ++half) {
+    with_gguf_format<MultiplyStrip>(weight.strip_formats[half], tile, half, fetcher);
+  }
 }
 
 }  // namespace

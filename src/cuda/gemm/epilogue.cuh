@@ -44,12 +44,11 @@ class RowWriter {
  public:
   struct Pieces {
     tile::Quad piece[passes];
-    int64_t offset[passes];  ///< Those of `row_offsets` load while the next chunk is worked out.
   };
 
   TURNOUT_DEVICE RowWriter(const EpilogueParams& params, const TilePlace& place)
       : stride_bytes_(static_cast<uint32_t>(params.out.row_stride) * 2),
-        row_offsets_(Gated ? nullptr : params.row_offsets) {
+        has_row_offsets_(!Gated && params.row_offsets != nullptr) {
     const uint32_t warp = place.thread / 32;
     const uint32_t half = place.thread / 8 % 2;
 #pragma unroll
@@ -69,9 +68,10 @@ class RowWriter {
     const bool writes = channel < params.channels && token < chunk_tokens;
     rows_ = writes ? place.rows - static_cast<int>(token) : 0;
     fetched_ = place.storage + offset(token % chunk_tokens, piece);
-    first_row_ = place.first_row + static_cast<int>(token);
-    out_ = static_cast<uint8_t*>(params.out.data) + int64_t{channel} * 2 +
-           int64_t{row_offsets_ != nullptr ? 0 : first_row_} * stride_bytes_;
+    row_offsets_ = place.storage + sizeof(EpilogueStorage<Schedule>) + token * 8;
+    out_ =
+        static_cast<uint8_t*>(params.out.data) + int64_t{channel} * 2 +
+        int64_t{has_row_offsets_ ? 0 : place.first_row + static_cast<int>(token)} * stride_bytes_;
   }
 
   TURNOUT_DEVICE void stage(int first, const float (&values)[panels * panel_values],
@@ -101,10 +101,6 @@ class RowWriter {
     for (int pass = 0; pass < passes; ++pass) {
       pieces.piece[pass] = *ptx::shared_pointer<const tile::Quad>(
           fetched_ + offset(buffer_of(first), 0) + offset(pass * pass_tokens, 0));
-      const int token = first + pass * pass_tokens;
-      pieces.offset[pass] = int64_t{token} * stride_bytes_;
-      if (row_offsets_ != nullptr && token < rows_)
-        pieces.offset[pass] = row_offsets_[first_row_ + token];
     }
     return pieces;
   }
@@ -113,8 +109,9 @@ class RowWriter {
 #pragma unroll
     for (int pass = 0; pass < passes; ++pass) {
       const int token = first + pass * pass_tokens;
-      auto* to = reinterpret_cast<tile::Quad*>(out_ + pieces.offset[pass]);
-      if (token < rows_) *to = pieces.piece[pass];
+      auto bytes = static_cast<int64_t>(uint64_t{static_cast<uint32_t>(token)} * stride_bytes_);
+      if (has_row_offsets_) bytes = *ptx::shared_pointer<const int64_t>(row_offsets_ + token * 8);
+      if (token < rows_) *reinterpret_cast<tile::Quad*>(out_ + bytes) = pieces.piece[pass];
     }
   }
 
@@ -144,9 +141,9 @@ class RowWriter {
   }
 
   uint32_t stride_bytes_;
-  const int64_t* row_offsets_;
-  int first_row_;  ///< Of this thread.
-  int rows_;       ///< From there on.
+  bool has_row_offsets_;
+  int rows_;  ///< From this thread's first token on, as are the offsets.
+  tile::SharedAddress row_offsets_;
   tile::SharedAddress staged_[panels];
   tile::SharedAddress fetched_;
   uint8_t* out_;
@@ -256,6 +253,8 @@ class Epilogue {
     } else {
       run_general(accumulators);
     }
+    // All have read the offsets before the next tile's overwrite them.
+    if (epilogue_.row_offsets != nullptr) place_.sync();
   }
 
  private:
@@ -333,6 +332,13 @@ class Epilogue {
                         epilogue_.route_weights + row);
       }
     });
+    if (epilogue_.row_offsets == nullptr) return;
+#pragma unroll 1
+    for (int token = fresh_thread_index() % tile::warpgroup_threads; token < place_.rows;
+         token += tile::warpgroup_threads) {
+      load_row_offset(place_.storage + sizeof(Storage) + token * 8,
+                      epilogue_.row_offsets + place_.first_row + token);
+    }
   }
 
   TURNOUT_DEVICE void finish_token_scales() const {

@@ -26,9 +26,12 @@ struct GemmShape {
   /// A shared expert of the same layout. It comes last, and has all tokens as rows beyond `rows`.
   const PackedWeight* shared = nullptr;
   int64_t expected_rows = rows;  ///< Fewer, where most routes go to other ranks.
+  bool has_row_offsets = false;  ///< See EpilogueParams.
   int64_t experts = weight.spec.experts;
   WeightLayout layout = weight_layout(weight);
 
+  /// What a math warpgroup needs after its own storage.
+  int row_offset_bytes(int width) const { return has_row_offsets ? round_up(width, 64) * 8 : 0; }
   int64_t shared_rows() const { return shared != nullptr ? tokens : 0; }
 };
 

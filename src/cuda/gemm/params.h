@@ -11,7 +11,7 @@ namespace turnout::cuda {
 
 inline constexpr int chunk_tokens = 16;  ///< What the epilogue handles at once.
 
-/// A math warpgroup's shared memory.
+/// A math warpgroup's shared memory. The tile's `row_offsets` follow it, if there are any.
 template <class Schedule>
 struct EpilogueStorage {
   static constexpr int row_bytes = Schedule::panels * 64 * 2;

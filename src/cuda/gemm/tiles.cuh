@@ -103,6 +103,13 @@ class TileQueue {
   PipelineState pipeline_;
 };
 
+/// Starts a copy of one of `EpilogueParams::row_offsets`. The main loop hides its latency.
+TURNOUT_DEVICE void load_row_offset(tile::SharedAddress to, const int64_t* from) {
+  const auto* words = reinterpret_cast<const int32_t*>(from);
+  ptx::cp_async_4(to, words);
+  ptx::cp_async_4(to + 4, words + 1);
+}
+
 /// Starts a copy of the 16 bytes at `byte + further` of any row, by cp.async.
 /// `Whole` promises that all lie within the row; copies that differ
 /// only in a constant `further` then share their address arithmetic.

@@ -32,20 +32,6 @@ TURNOUT_DEVICE tile::Quad read_piece(const DispatchParams& params, int token, in
   return piece;
 }
 
-/// Memory would idle until the plan is made, but this rank's own routes are known.
-TURNOUT_DEVICE void prefetch_own_experts(const DispatchParams& params, int token) {
-  const EarlyWeights& early = params.early;
-  const int own = params.ranks.own;
-  for (int i = static_cast<int>(threadIdx.x); i < params.top_k * early.pieces;
-       i += static_cast<int>(blockDim.x)) {
-    const int64_t id = params.ids.integer(token, i % params.top_k);
-    if (id < params.first_experts[own] || id >= params.first_experts[own + 1]) continue;
-    ptx::prefetch_bytes(early.data + (id - params.first_experts[own]) * early.expert_bytes +
-                            int64_t{i / params.top_k} * early.stride,
-                        EarlyWeights::piece_bytes);
-  }
-}
-
 /// A CTA has one token. Each warp finds its ranks, and the first one also writes the routes.
 __global__ void __launch_bounds__(most_threads)
     send_tokens(const __grid_constant__ DispatchParams params) {
@@ -95,7 +81,6 @@ __global__ void __launch_bounds__(most_threads)
       row[piece] = read_piece(params, token, piece * piece_columns);
     }
   }
-  if (ptx::has_tma()) prefetch_own_experts(params, token);
 }
 
 /// Returns 0 once `flag` shows this call, or else one plus the rank that is missing.

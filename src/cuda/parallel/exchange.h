@@ -20,16 +20,6 @@ struct RankTable {
   }
 };
 
-/// The up weights of this rank's experts, of which a dispatch asks L2 for some.
-struct EarlyWeights {
-  static constexpr int piece_bytes = 8192;
-
-  const uint8_t* data = nullptr;
-  int64_t expert_bytes = 0;
-  int32_t pieces = 0;  ///< Of each route's expert, evenly spaced.
-  int32_t stride = 0;
-};
-
 struct DispatchParams {
   Matrix x = {};
   Matrix ids = {};
@@ -41,7 +31,6 @@ struct DispatchParams {
   bool has_aligned_rows = false;
   PeerBuffer buffer = {};
   int32_t* inverse = nullptr;  ///< For `combine`.
-  EarlyWeights early = {};
   RankTable ranks = {};
   int32_t first_experts[limits::peers + 1] = {};
 };

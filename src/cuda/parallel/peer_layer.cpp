@@ -1,8 +1,5 @@
 // The launches of a layer across ranks: dispatch, a meeting, the experts on the inbox, a meeting,
 // and the combine.
-#include <algorithm>
-#include <cstdlib>
-
 #include "cuda/activations/combine.h"
 #include "cuda/operations.h"
 #include "cuda/parallel/exchange.h"
@@ -50,11 +47,6 @@ class PeerLayer {
   }
 
  private:
-  /// Of `routes` that are spread evenly over all experts.
-  int64_t own_share(int64_t routes) const {
-    return ceil_div<int64_t>(routes * call_.experts.up.spec.experts, all_experts_);
-  }
-
   /// The host knows nothing of other ranks' tokens, so the GEMMs are configured for a full inbox.
   FusedCall inbox_call() const {
     const int64_t tokens = ranks_.count * peers_.capacity;
@@ -78,24 +70,8 @@ class PeerLayer {
          .experts = call_.experts}};
     inbox.senders = {&ranks_.control(ranks_.own), static_cast<int32_t>(peers_.capacity * top_k_),
                      buffer_.row_bytes};
-    inbox.expected_rows = own_share(tokens * top_k_);
+    inbox.expected_rows = ceil_div(tokens * top_k_ * call_.experts.up.spec.experts, all_experts_);
     return inbox;
-  }
-
-  /// With more routes than experts, the plan prefetches from all of them.
-  EarlyWeights early_weights() const {
-    const PackedWeight& up = call_.experts.up;
-    const int64_t routes = own_share(call_.x.shape[0] * top_k_);
-    if (up.in_place.present ||
-        own_share(ranks_.count * peers_.capacity * top_k_) >= up.spec.experts)
-      return {};
-    const int64_t bytes = weight_layout(up).expert_bytes;
-    const char* trial = std::getenv("PEER_MB");  // TRIAL
-    const int64_t budget = trial ? std::atoll(trial) << 20 : gpu_.l2_bytes / 4;
-    const int64_t pieces = std::min(bytes, budget / routes) / EarlyWeights::piece_bytes;
-    if (pieces == 0) return {};
-    return {static_cast<const uint8_t*>(up.data), bytes, static_cast<int32_t>(pieces),
-            static_cast<int32_t>(std::min<int64_t>(bytes / pieces, 1 << 30) / 128 * 128)};
   }
 
   DispatchParams dispatch_params() const {
@@ -109,7 +85,6 @@ class PeerLayer {
                              .has_aligned_rows = has_aligned_rows(matrix_of(call_.x)),
                              .buffer = buffer_,
                              .inverse = inverse_,
-                             .early = early_weights(),
                              .ranks = ranks_};
     for (int rank = 0; rank < ranks_.count; ++rank)
       params.first_experts[rank + 1] = params.first_experts[rank] + peers_.ranks[rank].experts;

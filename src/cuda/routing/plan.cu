@@ -179,19 +179,22 @@ class Chunk {
   /// A whole warp, with consecutive routes. Ranks come from the order of lanes, not from atomics.
   TURNOUT_DEVICE void place_routes(int route) const {
     const int expert = route < end_route_ ? expert_of(route) : -1;
+    // These load before any store, which might alias them, could hold them up.
+    const PlanArrays& out = job_.out;
+    const bool weighs = expert >= 0 && out.packed_weight != nullptr;
+    const uint32_t weight = weighs ? weights_.bits(route / job_.top_k, route % job_.top_k) : 0;
+    const int64_t row_offset = expert >= 0 ? job_.senders.row_offset(route) : 0;
     const uint32_t peers = ptx::match(expert);
     const int rank = __popc(peers & ((1U << lane()) - 1));
     const int row = expert >= 0 ? counter(warp(), expert) + rank : -1;
     ptx::warp_sync();
     if (expert >= 0 && rank == 0) counter(warp(), expert) = row + __popc(peers);
     ptx::warp_sync();
-    if (route < end_route_) job_.out.inverse[route] = row;
+    if (route < end_route_) out.inverse[route] = row;
     if (expert < 0) return;
     write_row(row, route / job_.top_k, expert, route);
-    job_.senders.address(row, route);
-    if (job_.out.packed_weight != nullptr) {
-      job_.out.packed_weight[row] = weights_.real(route / job_.top_k, route % job_.top_k);
-    }
+    if (weighs) out.packed_weight[row] = widen_bits(weight, weights_.dtype);
+    if (job_.senders.control != nullptr) job_.senders.row_offsets[row] = row_offset;
   }
 
   TURNOUT_DEVICE void write_row(int row, int token, int expert, int route) const {

@@ -47,8 +47,8 @@ struct Senders {
 
   TURNOUT_HOST_DEVICE int64_t id_offset() const { return control ? control->id_offset : 0; }
 
-  TURNOUT_HOST_DEVICE void address(int row, int route) const {
-    if (control) row_offsets[row] = control->distances[route / routes] + route % routes * row_bytes;
+  TURNOUT_HOST_DEVICE int64_t row_offset(int route) const {
+    return control ? control->distances[route / routes] + route % routes * row_bytes : 0;
   }
 };
 

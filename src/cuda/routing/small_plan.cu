@@ -62,7 +62,9 @@ __global__ void __launch_bounds__(max_routes, 1)
   ptx::block_sync();
   int expert = -1;
   float weight = 0.0F;
+  int64_t row_offset = 0;
   if (exists) {
+    row_offset = job.senders.row_offset(route);
     weight = routing ? storage.weights[route] : job.weights.real(token, slot);
     expert = local_expert(
         job, routing ? storage.ids[route] : job.ids.integer(token, slot) - job.senders.id_offset());
@@ -78,7 +80,7 @@ __global__ void __launch_bounds__(max_routes, 1)
     out.packed_token[row] = token;
     out.packed_expert[row] = expert;
     out.packed_weight[row] = weight;
-    job.senders.address(row, route);
+    if (job.senders.control != nullptr) job.senders.row_offsets[row] = row_offset;
   }
   if (route == 0) {
     out.table.publish_count(storage.tiles);

@@ -24,7 +24,8 @@ SharedLayout lay_out_shared(const GemmProblem& shape, const GemmKernel& kernel, 
                     round_up(shape.layout.block.bytes, shape.layout.is_strided() ? 128 : 16)};
   shared.scales = {shared.weights.at(warpgroups * kernel.panels), columns * 4};
   shared.stage_bytes = round_up(shared.scales.at(shape.kernels.token_groups), 128);
-  shared.epilogue = {stages * shared.stage_bytes, kernel.epilogue_bytes};
+  shared.epilogue = {stages * shared.stage_bytes,
+                     kernel.epilogue_bytes + shape.row_offset_bytes(width)};
   shared.queue = shared.epilogue.at(warpgroups);
   shared.barriers = {shared.queue + queued_tiles * (queued_tile_bytes + stage_barrier_bytes), 8};
   shared.bytes = shared.barriers.at(stages);

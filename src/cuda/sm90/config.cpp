@@ -48,7 +48,7 @@ SharedLayout lay_out_shared(const GemmProblem& shape, const GemmKernel& kernel, 
   };
   shared.tokens = append(stages, shape.kernels.slabs * shared.slab_stride);
   shared.weights = append(stages, warpgroups * kernel.panels * shared.panel_stride);
-  shared.epilogue = append(warpgroups, kernel.epilogue_bytes);
+  shared.epilogue = append(warpgroups, kernel.epilogue_bytes + shape.row_offset_bytes(width));
   shared.block_scales = append(stages, shape.kernels.has_block_scales ? columns * 4 + 16 : 0);
   shared.queue = append(queued_tiles, queued_tile_bytes + stage_barrier_bytes).offset;
   shared.inbox = append(queued_tiles, inbox_slot_bytes).offset;

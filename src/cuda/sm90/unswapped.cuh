@@ -144,7 +144,8 @@ class UnswappedEpilogue {
                                    const Tile& tile, int warp)
       : params_(params),
         epilogue_(params.epilogue),
-        storage_(base + params.shared.epilogue.offset + warp * sizeof(Storage)),
+        storage_(base + params.shared.epilogue.offset +
+                 warp * (params.shared.epilogue.item_bytes / 4)),
         lane_(threadIdx.x % tile::warp_threads),
         first_row_(tile.first_row + warp * tokens),
         rows_(tile.rows - warp * tokens),
@@ -153,14 +154,16 @@ class UnswappedEpilogue {
       ptx::cp_async_4(storage_ + offsetof(Storage, route_weight) + lane_ * 4,
                       epilogue_.route_weights + first_row_ + lane_);
     }
+    if (epilogue_.row_offsets != nullptr && static_cast<int>(lane_) < min(rows_, tokens))
+      load_row_offset(row_offset_at(lane_), epilogue_.row_offsets + first_row_ + lane_);
   }
 
   TURNOUT_DEVICE void run(const Accumulators& accumulators) {
     // Without this pin, addresses are computed early and take registers through the main loop.
     ptx::pin(lane_);
+    ptx::cp_async_wait_all();
+    ptx::warp_sync();
     if (epilogue_.route_weights != nullptr) {
-      ptx::cp_async_wait_all();
-      ptx::warp_sync();
       scale_[0] = storage().route_weight[lane_ / 4];
       scale_[1] = storage().route_weight[lane_ / 4 + 8];
     }
@@ -181,6 +184,10 @@ class UnswappedEpilogue {
 
   TURNOUT_DEVICE Storage& storage() const { return *ptx::shared_pointer<Storage>(storage_); }
 
+  TURNOUT_DEVICE tile::SharedAddress row_offset_at(uint32_t token) const {
+    return storage_ + sizeof(Storage) + token * 8;
+  }
+
   /// This thread's two values of one token in `group` of the tile's 32.
   TURNOUT_DEVICE tile::FloatPair results(const Accumulators& accumulators, int group,
                                          int half) const {
@@ -198,27 +205,24 @@ class UnswappedEpilogue {
 
   /// Writes the staging to `first_byte` of each token's row, which has `row_bytes`.
   TURNOUT_DEVICE void flush(int first_byte, int row_bytes, int value_bytes,
-                            const int64_t* row_offsets = nullptr) const {
+                            bool has_row_offsets = false) const {
     ptx::warp_sync();
     const int token = static_cast<int>(lane_ / 8);
     const int byte = static_cast<int>(lane_ % 8 * 16);
+    const int stride = static_cast<int>(epilogue_.out.row_stride) * value_bytes;
     tile::Quad pieces[tokens / 4];
+    int64_t offsets[tokens / 4];
 #pragma unroll
     for (int i = 0; i < tokens / 4; ++i) {
       pieces[i] = *ptx::shared_pointer<const tile::Quad>(
           storage_ + SwizzledTile<void>::offset(token + i * 4, byte));
+      offsets[i] = has_row_offsets
+                       ? *ptx::shared_pointer<const int64_t>(row_offset_at(token + i * 4))
+                       : int64_t{first_row_ + token + i * 4} * stride;
     }
     ptx::warp_sync();
-    const int stride = static_cast<int>(epilogue_.out.row_stride) * value_bytes;
     uint8_t* out = static_cast<uint8_t*>(epilogue_.out.data) + first_byte + byte;
     const int rows = first_byte + byte < row_bytes ? rows_ - token : 0;
-    int64_t offsets[tokens / 4];
-#pragma unroll
-    for (int i = 0; i < tokens / 4; ++i) {
-      const int row = first_row_ + token + i * 4;
-      offsets[i] =
-          row_offsets != nullptr && i * 4 < rows ? row_offsets[row] : int64_t{row} * stride;
-    }
 #pragma unroll
     for (int i = 0; i < tokens / 4; ++i) {
       if (i * 4 < rows) *reinterpret_cast<tile::Quad*>(out + offsets[i]) = pieces[i];
@@ -237,7 +241,7 @@ class UnswappedEpilogue {
                     : ptx::narrow_pair<tile::f16>(pair.low, pair.high);
       }
       flush((channel_tile_ * panels + panel) * tile::slab_bytes, epilogue_.channels * 2, 2,
-            epilogue_.row_offsets);
+            epilogue_.row_offsets != nullptr);
     }
   }
 

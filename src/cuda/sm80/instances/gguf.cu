@@ -3,6 +3,9 @@
 
 namespace turnout::cuda::sm80 {
 
+template <class T, int Bits>
+inline constexpr int wide_width<GgufCodes<T, Bits>> = 80;
+
 template GemmKernels Instances::kernels<GgufCodes<tile::bf16, 4>>();
 template GemmKernels Instances::kernels<GgufCodes<tile::bf16, 5>>();
 template GemmKernels Instances::kernels<GgufCodes<tile::bf16, 6>>();
