@@ -95,7 +95,7 @@ lint: $(INSTALLED) configure-cpu configure-emulated configure-ggml
 	$(BIN)/ruff check .
 	$(BIN)/mypy python/turnout benchmarks/*.py benchmarks/gpu examples
 	$(BIN)/mypy benchmarks/cpu
-	ls src/api/*.cpp src/core/*.cpp src/cpu/*.cpp src/cpu/isa/portable.cpp src/ffi/*.cpp | \
+	ls src/api/*.cpp src/core/*.cpp src/cpu/*.cpp src/cpu/isa/portable.cpp src/ffi/*.cpp src/offload/*.cpp | \
 		xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/cpu
 	find src/cuda -name '*.cpp' | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/emulated
 	ls src/ggml/*.cpp | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/ggml

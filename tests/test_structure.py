@@ -11,7 +11,8 @@ SUFFIXES = {".h", ".cuh", ".cpp", ".cu"}
 
 # What each layer may include besides itself and the plain-data headers include/turnout/*.h.
 MAY_INCLUDE = {
-    "ffi": {"api", "core"},
+    "ffi": {"api", "core", "offload"},
+    "offload": {"api", "core", "cpu", "cuda", "tile"},  # It joins the two back ends.
     "ggml": {"core"},  # It calls the public API.
     "api": {"core"},  # It reaches the back ends only through core/backend.h.
     "cpu": {"core"},
@@ -86,7 +87,7 @@ PYTHON_LAYERS = (
     {"_weights", "tile"},
     {"_dispatch", "_checkpoint", "_reference"},
     {"_layers"},
-    {"_parallel", "_bench", "compat", "vulkan"},
+    {"_parallel", "_offload", "_bench", "compat", "vulkan"},
     {"_generation"},
     {"_model"},
     {"_tools", "integrations"},

@@ -13,6 +13,12 @@ endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(turnout_ffi MODULE ${sources})
+if(NOT TURNOUT_EMULATE)
+  target_sources(turnout_ffi PRIVATE ../offload/worker.cpp)
+endif()
+if(TURNOUT_EMULATE OR TARGET turnout_cuda)
+  set_property(SOURCE offload.cpp PROPERTY COMPILE_DEFINITIONS TURNOUT_WITH_KERNELS)
+endif()
 target_include_directories(turnout_ffi SYSTEM PRIVATE ${tvm_ffi_dir}/include)
 # No search path is installed for libtvm_ffi.so: importing tvm_ffi has already loaded it.
 target_link_libraries(turnout_ffi PRIVATE

@@ -10,6 +10,7 @@ import pytest
 import torch
 from support.backend import EMULATED_CARDS, Backend, emulated_library, forced, runs_hopper
 from support.checks import TIGHT, assert_equal, assert_rows_close, assert_same_bits
+from support.offload import every_kernel
 from support.stock import LAYOUTS, FusedStockExperts, stacked
 from support.weights import (
     FLOAT,
@@ -171,6 +172,7 @@ def quantizing(name):
 CASES = {
     "route": routing,
     "plan": planning,
+    "offload": every_kernel,
     **{
         f"router-{type_name(dtype)}-{type_name(weight_type)}-{tile}-{schedule}": router(
             dtype, weight_type, router_tile=tile, schedule=schedule

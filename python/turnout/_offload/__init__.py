@@ -1,0 +1,1 @@
+"""Experts in system memory, for a model whose other layers are on a GPU."""
