@@ -6,6 +6,7 @@ import resource
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -33,6 +34,13 @@ def _check_text(text: str) -> None:
             f"the prompt is not text in {sys.getfilesystemencoding()}; convert it, or set LANG to "
             "its encoding"
         )
+
+
+def _share(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text.lower()
 
 
 def _lines() -> Iterator[str]:
@@ -80,6 +88,13 @@ def generate(
     compute: Compute = "auto",
     device: Device = "auto",
     gguf_file: GgufFile = None,
+    offload_experts: Annotated[
+        str | None,
+        Option(help="The share of the experts that the CPU runs, 0 to 1, or auto to fill the GPU."),
+    ] = None,
+    expert_cache: Annotated[
+        bool, Option(help="Let the GPU's experts follow use. Without it, answers repeat exactly.")
+    ] = True,
 ) -> None:
     """Write a model's answer to a prompt, or chat with it, and report speed and memory."""
     if prompt is not None:
@@ -87,7 +102,9 @@ def generate(
     elif raw:
         raise ValueError("--raw leaves out the template that a chat needs; pass a prompt too")
     require_transformers()
-    target = pick_device(device, is_gguf(model, gguf_file))
+    share = None if offload_experts is None else _share(offload_experts)
+    needs_gpu = share is not None and device.lower() == "auto"
+    target = pick_device("cuda" if needs_gpu else device, is_gguf(model, gguf_file))
     formats = quantize and quantize.lower(), pick_compute(compute), dense and dense.lower()
     with paused_gc():
         from turnout._checkpoint.chat import Chat
@@ -100,8 +117,10 @@ def generate(
         from turnout._checkpoint.text import load_tokenizer
         from turnout._generation.fusing import fuse
         from turnout._model.load import Loader, check_formats, describe, open_checkpoint
+        from turnout._model.offloading import check_offloading, load_offloaded
 
         check_formats(*formats)
+        check_offloading(share, expert_cache, target)
         checkpoint = open_checkpoint(model, target, gguf_file)
     if not checkpoint.model.can_generate():
         raise ValueError(f"{model} is a {type(checkpoint.model).__name__}, which writes no text")
@@ -112,7 +131,12 @@ def generate(
         raise ValueError(f"{model} has no chat template, so it cannot chat; pass a prompt")
     ids = encode_prompt(tokenizer, prompt or "Hello", raw)  # A bad template fails before loading.
     print(f"Loading {model} on {target}", file=sys.stderr)
-    loaded = Loader(checkpoint, target, *formats).fill()
+    loader = Loader(checkpoint, target, *formats, offloads=share is not None)
+    if share is None:
+        loaded = loader.fill()
+    else:
+        report = partial(print, file=sys.stderr)
+        loaded = loader.fill(None, partial(load_offloaded, loader, share, expert_cache, report))
     fuse(loaded)
     print(describe(loaded), file=sys.stderr)
 

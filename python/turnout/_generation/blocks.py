@@ -180,8 +180,13 @@ def _addend(shared: nn.Module, gate: Tensor | None, x: Tensor) -> Tensor:
     return y if gate is None else y * nn.functional.linear(x.flatten(0, -2), gate).sigmoid()
 
 
-def _over_ranks(block: Any, form: Form) -> Callable[[Tensor], Tensor]:
-    """The same steps apart, around an ExpertParallel. They give the bits of `_in_place`."""
+def _are_here(experts: nn.Module) -> bool:
+    """Whether they all lie on the router's device, so that one call runs the whole block."""
+    return isinstance(experts, Experts) and not hasattr(experts, "schedule")
+
+
+def _apart(block: Any, form: Form) -> Callable[[Tensor], Tensor]:
+    """For experts on other ranks or in system memory. The routes are those of `_in_place`."""
     weight, router_bias, bias, gate, shared = _arguments(block, form).values()
     experts = shadow(block.experts.parts[0], shared=shared and Call(partial(_addend, shared, gate)))
     layout = 0, 0, len(weight), *[0] * 6
@@ -206,8 +211,8 @@ def _in_place(block: Any, form: Form, is_plain: bool = False) -> Callable[[Tenso
     """
     weight, router_bias, bias, gate, shared = _arguments(block, form).values()
     experts, routing = block.experts.parts[0], dict(form.routing)
-    if not isinstance(experts, Experts):
-        return _over_ranks(block, form)
+    if not _are_here(experts):
+        return _apart(block, form)
     scale = routing.pop("scale")
     tensors, settings = experts._marshalled()
     settings += (ops.marshal(*ops.route_integers(**routing), scale),)
@@ -317,7 +322,7 @@ def for_decoding(block: Any, dtype: torch.dtype, pack: bool) -> nn.Module | None
     form = form_of(block)
     if form is None or not _has_type_of(dtype, block, form):
         return None
-    if not pack:
+    if not pack or not _are_here(block.experts.parts[0]):
         return _AsBlock(_in_place(block, form, is_plain=True), form)
     arguments, experts = _arguments(block, form), block.experts.parts[0]
     if arguments["shared"] is not None:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from turnout._base.collector import paused_gc
+
 aten = torch.ops.aten
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -116,7 +118,8 @@ class Graph:
             stream, last = torch.cuda.Stream(device), None
         self._graph = torch.cuda.CUDAGraph()
         # torch.cuda.graph would also empty the allocator's cache, which slows the next prompt.
-        with torch.cuda.device(device), torch.cuda.stream(stream):
+        # Collecting an old model with offloaded experts waits for the GPU, which ends a capture.
+        with torch.cuda.device(device), torch.cuda.stream(stream), paused_gc():
             torch.cuda.current_blas_handle()  # A thread cannot make its handle during a capture.
             with _spare_generator(device):
                 self._graph.capture_begin(last and last.pool(), capture_error_mode="thread_local")

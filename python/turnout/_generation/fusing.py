@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections import Counter
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -30,6 +31,7 @@ from turnout._generation.step import Step, Unsuitable, kind_of
 from turnout._generation.step_attention import Shared
 from turnout._generation.step_cache import why_unsuitable
 from turnout._generation.step_model import StepModel
+from turnout._offload.experts import OffloadedExperts
 from turnout._parallel.expert_parallel import ExpertParallel
 
 log = logging.getLogger("turnout")
@@ -75,6 +77,7 @@ class _Generation:
         self.shape: tuple[int, int] | None = None  # Sequences and tokens, for an error's message.
         self._cache: Any = None
         self._step: Step | None = None
+        self._around_step: Any = nullcontext
         self._is_eager = self._has_run = False
 
     def release(self) -> None:
@@ -86,6 +89,9 @@ class _Generation:
         model, modules = self.model, dict(self.model.named_modules())
         if why := why_unsuitable(self._cache) or _why_eager(model, modules, inputs):
             raise Unsuitable(why)
+        if offloaded := [each for each in modules.values() if isinstance(each, OffloadedExperts)]:
+            offloaded[0].schedule.claim_cpus()
+            self._around_step = offloaded[0].schedule.step
         is_fixed = is_captured(model.device)
         compiles = is_fixed and model.compiles_layers
         own = StepModel(model, self._cache, is_fixed)
@@ -130,7 +136,8 @@ class _Generation:
             self.release()
         try:
             self._step = self._step or self._start(inputs)
-            return self._step(inputs)
+            with self._around_step():
+                return self._step(inputs)
         except Unsuitable as why:
             self._log(f"decodes on the slower eager path, since {why}")
         self.release()

@@ -23,7 +23,9 @@ from turnout._layers.moe import PackedModule
 from turnout._model import dense, packing, skeleton
 from turnout._model.checkpoint import Checkpoint
 from turnout._model.sites import Expert, Site, routing_tensors, run_in_float32
-from turnout._weights.quantized import compute_numbers, quantize, quantized_formats
+from turnout._offload.layer import runs_on
+from turnout._weights.packed import layout_of
+from turnout._weights.quantized import as_stack, compute_numbers, quantize, quantized_formats
 
 if TYPE_CHECKING:  # It needs the gguf package.
     from turnout._model.gguf_checkpoint import GgufCheckpoint
@@ -31,7 +33,7 @@ if TYPE_CHECKING:  # It needs the gguf package.
 AnyCheckpoint: TypeAlias = "Checkpoint | GgufCheckpoint"
 
 
-def _progress(steps: Any, title: str) -> Any:
+def progress(steps: Any, title: str) -> Any:
     """A bar on a terminal, unless transformers' own bars are turned off."""
     return tqdm(steps, desc=title, leave=False, disable=None)
 
@@ -56,6 +58,7 @@ class Loader:
     format: str | None = None
     compute: str | None = None
     dense_format: str | None = None
+    offloads: bool = False  # Then weights in a format that the device lacks still load.
 
     @cached_property
     def _dense_keys(self) -> set[str]:
@@ -79,7 +82,8 @@ class Loader:
         on_device = replace(projection, weight=weight.to(self.device))
         return Projection(on_device.dequantize().to(self.checkpoint.dtype), projection.bias)
 
-    def _expert(self, site: Site, index: int) -> Expert:
+    def read_expert(self, site: Site, index: int) -> Expert:
+        """In the formats that it will be packed in, and with the compute type that it declares."""
         expert = self.checkpoint.read_expert(site, index)
         for role, projection in expert.items():
             projection = self._to_requantize(projection, self.format)
@@ -88,8 +92,15 @@ class Loader:
                 if not is_finite(weight):
                     self.checkpoint.fail_expert(site, index, role, NOT_FINITE)
                 projection.weight = quantize(weight, self.format)
-            expert[role] = self._with_compute(site.path, projection)
+            expert[role] = projection
         return expert
+
+    def _expert(self, site: Site, index: int) -> Expert:
+        pairs = self.read_expert(site, index).items()
+        return {role: self._with_compute(site.path, projection) for role, projection in pairs}
+
+    def _lacks_format_of(self, projection: Projection) -> bool:
+        return not runs_on(self.device, layout_of([as_stack("weight", projection.weight)], None))
 
     def pack_experts(self, site: Site, ids: range) -> packing.RoutedExperts:
         read = partial(self._expert, site)
@@ -116,6 +127,8 @@ class Loader:
             module = self.checkpoint.model.get_submodule(path)
             if self.dense_format and _is_in_blocks(value):
                 value = value.dequantize()  # It is too narrow to quantize again, or is a table.
+            elif self.offloads and _is_in_blocks(value) and self._lacks_format_of(value):
+                value = value.dequantize()
             elif type(module) is nn.Linear or (
                 type(module) is nn.Embedding and _is_in_blocks(value)
             ):
@@ -179,7 +192,7 @@ class Loader:
         routing = {key: router for key, router in routing.items() if router not in quantized}
         linears, ties, widened = {}, {}, set()
         head = dense.tied_head(model)
-        for key, like in _progress(checkpoint.others.items(), "Loading dense weights"):
+        for key, like in progress(checkpoint.others.items(), "Loading dense weights"):
             if not checkpoint.has(key) and (source := checkpoint.tied_to(key)):
                 ties[key] = source
                 continue
@@ -214,7 +227,7 @@ class Loader:
 
     def _load_weights(self) -> None:
         self.load_others()
-        for site in _progress(self.checkpoint.sites, "Packing experts"):
+        for site in progress(self.checkpoint.sites, "Packing experts"):
             packing.install(self.checkpoint.model, site, self.pack_experts(site, range(site.count)))
 
     def _check_gguf_device(self) -> None:
@@ -223,8 +236,9 @@ class Loader:
         )
         if has_blocks and self.device.type != "cpu" and not (self.format and self.dense_format):
             raise ValueError(
-                f"device is {self.device}, but only the CPU runs GGUF's formats; use that, or have "
-                'the weights rounded again with quantize="int4" and quantize_dense="int8"'
+                f"device is {self.device}, but only the CPU runs GGUF's formats; use that, or pass "
+                'offload_experts="auto", or have the weights rounded again with '
+                'quantize="int4" and quantize_dense="int8"'
             )
 
     @torch.inference_mode(False)
@@ -238,7 +252,7 @@ class Loader:
                 f"quantize is {self.format!r}, but {type(model).__name__} has no experts; "
                 "leave it out"
             )
-        if checkpoint.method_name == "GGUF":
+        if checkpoint.method_name == "GGUF" and not self.offloads:
             self._check_gguf_device()
         if model.can_generate():
             given = copy.deepcopy(generation_config)

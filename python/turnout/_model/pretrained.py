@@ -29,12 +29,17 @@ def _take(options: dict[str, Any], name: str, other_name: str) -> Any:
     return other if value is None else value
 
 
-def _take_device(options: dict[str, Any], in_gguf: bool) -> torch.device:
+def _take_device(options: dict[str, Any], in_gguf: bool, offloads: bool) -> torch.device:
     device = _take(options, "device", "device_map")
     if isinstance(device, dict):
         if len(places := set(device.values())) != 1:
-            raise ValueError(f"device_map is {device}; a model loads on one device, so name one")
+            raise ValueError(
+                f"device_map is {device}; a model loads on one device, so name one, and pass "
+                'offload_experts="auto" if it is too large for a GPU'
+            )
         (device,) = places
+    if offloads and device in (None, "auto"):
+        return usable_device("cuda")
     if device == "auto":
         return torch.device("cpu") if in_gguf else default_device()
     return usable_device("cpu" if device is None else device)
@@ -73,6 +78,8 @@ def from_pretrained(
     quantize_dense: str | None = None,
     fuse: bool = True,
     compile: bool = False,
+    offload_experts: float | str | None = None,
+    expert_cache: bool = True,
     **options: Any,
 ) -> Any:
     """A transformers model whose experts and quantized dense layers run on Turnout, still packed.
@@ -86,6 +93,10 @@ def from_pretrained(
     With `fuse`, MoE blocks, norms and attention run in few kernels, and on a GPU `generate` decodes
     in a CUDA graph. `compile` adds `torch.compile` of one decoder layer there, reused by all.
 
+    `offload_experts` runs a model that is larger than its GPU. It is the share of the experts that
+    the CPU runs, from 0 to 1, or "auto" to fill the GPU. The GPU's share is a cache that follows
+    use. Without `expert_cache` it is whole layers, and results repeat bit for bit.
+
     Every process loads the whole model, unless `expert_parallel` is True, for the default process
     group, or another group. Then each rank loads its share of the experts, and the ranks check that
     they hold the same model.
@@ -94,6 +105,7 @@ def from_pretrained(
     with paused_gc():
         from turnout._generation.fusing import fuse as fuse_model
         from turnout._model.load import Loader, check_formats, describe, open_checkpoint
+        from turnout._model.offloading import check_offloading, load_offloaded
         from turnout._model.sharding import load_shares
 
     check_formats(quantize, compute, quantize_dense)
@@ -103,20 +115,29 @@ def from_pretrained(
     name = "experts_implementation"
     choose(name, options.pop(name, "turnout"), {"turnout": None})
     group = _take_group(options)
-    device = _take_device(options, is_gguf(name_or_folder, options.get("gguf_file")))
+    offloads = offload_experts is not None
+    if offloads and (compile or group):
+        other = "compile" if compile else "expert_parallel"
+        raise ValueError(
+            f"offload_experts is {offload_experts!r}, which excludes {other}; drop one"
+        )
+    device = _take_device(options, is_gguf(name_or_folder, options.get("gguf_file")), offloads)
+    check_offloading(offload_experts, expert_cache, device)
     dtype = _take_dtype(options)
     if compile and device.type != "cuda":
         raise ValueError(f'compile is True, but device is {device}; it is for device="cuda"')
     generation_config = options.pop("generation_config", None)
     with paused_gc():
         checkpoint = open_checkpoint(name_or_folder, device, dtype=dtype, **options)
-    loader = Loader(checkpoint, device, quantize, compute, quantize_dense)
-    load_share = (
-        partial(load_shares, checkpoint, group, loader.load_others, loader.pack_experts)
-        if group
-        else None
-    )
-    model = loader.fill(generation_config, load_share)
+    loader = Loader(checkpoint, device, quantize, compute, quantize_dense, offloads)
+    load_weights = None
+    if group:
+        load_weights = partial(
+            load_shares, checkpoint, group, loader.load_others, loader.pack_experts
+        )
+    elif offload_experts is not None:
+        load_weights = partial(load_offloaded, loader, offload_experts, expert_cache, log.info)
+    model = loader.fill(generation_config, load_weights)
     log.info("%s on %s: %s", escape(str(name_or_folder)), device, describe(model))
     if fuse:
         log.info("%s", fuse_model(model, compile))
