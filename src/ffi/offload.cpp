@@ -134,6 +134,8 @@ TURNOUT_BIND(void, send_to_worker) {
 TURNOUT_BIND(void, receive_from_worker) {
   const TensorView out = read.tensor("out");
   const TensorView addend = read.tensor("addend");
+  const offload::NextRoutes next = {read.tensor("next ids"), read.tensor("next expert_map"),
+                                    read.small_integer("next layer")};
   const int64_t top_k = read.integer("top_k");
   const auto timeout = static_cast<uint64_t>(read_timeout(read).count());
   CallCheck check("out", out.device);
@@ -141,9 +143,13 @@ TURNOUT_BIND(void, receive_from_worker) {
   check_range("hidden", out.shape[1], 1, limits::features);
   check.optional_input("addend", addend,
                        {{out.dtype}, {out.shape[0], out.shape[1]}, "[tokens, hidden]"});
+  if (next.ids.present()) {
+    check.input("next ids", next.ids, {index_types, {out.shape[0], any_size}, "[tokens, top_k]"});
+    check.input("next expert_map", next.expert_map, {index_types, {any_size}, "[experts]"});
+  }
   check.check_overlaps(&addend);
   const offload::Link link = read_link(read, "out", out, top_k);
-  offload::receive(link, out, addend, timeout, read_stream(read, out.device));
+  offload::receive(link, out, addend, next, timeout, read_stream(read, out.device));
 }
 
 /// As `unpack`, for a GPU's copy of bytes that the CPU has packed.

@@ -26,10 +26,17 @@ struct Link {
 void send(const Link& link, const TensorView& x, const TensorView& ids, const TensorView& weights,
           const TensorView& expert_map, void* stream);
 
+/// What a Guess is made of. Without `ids` there is none.
+struct NextRoutes {
+  TensorView ids = {};  ///< [tokens, top_k], best first.
+  TensorView expert_map = {};
+  int32_t layer = 0;
+};
+
 /// Waits for the last request's y, and writes y + `addend`, which may be absent or be `out`. After
 /// a failure, such as a wait of more than `timeout_ns`, it writes NaN.
-void receive(const Link& link, const TensorView& out, const TensorView& addend, uint64_t timeout_ns,
-             void* stream);
+void receive(const Link& link, const TensorView& out, const TensorView& addend,
+             const NextRoutes& next, uint64_t timeout_ns, void* stream);
 
 /// As the CPU's `unpack`, on a GPU that has a copy of the packed bytes. The tensors have no gaps.
 void unpack_host_layout(const WeightView& weight, const WeightView* gate, const void* packed,

@@ -26,21 +26,30 @@ TURNOUT_DEVICE void for_each(int count, const Visit& visit) {
     visit(i);
 }
 
+struct Routes {
+  Routes() = default;
+  Routes(const TensorView& given, const TensorView& map)
+      : ids(cuda::matrix_of(given)), expert_map(cuda::matrix_of(map)), experts(map.shape[0]) {}
+
+  TURNOUT_DEVICE int32_t id_for_cpu(int token, int slot) const {
+    const int64_t id = ids.integer(token, slot);
+    if (id < 0 || id >= experts) return -1;
+    const auto expert = static_cast<int32_t>(id);
+    return expert_map.integer(id, 0) < 0 ? expert : on_gpu(expert);
+  }
+
+  Matrix ids;
+  Matrix expert_map;
+  int64_t experts = 0;
+};
+
 struct SendParams {
   Link link;
   Matrix x;
-  Matrix ids;
+  Routes routes;
   Matrix weights;
-  Matrix expert_map;
-  int64_t experts;
   bool by_pieces;
 };
-
-TURNOUT_DEVICE int32_t id_for_cpu(const SendParams& params, int64_t id) {
-  if (id < 0 || id >= params.experts) return -1;
-  const auto expert = static_cast<int32_t>(id);
-  return params.expert_map.integer(id, 0) < 0 ? expert : on_gpu(expert);
-}
 
 __global__ void __launch_bounds__(threads) send_rows(const __grid_constant__ SendParams params) {
   Mailbox* mailbox = params.link.mailbox;
@@ -49,8 +58,7 @@ __global__ void __launch_bounds__(threads) send_rows(const __grid_constant__ Sen
   cuda::follow_previous_kernel();
   for_each(job.tokens * job.top_k, [&](int route) {
     const int token = route / job.top_k, slot = route % job.top_k;
-    Contents::at<int32_t>(mailbox, contents.ids)[route] =
-        id_for_cpu(params, params.ids.integer(token, slot));
+    Contents::at<int32_t>(mailbox, contents.ids)[route] = params.routes.id_for_cpu(token, slot);
     Contents::at<float>(mailbox, contents.weights)[route] = params.weights.real(token, slot);
   });
   if (params.by_pieces) {
@@ -81,9 +89,28 @@ struct ReceiveParams {
   Link link;
   Matrix out;
   Matrix addend;
+  Routes next;
+  int32_t next_layer;
+  int32_t next_routes;
   uint64_t timeout_ns;
   bool by_pieces;
 };
+
+/// One warp, whose lanes take every token's best route, then their second best, and so on.
+TURNOUT_DEVICE void leave_guess(const ReceiveParams& params) {
+  Mailbox* mailbox = params.link.mailbox;
+  const int lane = static_cast<int>(threadIdx.x), tokens = params.link.job.tokens;
+  const int32_t id =
+      lane < params.next_routes ? params.next.id_for_cpu(lane % tokens, lane / tokens) : -1;
+  const uint32_t on_cpu = ptx::ballot(id >= 0);
+  const int place = __popc(on_cpu & ((1U << lane) - 1));
+  if (id >= 0 && place < Guess::capacity) mailbox->guess.experts[place] = id;
+  ptx::warp_sync();  // So that lane 0 releases the others' writes.
+  if (lane != 0) return;
+  mailbox->guess.layer = params.next_layer;
+  mailbox->guess.count = min(__popc(on_cpu), int{Guess::capacity});
+  ptx::store_release_system(&mailbox->guessed_after, params.link.counters->requests);
+}
 
 /// One thread. Returns whether y has come.
 TURNOUT_DEVICE bool wait_for_response(const ReceiveParams& params) {
@@ -129,6 +156,7 @@ __global__ void __launch_bounds__(threads)
   auto& has_come = *reinterpret_cast<int*>(ptx::shared_memory());
   // Dependents are not let in early: they would hold SMs all through the wait.
   ptx::wait_for_previous_kernel();
+  if (params.next_routes > 0 && blockIdx.x == 0 && threadIdx.x < 32) leave_guess(params);
   if (threadIdx.x == 0) has_come = wait_for_response(params);
   ptx::block_sync();  // The others wait for thread 0, and thereby acquire y.
   const float* y = Contents::at<float>(params.link.mailbox, Contents(job).y);
@@ -162,18 +190,24 @@ void send(const Link& link, const TensorView& x, const TensorView& ids, const Te
   const cuda::DeviceScope scope(x.device);
   const SendParams params = {link,
                              matrix_of(x),
-                             matrix_of(ids),
+                             {ids, expert_map},
                              matrix_of(weights),
-                             matrix_of(expert_map),
-                             expert_map.shape[0],
                              has_pieces(link.job, matrix_of(x))};
   cuda::launch(send_rows, shape_for(link.job), params, static_cast<cudaStream_t>(stream));
 }
 
-void receive(const Link& link, const TensorView& out, const TensorView& addend, uint64_t timeout_ns,
-             void* stream) {
+void receive(const Link& link, const TensorView& out, const TensorView& addend,
+             const NextRoutes& next, uint64_t timeout_ns, void* stream) {
   const cuda::DeviceScope scope(out.device);
-  ReceiveParams params = {link, cuda::matrix_of(out), cuda::matrix_of(addend), timeout_ns, false};
+  ReceiveParams params = {
+      .link = link,
+      .out = cuda::matrix_of(out),
+      .addend = cuda::matrix_of(addend),
+      .next = {next.ids, next.expert_map},
+      .next_layer = next.layer,
+      .next_routes = static_cast<int32_t>(next.ids.shape[0] * next.ids.shape[1]),
+      .timeout_ns = timeout_ns,
+      .by_pieces = false};
   params.by_pieces = has_pieces(link.job, params.out) && has_pieces(link.job, params.addend);
   cuda::launch(receive_rows, shape_for(link.job), params, static_cast<cudaStream_t>(stream));
 }

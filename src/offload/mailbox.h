@@ -4,6 +4,8 @@
 //     worker:        acquires `request`, writes y, and then releases `response`
 //     GPU, receive:  acquires `response`, and reads y
 //
+// While it waits, `receive` may also leave a Guess.
+//
 // Requests are numbered on the GPU, so a CUDA graph can replay both kernels. One is under way at a
 // time.
 #pragma once
@@ -25,6 +27,16 @@ struct Job {
   int32_t threads = 0;
 };
 
+/// The experts that the next request will probably need, best first. The CPU would otherwise idle
+/// until then, so it reads them into its caches. A wrong guess changes no result.
+struct Guess {
+  static constexpr int capacity = 8;
+
+  int32_t layer = 0;
+  int32_t count = 0;
+  int32_t experts[capacity] = {};
+};
+
 enum class Failure : uint64_t { none, on_cpu, timed_out };
 
 /// Set in a response that has no y.
@@ -34,6 +46,8 @@ inline constexpr uint64_t failed_bit = uint64_t{1} << 63;
 struct Mailbox {
   alignas(128) uint64_t request;
   Job job;
+  alignas(128) uint64_t guessed_after;  ///< The request. It releases `guess`.
+  Guess guess;
   alignas(128) uint64_t response;
   /// A Failure. While there is one, neither side works or waits, so the rest of a step ends at
   /// once. `Worker::finish` clears it.

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "api/message.h"
@@ -32,6 +33,17 @@ void wait_until(const Condition& holds) {
   }
 }
 
+__attribute__((target("cldemote"))) void read_into_cache(std::span<const std::byte> bytes, int mode,
+                                                         bool has_previous) {
+  for (size_t line = 0; line < bytes.size(); line += 64) {
+    if (mode == 3)
+      static_cast<void>(*static_cast<const volatile std::byte*>(&bytes[line]));
+    else
+      __builtin_prefetch(&bytes[line], 0, 2);
+    if (mode == 2 && has_previous) __builtin_ia32_cldemote(&bytes[line] - 4096);
+  }
+}
+
 }  // namespace
 
 Worker::Worker(Mailbox* mailbox, int64_t mailbox_bytes)
@@ -51,14 +63,24 @@ int32_t Worker::add(const Experts& experts, int64_t* uses) {
 }
 
 void Worker::serve() {
-  for (uint64_t served = 0;;) {
-    wait_until([&] { return stops_ || acquire(mailbox_->request) != served; });
+  Job job;
+  for (uint64_t served = 0, guessed = 0;;) {
+    const auto has_request = [&] { return acquire(mailbox_->request) != served; };
+    const auto has_guess = [&] {
+      return guessed != served && acquire(mailbox_->guessed_after) == served;
+    };
+    wait_until([&] { return stops_ || has_request() || has_guess(); });
     if (stops_) return;
+    if (!has_request()) {
+      read_ahead(Guess(mailbox_->guess), guessed = served, job.threads);
+      continue;
+    }
     served = acquire(mailbox_->request);
+    job = mailbox_->job;  // A copy, since a GPU that has timed out sends the next job.
     if (acquire(mailbox_->failure) == 0) {
       const std::lock_guard lock(mutex_);
       try {
-        run(Job(mailbox_->job));  // A copy, since a GPU that has timed out sends the next job.
+        run(job);
       } catch (...) {
         error_ = std::current_exception();
         release(mailbox_->failure, static_cast<uint64_t>(Failure::on_cpu));
@@ -100,6 +122,43 @@ void Worker::run(const Job& job) {
               array(contents.ids, DType::int32, job.top_k),
               array(contents.weights, DType::float32, job.top_k), experts, {},
               {workspace_.data(), workspace_.size(), nullptr, job.threads});
+}
+
+void Worker::read_ahead(const Guess& guess, uint64_t served, int threads) {
+  constexpr int64_t most_bytes = 32 << 20;  // More would push the first out of the cache.
+  constexpr int64_t piece_bytes = 32 << 10;
+  constexpr int64_t page_bytes = 4 << 10;  // A request waits for at most this much reading.
+  const std::lock_guard lock(mutex_);
+  if (static_cast<size_t>(guess.layer) >= layers_.size() || guess.count == 0) return;
+  const Experts& experts = layers_[guess.layer].experts;
+  std::span<const std::byte> ranges[2 * Guess::capacity];
+  int64_t left = most_bytes;
+  for (int i = 0; i < 2 * std::min(guess.count, Guess::capacity); ++i) {
+    const PackedWeight& weight = i % 2 == 0 ? experts.up : experts.down;
+    const int64_t expert = guess.experts[i / 2];
+    if (expert < 0 || expert >= weight.spec.experts) return;
+    const auto bytes = static_cast<int64_t>(packed_expert_bytes(weight));
+    ranges[i] = {static_cast<const std::byte*>(weight.data) + expert * bytes,
+                 static_cast<size_t>(std::min(bytes, left))};
+    left -= std::ssize(ranges[i]);
+  }
+  const int mode = std::atoi(std::getenv("AHEAD") ? std::getenv("AHEAD") : "1");  // EXPERIMENT
+  const auto read = [&](int64_t thread, int64_t team) {
+    for (const std::span<const std::byte> range : ranges) {
+      for (int64_t piece = thread * piece_bytes; piece < std::ssize(range);
+           piece += team * piece_bytes) {
+        const int64_t end = std::min(piece + piece_bytes, std::ssize(range));
+        for (int64_t page = piece; page < end; page += page_bytes) {
+          if (acquire(mailbox_->request) != served) return;
+          read_into_cache(range.subspan(page, std::min(page_bytes, end - page)), mode,
+                          page > piece);
+        }
+      }
+      thread = (thread + 1) % team;  // The pieces that are left over go to each in turn.
+    }
+  };
+#pragma omp parallel num_threads(threads)
+  read(omp_get_thread_num(), omp_get_num_threads());
 }
 
 void Worker::finish(std::chrono::nanoseconds timeout) {

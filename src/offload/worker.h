@@ -40,6 +40,7 @@ class Worker {
 
   void serve();
   void run(const Job& job);
+  void read_ahead(const Guess& guess, uint64_t served, int threads);
 
   Mailbox* mailbox_;
   int64_t mailbox_bytes_;

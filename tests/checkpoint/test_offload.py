@@ -1,6 +1,8 @@
 """`offload_experts` gives the logits of the model that is wholly on the GPU."""
 
+import gc
 import logging
+import weakref
 from contextlib import ExitStack
 
 import pytest
@@ -121,6 +123,18 @@ def test_its_state_is_that_of_any_other_model(saved, tmp_path, device):
     assert on_host(model.state_dict)().keys() == on_host(plain.state_dict)().keys()
     on_host(model.save_pretrained)(tmp_path)
     assert_close(logits(loaded(tmp_path, device)), logits(model))
+
+
+def test_a_refused_move_changes_nothing_and_del_frees_the_experts(saved, device):
+    model = loaded(saved(), device, offload_experts=0.5)
+    with pytest.raises(ValueError, match="load it again with that device and dtype"):
+        model.float()
+    assert {each.dtype for each in model.to(device).model.embed_tokens.parameters()} == {torch.half}
+    written(model, 3)
+    held = weakref.ref(offloaded_in(model)[0]._buffers["_up"])
+    del model
+    gc.collect()
+    assert held() is None
 
 
 def test_generate_works_after_a_failure_in_a_step(saved, device, monkeypatch):

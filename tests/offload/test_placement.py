@@ -35,6 +35,10 @@ def test_the_division(space, share, caches, on_gpu, cached):
     assert f"{10 - on_gpu} of 10 layers" in where.summary
 
 
+def test_a_prompts_buffers_fit_beside_a_large_cache():
+    assert place(LAYERS, room(6), 0.5, True).group_bytes == GB // 8
+
+
 def test_layers_that_no_cache_can_serve():
     sizes = [Size(GB, None, True), *[Size(GB, GB, False)] * 2, *LAYERS[:2]]
     where = place(sizes, room(8), 0.5, True)
@@ -47,7 +51,7 @@ def test_layers_that_no_cache_can_serve():
     ("space", "share", "message"),
     [
         (room(8, host=5), "auto", "the GPU takes 4.00 GB; system memory has room for 5.00 GB of"),
-        (room(4), 0.5, "5.00 GB would go to the GPU, which has room for 4.00 GB"),
+        (room(4), 0.5, "5.00 GB would go to the GPU, which has room for 3.50 GB"),
         (room(-2), 1.0, "other weights alone are 2.00 GB too large"),
     ],
 )

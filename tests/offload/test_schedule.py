@@ -121,6 +121,17 @@ def test_the_cache_follows_use_and_new_weights(backend):
     assert modules[1].layer.uses[0].equal(on_cpu)
 
 
+def test_the_cpu_is_told_which_experts_to_read_ahead(backend):
+    weights, given = [parts(), parts()], inputs(2)
+    modules, schedule = build(backend, weights, 0.25)
+    guess = backend.put(torch.tensor([[6, 1, 3], [99, 4, -1]]))
+    schedule.routers[modules[1].layer] = lambda x: (guess, None)
+    with schedule.step():
+        check(backend, modules, weights, given)
+    words = schedule._worker._link[0][128:256].view(torch.int32)
+    assert words[2:7].tolist() == [1, 3, 6, 4, 3]  # Its layer, count and experts. 1 is cached.
+
+
 def test_an_error_on_the_cpu_is_raised_and_the_next_call_works(backend):
     weights = [parts(FLOAT), parts(FLOAT)]
     modules, schedule = build(backend, weights)

@@ -192,16 +192,17 @@ def _apart(block: Any, form: Form) -> Callable[[Tensor], Tensor]:
     layout = 0, 0, len(weight), *[0] * 6
     row_bias = None if router_bias is None else router_bias[None]
 
-    def run(x: Tensor) -> Any:
-        rows = x.flatten(0, -2)
+    def routes(rows: Tensor) -> Any:
         if _needs_torch(weight):
-            logits = nn.functional.linear(x.float(), weight, router_bias).flatten(0, -2)
+            logits = nn.functional.linear(rows.float(), weight, router_bias)
         else:
             linear = ops.linear_op if needs_dispatcher(weight, row_bias) else ops.linear
             logits = linear(rows, torch.float32, weight[None], layout, None, row_bias)
-        return experts(x, *route(logits, bias=bias, **form.routing))
+        return route(logits, bias=bias, **form.routing)
 
-    return run
+    if hasattr(experts, "schedule"):
+        experts.schedule.routers[experts.layer] = routes
+    return lambda x: experts(x, *routes(x.flatten(0, -2)))
 
 
 def _in_place(block: Any, form: Form, is_plain: bool = False) -> Callable[[Tensor], Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -59,6 +60,17 @@ class HostStagedExperts(packing.StagedExperts):
 
     def __getstate__(self) -> Any:
         return OffloadedExperts._packed_state(self)  # type: ignore[arg-type]
+
+
+def _keep_in_place(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Otherwise `to` would change the first layers before any experts could refuse."""
+    owner = weakref.ref(model)  # A cycle would keep system memory locked after `del model`.
+
+    def apply(fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module | None:
+        refuse_to_move(fn, device, dtype)
+        return owner()
+
+    vars(model)["_apply"] = apply
 
 
 def _host_expert(loader: Loader, site: Site, index: int) -> Expert:
@@ -175,6 +187,8 @@ def load_offloaded(
             else:
                 part.__class__, part.place = HostStagedExperts, (device, checkpoint.dtype)
         release_free_memory()
+    if routed:
+        _keep_in_place(checkpoint.model, device, checkpoint.dtype)
     if layers:
         schedule = offload(routed, layers, where, checkpoint.dtype)
         if caches:

@@ -41,6 +41,7 @@ def _pinned(tensor: Tensor, device: torch.device) -> Tensor:
         _native._ask_for_huge_pages(result)
         result.copy_(tensor)
     if device.type == "cuda":
+        pages.madvise(mmap.MADV_DONTFORK)  # Linux would copy locked pages for each child.
         runtime, address = torch.cuda.cudart(), result.data_ptr()
         with torch.cuda.device(device):
             status = runtime.cudaHostRegister(address, result.nbytes, 0)

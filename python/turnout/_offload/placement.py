@@ -84,9 +84,11 @@ def place(sizes: Sequence[Size], room: Room, share: float | str, caches: bool) -
     if room.gpu < 0:
         problem = f"and its other weights alone are {gb(-room.gpu)} too large for the GPU"
         raise refuse(problem, 'pass quantize_dense="int8" or "int4", or use the CPU')
-    if budget > room.gpu:
-        problem = f"of which {gb(budget)} would go to the GPU, which has room for {gb(room.gpu)}"
-        raise refuse(problem, 'pass a larger share, or "auto"')
+    usable = room.gpu - (room.uploads if budget < total else 0)
+    if budget > usable:
+        problem = f"of which {gb(budget)} would go to the GPU, which has room for {gb(usable)}"
+        raise refuse(problem, 'pass a larger share or "auto", or quantize_dense="int8"')
+    group_bytes = min(group_bytes, int(usable - budget) // 4)
 
     # A cache holds copies. So whole layers go to the GPU only where no cache can serve, or system
     # memory is short. Spread evenly, they give a prompt's uploads time to catch up.

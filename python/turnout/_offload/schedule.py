@@ -23,6 +23,7 @@ from turnout._offload.upload import Uploader
 
 # Where streaming starts, in rows for each expert, unless the rates are measured.
 USUAL_STREAMING_ROWS = 32.0
+_MOST_GUESSED_TOKENS = 32
 
 
 def _add(
@@ -57,6 +58,8 @@ class Schedule:
                 self.cached |= self.caches[-1].parts()
         self._streamer = Streamer(self.cached, self._uploader, group_bytes)
         self.streaming_rows = USUAL_STREAMING_ROWS
+        # Each gives the ids and weights for rows of x. They only serve for guesses, within a step.
+        self.routers: dict[Layer, Callable[[Tensor], tuple[Tensor, Tensor]]] = {}
 
         self._places = {layer: place for place, layer in enumerate(layers)}
         self._last_place = len(layers)
@@ -119,6 +122,16 @@ class Schedule:
             self._refill()
             self._finish()
 
+    def _guess(self, layer: Layer, x: Tensor) -> worker.Guess | None:
+        """The hidden state changes little from layer to layer, so the next router can take `x`."""
+        place = self._places[layer] + 1
+        if not self._is_in_step or len(x) > _MOST_GUESSED_TOKENS or place == len(self.layers):
+            return None
+        following = self.layers[place]
+        if following not in self.routers or following.host.hidden_size != x.shape[1]:
+            return None
+        return worker.Guess(following, self.routers[following](x)[0], self.cached[following].table)
+
     def _hand_over(
         self,
         layer: Layer,
@@ -138,9 +151,8 @@ class Schedule:
                 if not start:
                     addend = beside()
                     addend = addend if experts is None else _add(experts, table, *inputs, addend)
-                self._worker.receive(
-                    out[rows], None if addend is None else addend[rows], ids.shape[1]
-                )
+                part = None if addend is None else addend[rows]
+                self._worker.receive(out[rows], part, ids.shape[1], self._guess(layer, x))
             finally:
                 if waits:
                     self._sent.record(self._stream)

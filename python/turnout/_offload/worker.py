@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,14 @@ from turnout._offload.layer import Layer, at_end_of
 MOST_TOKENS = 1024  # Of one request. Longer prompts go in parts.
 TIMEOUT = 120.0  # Seconds, for one request.
 _ALIGNMENT = 128
+
+
+class Guess(NamedTuple):
+    """The routes that the next layer will probably take, so that the CPU reads ahead."""
+
+    layer: Layer
+    ids: Tensor
+    slots: Tensor
 
 
 def thread_count() -> int:
@@ -46,9 +54,12 @@ class Worker:
         job = layer.host.hidden_size, *self._link, self._numbers[layer], thread_count()
         _native.library.send_to_worker(x, ids, weights, slots, *job, 0)
 
-    def receive(self, out: Tensor, addend: Tensor | None, top_k: int) -> None:
+    def receive(self, out: Tensor, addend: Tensor | None, top_k: int, guess: Guess | None) -> None:
         """The GPU waits for their sum. After a failure it writes NaN, and `finish` raises."""
-        _native.library.receive_from_worker(out, addend, top_k, TIMEOUT, *self._link, 0, 0, 0)
+        ahead = (guess.ids, guess.slots, self._numbers[guess.layer]) if guess else (None, None, 0)
+        _native.library.receive_from_worker(
+            out, addend, *ahead, top_k, TIMEOUT, *self._link, 0, 0, 0
+        )
 
     def finish(self) -> None:
         """Call it once the GPU has run every `send`."""
