@@ -15,6 +15,7 @@ class CpuBackend final : public Backend {
   bool reads_in_place(const PackedWeight&) const override { return true; }
   size_t packed_expert_bytes(const PackedWeight& weight) const override;
   size_t plan_workspace_bytes(int64_t, int64_t) const override { return 0; }
+  void place_experts(const PackedWeight& packed) const override;
   void prepack(const PackedWeight& packed, const WeightView& weight, const WeightView* gate,
                const Resources& resources) const override;
   void unpack(const WeightView& weight, const WeightView* gate, const PackedWeight& packed,
@@ -23,6 +24,8 @@ class CpuBackend final : public Backend {
                 const Resources& resources) const override;
   void route(const TensorView& ids, const TensorView& weights, const TensorView& logits,
              const RouteOptions& options, const Resources& resources) const override;
+  void address_routes(const AddressCall& call, const Resources& resources) const override;
+  void pack_messages(const PackCall& call, const Resources& resources) const override;
   void combine(const CombineCall& call, const Resources& resources) const override;
   void plan(const Plan& out, const TensorView& ids, int64_t num_experts,
             const Resources&) const override;

@@ -5,7 +5,9 @@
 #include <string_view>
 #include <vector>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -17,6 +19,15 @@
 namespace turnout::cpu {
 namespace {
 
+#if defined(__x86_64__)
+/// Clang's `__builtin_cpu_supports` learned this feature only recently.
+bool has_avx_vnni() {
+  unsigned eax = 0;
+  unsigned unused = 0;
+  return __get_cpuid_count(7, 1, &eax, &unused, &unused, &unused) != 0 && (eax & bit_AVXVNNI) != 0;
+}
+#endif
+
 /// Slowest first.
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> available;
@@ -24,6 +35,7 @@ std::vector<InstructionSet> detect() {
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return available;
   available.push_back({"avx2", &avx2_kernels, false});
+  if (has_avx_vnni()) available.push_back({"avx_vnni", &avx_vnni_kernels(), false});
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512vnni")) {
     return available;
@@ -53,11 +65,13 @@ std::string available_names() {
 }
 
 /// AMX loads its operands from memory, so weights that need decoding take a pass through L1 first.
-/// For a few rows, that is up to three times slower than AVX-512. The choice cannot depend on the
-/// number of rows, because the two round differently and results must be batch-invariant.
+/// For a few rows, that is up to three times slower than AVX-512. Integer sums are exact, so there
+/// the kernels choose by the number of rows. Floats round differently on the two, and results must
+/// be batch-invariant.
 bool suits_amx(const PackedWeight& weight) {
-  const CodeKind code = format_info(weight.spec.format).code;
-  return code == CodeKind::bfloat16 || (code == CodeKind::int8 && weight.compute == Compute::int8);
+  const Format format = weight.spec.format;
+  return format_info(format).code == CodeKind::bfloat16 || weight.compute == Compute::int8 ||
+         (weight.compute == Compute::int8_group && has_strips(format, weight.compute));
 }
 
 const InstructionSet& widest_or_forced() {

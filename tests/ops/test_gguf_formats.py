@@ -77,10 +77,10 @@ def test_every_scale_byte_whose_values_are_finite(backend, type):
 def test_a_product_is_right_and_the_same_in_every_batch(backend, type, compute):
     inputs = ragged_inputs(type)
     weight = random_gguf(type, (70, inputs))
-    x = (torch.randn(15, inputs) * torch.randn(15, inputs).exp()).bfloat16()
+    x = (torch.randn(37, inputs) * torch.randn(37, inputs).exp()).bfloat16()
     y = backend.run(product, x, weight, compute)
     assert_rows_close(y, rounded(x, compute) @ values_of(weight).T, 2e-5)
-    for rows in range(1, 9):
+    for rows in (*range(1, 9), 11, 16, 17):
         assert_same_bits(backend.once(product, x[:rows], weight, compute), y[:rows])
 
 
@@ -192,12 +192,6 @@ def test_our_own_mxfp4_takes_int8_activations(backend, inputs):
     assert_rows_close(y, rounded(x, "int8_group") @ values_of(weight).T, 2e-5)
     again = turnout.prepack(weight, "int8_group").unpack()
     assert_same_bits((again.codes, again.scales), (weight.codes, weight.scales))
-
-
-@pytest.mark.backends("emulated", "gpu")
-def test_a_gpu_refuses_them_by_name(backend):
-    with pytest.raises(ValueError, match="is q4_k, and only the CPU runs GGUF's formats"):
-        backend.once(turnout.prepack, random_gguf("Q4_K", (8, 256)))
 
 
 @pytest.mark.parametrize(

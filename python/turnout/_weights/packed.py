@@ -61,6 +61,12 @@ class Layout(NamedTuple):
         shape = self.specs[0].experts, self.expert_bytes(device)
         return _native.allocate(shape, torch.uint8, device, "packed")
 
+    def placed(self, device: torch.device) -> Tensor:
+        """As `empty`, with the experts shared among a CPU's NUMA nodes."""
+        data = self.empty(device)
+        _native.library.place_experts(data, *self.integers())
+        return data
+
 
 def layout_of(stacks: Sequence[Weight], compute: str | None) -> Layout:
     choose("compute", compute, compute_numbers())
@@ -105,7 +111,7 @@ def slices_of(stacks: Sequence[Weight]) -> Source:
 def pack(layout: Layout, source: Source, device: torch.device) -> Tensor:
     # A tensor made in inference mode could not be loaded into or traced outside it.
     with torch.inference_mode(False):
-        data = layout.empty(device)
+        data = layout.placed(device)
     fill(data, layout, source)
     return data
 
@@ -224,3 +230,10 @@ def prepack(
     device = weight.device if device is None else check_device(device)
     data = pack(layout, slices_of(stacks), device)
     return PackedWeight(data, layout, len(weight.shape) == 3, bare_codes)
+
+
+def look_up_rows(data: Tensor, layout: Layout, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values of some rows of a matrix in one of GGUF's formats, on a GPU."""
+    out = _native.allocate((len(ids), layout.specs[0].in_features), dtype, data.device, "output")
+    _native.library.look_up(out, ids, data, *layout.integers(), torch.get_num_threads())
+    return out
