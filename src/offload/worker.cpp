@@ -33,14 +33,23 @@ void wait_until(const Condition& holds) {
   }
 }
 
-__attribute__((target("cldemote"))) void read_into_cache(std::span<const std::byte> bytes, int mode,
-                                                         bool has_previous) {
-  for (size_t line = 0; line < bytes.size(); line += 64) {
-    if (mode == 3)
-      static_cast<void>(*static_cast<const volatile std::byte*>(&bytes[line]));
-    else
-      __builtin_prefetch(&bytes[line], 0, 2);
-    if (mode == 2 && has_previous) __builtin_ia32_cldemote(&bytes[line] - 4096);
+constexpr int64_t page_bytes = 4 << 10;
+
+#ifdef __x86_64__
+/// Any core may get the tile, so a line moves on to the cache that all share. A CPU that lacks the
+/// instruction ignores it.
+__attribute__((target("cldemote"))) void share_line(const std::byte* line) {
+  __builtin_ia32_cldemote(line);
+}
+#else
+void share_line(const std::byte*) {}
+#endif
+
+/// With `follows`, the page before it was fetched last, and has arrived by now.
+void fetch_page(std::span<const std::byte> page, bool follows) {
+  for (size_t line = 0; line < page.size(); line += 64) {
+    __builtin_prefetch(&page[line], 0, 2);
+    if (follows) share_line(&page[line] - page_bytes);
   }
 }
 
@@ -127,7 +136,6 @@ void Worker::run(const Job& job) {
 void Worker::read_ahead(const Guess& guess, uint64_t served, int threads) {
   constexpr int64_t most_bytes = 32 << 20;  // More would push the first out of the cache.
   constexpr int64_t piece_bytes = 32 << 10;
-  constexpr int64_t page_bytes = 4 << 10;  // A request waits for at most this much reading.
   const std::lock_guard lock(mutex_);
   if (static_cast<size_t>(guess.layer) >= layers_.size() || guess.count == 0) return;
   const Experts& experts = layers_[guess.layer].experts;
@@ -142,7 +150,6 @@ void Worker::read_ahead(const Guess& guess, uint64_t served, int threads) {
                  static_cast<size_t>(std::min(bytes, left))};
     left -= std::ssize(ranges[i]);
   }
-  const int mode = std::atoi(std::getenv("AHEAD") ? std::getenv("AHEAD") : "1");  // EXPERIMENT
   const auto read = [&](int64_t thread, int64_t team) {
     for (const std::span<const std::byte> range : ranges) {
       for (int64_t piece = thread * piece_bytes; piece < std::ssize(range);
@@ -150,8 +157,7 @@ void Worker::read_ahead(const Guess& guess, uint64_t served, int threads) {
         const int64_t end = std::min(piece + piece_bytes, std::ssize(range));
         for (int64_t page = piece; page < end; page += page_bytes) {
           if (acquire(mailbox_->request) != served) return;
-          read_into_cache(range.subspan(page, std::min(page_bytes, end - page)), mode,
-                          page > piece);
+          fetch_page(range.subspan(page, std::min(page_bytes, end - page)), page > piece);
         }
       }
       thread = (thread + 1) % team;  // The pieces that are left over go to each in turn.

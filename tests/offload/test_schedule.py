@@ -94,6 +94,15 @@ def test_a_streamed_layer_has_the_bits_of_one_on_the_gpu(backend):
     assert_same_bits(backend.once(module, *given), backend.once(whole, *given))
 
 
+def test_gguf_blocks_are_cached_and_streamed(backend):
+    types = {"up": "Q4_K", "gate": "Q4_K", "down": "Q6_K"}
+    weights = [{role: random_gguf(type, (EXPERTS, 256, 256)) for role, type in types.items()}]
+    modules, schedule = build(backend, weights, 0.25)
+    assert schedule.cached[modules[0].layer].experts.num_experts == 2
+    for schedule.streaming_rows in (100, 0):
+        check(backend, modules, weights, inputs(6, 256))
+
+
 def test_a_format_that_the_gpu_lacks_stays_on_the_cpu(backend):
     up, down = (random_gguf("Q2_K", (EXPERTS, 256, 256)) for _ in range(2))
     (module,), schedule = build(backend, [{"up": up, "down": down}], 0.5)

@@ -35,7 +35,8 @@ def on_host(function):
 def with_real_host(*more):
     """`more` has further pairs of an owner and the name of its function."""
     with ExitStack() as stack:
-        for owner, name in ((layer, "_host_description"), (worker.Worker, "__init__"), *more):
+        own = (layer, "_host_description"), (layer, "_pinned"), (worker.Worker, "__init__")
+        for owner, name in (*own, *more):
             stack.enter_context(mock.patch.object(owner, name, on_host(getattr(owner, name))))
         yield
 

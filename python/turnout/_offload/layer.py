@@ -33,12 +33,14 @@ def at_end_of(owner: object, device: torch.device, action: Callable[[], object])
     weakref.finalize(owner, end)
 
 
-def _pinned(tensor: Tensor, device: torch.device) -> Tensor:
+def _pinned(tensor: Tensor, layout: Layout | None, device: torch.device) -> Tensor:
     """A copy that the GPU can read. torch's own would round its size up to a power of two."""
     pages = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
     with torch.inference_mode(False):
         result = torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape)
         _native._ask_for_huge_pages(result)
+        if layout is not None:
+            _native.library.place_experts(result, *layout.integers())
         result.copy_(tensor)
     if device.type == "cuda":
         pages.madvise(mmap.MADV_DONTFORK)  # Linux would copy locked pages for each child.
@@ -83,7 +85,8 @@ class Layer:
         self.tensors: dict[str, Tensor] = {}
         for name, tensor in host._buffers.items():
             if tensor is not None and self.layouts:
-                host._buffers[name] = self.tensors[name] = _pinned(tensor, device)
+                self.tensors[name] = _pinned(tensor, host._layouts.get(name), device)
+        host._buffers.update(self.tensors)
         self.uses = torch.zeros((2, self.count), dtype=torch.int64, device="cpu")  # On CPU, on GPU.
 
     def row_kinds(self) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
