@@ -11,6 +11,7 @@ import torch
 from support.backend import EMULATED_CARDS, Backend, emulated_library, forced, runs_hopper
 from support.blocks import random_gguf, short_blocks
 from support.checks import TIGHT, assert_equal, assert_rows_close, assert_same_bits
+from support.offload import every_kernel
 from support.peers import Ranks
 from support.stock import LAYOUTS, FusedStockExperts, stacked
 from support.weights import (
@@ -223,6 +224,7 @@ def quantizing(name):
 CASES = {
     "route": routing,
     "plan": planning,
+    "offload": every_kernel,
     "embedding": embedding,
     "peer": one_peer,
     "messages": messages_of,
