@@ -6,6 +6,7 @@ that are written in torch, and where vLLM runs alone its experts' tensors are th
 
 import functools
 import gc
+import re
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -88,7 +89,7 @@ def configure(folder, quantization="turnout", **options):
 def _discarding_method(layer, prefix, quant_config, moe_config):
     from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-    from turnout.integrations.vllm._moe import SUFFIXES
+    from turnout.integrations.vllm._reading import SUFFIXES
 
     class Discard(FusedMoEMethodBase):
         def get_fused_moe_quant_config(self, layer):
@@ -133,6 +134,10 @@ def loaded(folder, quantization="turnout", **options):
         yield load()
 
 
+def is_vllms(name):
+    return "routed_experts" not in name and not re.search(r"shared_experts?\b", name)
+
+
 def _outside_experts(model):
     """The vLLM config's choices, each layer's method, and every parameter."""
     from vllm.config import get_current_vllm_config
@@ -145,10 +150,10 @@ def _outside_experts(model):
         "custom ops": config.compilation_config.custom_ops,
     }
     for name, module in model.named_modules():
-        if "routed_experts" not in name:
+        if is_vllms(name):
             parts = module, getattr(module, "quant_method", None), getattr(module, "scheme", None)
             choices[name] = [type(part) for part in parts]
-    return choices, {k: v for k, v in model.named_parameters() if "routed_experts" not in k}
+    return choices, {k: v for k, v in model.named_parameters() if is_vllms(k)}
 
 
 @contextmanager
@@ -171,9 +176,10 @@ def summed(y):
     return y
 
 
-def _tolerance_of(module):
+def _tolerance_of(experts):
     """Twice a layer's own where nothing is quantized: each rank rounds its part too."""
-    layouts = [each for m in module.modules() for each in getattr(m, "_layouts", {}).values()]
+    modules = experts.quant_method.store._experts.modules()
+    layouts = [each for m in modules for each in getattr(m, "_layouts", {}).values()]
     rounds = any(layout.compute for layout in layouts)
     return _reference.ROW_TOLERANCE["int8"] if rounds else 2 * TIGHT
 

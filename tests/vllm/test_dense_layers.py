@@ -62,13 +62,8 @@ def eight_bits(method, format="fp8", input_range=None):
 
 
 def decodes_with_the_stored_weights(rank, size, folder, floats):
-    from turnout.integrations.vllm import _moe
-
-    def as_on_a_gpu(name, projection, compute, device, dtype, choose=_moe.with_compute):
-        return choose(name, projection, compute, torch.device("cuda"), dtype)
-
     floats = torch.load(floats)
-    with mock.patch.object(_moe, "with_compute", as_on_a_gpu), loaded(folder) as model:
+    with loaded(folder) as model:
         attention = model.model.layers[1].self_attn
         mla = attention.mla_attn.mla_attn
         found = torch.cat((mla.W_UK_T, mla.W_UV.mT), 1).flatten(0, 1)

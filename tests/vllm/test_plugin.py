@@ -167,7 +167,7 @@ def only_when_asked(rank, size, root):
     assert type(replace(ours, seed=1)) is type(ours) is not ModelConfig
     serves(rank, size, root, "whole-awq")
     with loaded(root / "whole-awq", None) as model:
-        assert not any("turnout" in name for name, _ in model.named_modules())
+        assert not any("turnout" in str(vars(m).get("quant_method")) for m in model.modules())
 
 
 def test_the_plugin_is_found_and_does_nothing_unasked(ranks, root):
@@ -175,9 +175,9 @@ def test_the_plugin_is_found_and_does_nothing_unasked(ranks, root):
 
 
 def warns(rank, size, folder):
-    from turnout.integrations.vllm import _config
+    from turnout.integrations.vllm import _loading
 
-    with mock.patch.object(_config, "_logger") as logger, loaded_as_without_the_flag(folder):
+    with mock.patch.object(_loading, "_logger") as logger, loaded_as_without_the_flag(folder):
         assert "has no effect" in logger.warning.call_args.args[0]
 
 

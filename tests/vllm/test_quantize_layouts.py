@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from serving import configure, loaded, started
+from serving import configure, is_vllms, loaded, started
 from support.checks import assert_same_bits
 
 pytest.importorskip("transformers", reason="the checkpoints are written with transformers")
@@ -47,7 +47,7 @@ def loads_block_fp8(rank, size, original, folder):
     assert config["quantization_config"]["quant_method"] == "fp8"
     found = parameters(folder)
     for name, expected in parameters(original, "turnout").items():
-        if "routed_experts" not in name:
+        if is_vllms(name):
             assert_same_bits(found[name], expected, f"in {name}")
     for suffix in ("weight", "weight_scale_inv"):
         ends = f"experts.3.down_proj.{suffix}", f"experts.3.w2.{suffix}"

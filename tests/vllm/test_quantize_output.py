@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from serving import loaded, summed
+from serving import is_vllms, loaded, summed
 from support.checks import assert_rows_close, assert_same_bits
 
 import turnout
@@ -27,12 +27,13 @@ FAMILIES = [family for family in models.FAMILIES if family != "gpt_oss"]
 
 
 def dense_parameters(model):
-    return {k: v.data for k, v in model.named_parameters() if "routed_experts" not in k}
+    return {k: v.data for k, v in model.named_parameters() if is_vllms(k)}
 
 
 def check_against(ours, model):
     references = [module for module in ours.modules() if isinstance(module, RoutedExperts)]
-    layers = [module for module in model.modules() if hasattr(module, "turnout")]
+    layers = [module for module in model.modules() if hasattr(module, "w13_weight")]
+    layers = [module for module in layers if hasattr(module, "forward_modular")]
     assert layers
     for layer, reference in zip(layers, references, strict=True):
         x, weights = torch.randn(16, 128).bfloat16(), torch.rand(16, layer.top_k)
