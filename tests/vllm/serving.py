@@ -15,6 +15,7 @@ import torch.distributed as dist
 from support.checks import TIGHT, assert_rows_close, assert_same_bits
 from support.layers import Layer
 
+import turnout
 from turnout import _reference
 
 
@@ -46,11 +47,16 @@ def _static_fp8_quant(output, x, scale, *_):
 @functools.cache
 def _prepare():
     from vllm.model_executor.kernels import linear
+    from vllm.model_executor.layers import utils
     from vllm.model_executor.layers.fused_moe import config
     from vllm.model_executor.layers.quantization import auto_gptq
     from vllm.model_executor.models import registry
     from vllm.platforms import PlatformEnum
 
+    # On a GPU, a linear layer keeps its weight and multiplies by what it holds then.
+    utils.dispatch_cpu_unquantized_gemm = lambda layer, **_: vars(layer).update(
+        cpu_linear=torch.nn.functional.linear
+    )
     gc.freeze()  # vLLM collects twice for each load, and would walk all its modules.
     # vLLM would import itself anew in another process for each architecture.
     registry._run_in_subprocess = lambda function: function()
@@ -112,8 +118,9 @@ def started(config):
 
     size, rank = dist.get_world_size(), dist.get_rank()
     with set_current_vllm_config(config), torch.no_grad():
-        distributed.init_distributed_environment(size, rank, local_rank=rank, backend="gloo")
-        distributed.initialize_model_parallel(size)
+        with mock.patch.object(config.parallel_config, "data_parallel_size", 1):  # Keeps the group.
+            distributed.init_distributed_environment(size, rank, local_rank=rank, backend="gloo")
+        distributed.initialize_model_parallel(size // config.parallel_config.data_parallel_size)
         try:
             yield functools.partial(get_model, vllm_config=config)
         finally:
@@ -122,10 +129,12 @@ def started(config):
 
 
 @contextmanager
-def loaded(folder, quantization="turnout", **options):
+def loaded(folder, quantization="turnout", replicas=1, **options):
     from vllm.model_executor.layers.fused_moe import RoutedExperts
 
-    config = configure(folder, quantization, tensor_parallel_size=dist.get_world_size(), **options)
+    sizes = {"tensor_parallel_size": dist.get_world_size() // replicas}
+    config = configure(folder, quantization, data_parallel_size=replicas, **sizes | options)
+    config.parallel_config.data_parallel_rank = dist.get_rank() if replicas > 1 else 0
     with started(config) as load, ExitStack() as stack:
         if quantization != "turnout":
             stack.enter_context(
@@ -201,3 +210,68 @@ def layer_of(floats, stem, count, names=("gate_proj", "up_proj", "down_proj"), *
         for role, name in zip(roles, names, strict=True)
     }
     return Layer(**stacks, **options)
+
+
+DEEPSEEK = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+_WIDE = {"moe_intermediate_size": 256}
+_CHANGES = {
+    "qwen3_moe": _WIDE,
+    "qwen3_next": _WIDE | {"shared_expert_intermediate_size": 256},
+    "deepseek_v3": _WIDE | DEEPSEEK | {"routed_scaling_factor": 2.5},
+    "glm4_moe": _WIDE | {"routed_scaling_factor": 1.5, "head_dim": 64},
+    "gpt_oss": {"head_dim": 64},
+}
+
+
+def write_model(folder, family, format=None, chosen=None, seed=0):
+    """Writes `model`, and `floats` with its values. Only in FP8 is the shared expert quantized."""
+    from kit import folders, models
+
+    from turnout._checkpoint.encode import Scheme, encode
+
+    with mock.patch.object(torch, "manual_seed", lambda _, set=torch.manual_seed: set(seed)):
+        model = models.tiny_model(family, **_CHANGES.get(family, {}))
+    for name, weight in model.named_parameters():
+        if re.search(r"(gate|router)\.weight", name):
+            weight.data.normal_(std=0.1)
+    model.bfloat16().save_pretrained(folder / "floats")
+    pattern = r".*experts?\." if format == "fp8_block" else r".*\.experts\."
+
+    def convert(stem, weight):
+        if format is None or not re.match(chosen or pattern, stem):
+            return None
+        weight = turnout.quantize(weight, format)
+        return encode(weight), weight.dequantize()
+
+    scheme = format and Scheme(format, 128 * (format == "int4"), True)
+    quantization = scheme and scheme.config(["lm_head", f"re:(?!{pattern})"])
+    config, tensors, floats = folders.quantized(folder / "floats", quantization, convert)
+    folders.write(folder / "model", {k: v for k, v in config.items() if v is not None}, tensors)
+    del config["quantization_config"]
+    folders.write(folder / "floats", config, floats)
+    return folder
+
+
+def block_of(model):
+    """The second layer's MoE block, in vLLM's model or in transformers'."""
+    layer = model.model.layers[1]
+    return next(getattr(layer, n) for n in ("mlp", "mixer", "feed_forward") if hasattr(layer, n))
+
+
+def forward(block, x, **context):
+    from vllm.config import get_current_vllm_config
+    from vllm.forward_context import set_forward_context
+
+    with set_forward_context(None, get_current_vllm_config(), len(x), **context):
+        return block(x.clone())
+
+
+def check_block(model, folder, tokens=24, **context):
+    from kit import models
+
+    x = torch.randn(tokens, 128).bfloat16()
+    expected = block_of(models.stock(folder / "floats", dtype=torch.float32))(x.float()[None])
+    expected = expected[0] if isinstance(expected, tuple) else expected
+    runner = block_of(model).experts
+    tolerance = _tolerance_of(runner.routed_experts)
+    assert_rows_close(forward(block_of(model), x, **context), expected.view(x.shape), tolerance)

@@ -5,10 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
-from serving import check_experts, layer_of, loaded, loaded_as_without_the_flag
+from serving import DEEPSEEK, check_experts, layer_of, loaded, loaded_as_without_the_flag
 from support.checks import TIGHT, assert_rows_close
 
-import turnout
 from turnout import _reference
 
 pytest.importorskip("transformers", reason="the checkpoints are written with transformers")
@@ -17,7 +16,6 @@ from kit import folders, formats, models
 
 from turnout._checkpoint.encode import Scheme
 
-DEEPSEEK = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 BLOCK_FP8 = formats.block_fp8()[0] | {"activation_scheme": "dynamic"}, formats.block_fp8()[1]
 STEM = "model.layers.1"
 
@@ -186,32 +184,6 @@ def test_mamba_with_one_group_on_two_ranks(ranks, tmp_path, scheme):
     """With a scale for each row, and with one for the matrix."""
     model = models.tiny_model("nemotron_h", n_groups=1)
     ranks.run(2, splits_mamba, *write(tmp_path, model, *eight_bits(*scheme)))
-
-
-def runs_a_whole_block(rank, size, folder, floats):
-    from vllm.config import get_current_vllm_config
-    from vllm.forward_context import set_forward_context
-
-    with loaded(folder) as model:
-        x = torch.randn(6, 128).bfloat16()
-        with set_forward_context(None, get_current_vllm_config()):
-            y = model.model.layers[1].mlp(x)
-        stock = turnout.from_pretrained(folder, compute=None, dtype="float32")
-        assert_rows_close(y, stock.model.layers[1].mlp(x.float()[None])[0], 2 * TIGHT)
-
-
-@pytest.mark.parametrize("size", [1, 2])
-def test_vllms_router_shared_expert_and_sum_around_our_experts(ranks, tmp_path, size):
-    sizes = {"moe_intermediate_size": 384, "routed_scaling_factor": 2.5}
-    model = models.tiny_model("deepseek_v3", **DEEPSEEK | sizes)
-    quantization = Scheme("fp8_block", 0, True).config(["lm_head", r"re:(?!.*\.experts\.).*"])
-
-    def encode(stem, weight):
-        weight = turnout.quantize(weight, "fp8_block")
-        return {"weight": weight.codes, "weight_scale": weight.scales}, weight.dequantize()
-
-    files = write(tmp_path, model, quantization, encode, r".*\.experts\..*")
-    ranks.run(size, runs_a_whole_block, *files)
 
 
 def deepseek_v4(experts):

@@ -20,7 +20,7 @@ from support.layers import Layer
 import turnout
 
 pytest.importorskip("transformers", reason="the checkpoints are written with transformers")
-from kit import folders, formats, models
+from kit import folders, formats, models, more_formats
 
 from turnout._checkpoint.encode import Scheme, encode
 
@@ -106,6 +106,43 @@ def test_experts_match_the_dequantized_checkpoint(ranks, root, name, layout):
 @pytest.mark.parametrize("name", ["gptq4-partial-group", "gptq4-v2-act-order"])
 def test_more_ranks_than_groups(ranks, root, name):
     ranks.run(4, serves, root, name)
+
+
+def serves_another_method(rank, size, folder, floats):
+    with loaded(folder, allow_deprecated_quantization=True) as model:
+        layer = layer_of(torch.load(floats), "model.layers.1.mlp.experts", 4)
+        check_experts(model.model.layers[1].mlp.experts, layer)
+
+
+_ATTENTION = [f"model.layers.{n}.self_attn.{p}_proj" for n in range(2) for p in "qkvo"]
+_QUARK = {"export": {"kv_cache_group": [], "pack_method": "reorder"}, "exclude": _ATTENTION}
+# With the fields that real checkpoints have and only vLLM needs.
+OTHER_METHODS = {
+    "gptq3": {"desc_act": False},
+    "auto-round-zeros": {},
+    "auto-round-awq": {},
+    "compressed-mxfp8": {},
+    "gptqmodel-fp8-blocks": {},
+    "fbgemm-fp8": {
+        "modules_to_not_convert": _ATTENTION + [f"model.layers.{n}.mlp.gate" for n in range(2)],
+        "activation_scale_ub": 1200.0,
+    },
+    "modelopt-mixed": {"quantized_layers": {"model.layers.1.mlp.experts": {"quant_algo": "MXFP8"}}},
+    "quark-int4": _QUARK,
+    "quark-mxfp4": _QUARK,
+}
+
+
+@pytest.mark.parametrize("name", OTHER_METHODS)
+def test_other_methods(ranks, tmp_path, name):
+    models.tiny_model(moe_intermediate_size=256).bfloat16().save_pretrained(tmp_path)
+    fields, convert = more_formats.MORE_FORMATS[name]
+    config, tensors, floats = folders.quantized(
+        tmp_path, fields | OTHER_METHODS[name], lambda s, w: None if "attn" in s else convert(s, w)
+    )
+    torch.save(floats, tmp_path / "floats.pt")
+    folder = folders.write(tmp_path / "model", config, tensors)
+    ranks.run(2, serves_another_method, folder, tmp_path / "floats.pt")
 
 
 def serves_as_without_the_flag(rank, size, root, name):

@@ -5,27 +5,22 @@ from unittest import mock
 
 import pytest
 import torch
-from serving import check_experts, configure, layer_of, loaded, started
+from serving import configure, started
 
 pytest.importorskip("transformers", reason="the checkpoints are written with transformers")
-from kit import folders, models
+from kit import folders, formats, models
 
 TWO_REPLICAS = {"data_parallel_size": 2, "enable_expert_parallel": True}
 OPTIONS = {
-    "--load-format dummy": {"load_format": "dummy"},
     "--load-format sharded_state": {"load_format": "sharded_state"},
     "--dtype float32": {"dtype": "float32"},
     "--enable-lora": {"enable_lora": True},
-    "--cpu-offload-gb": {"cpu_offload_gb": 1},
-    "--offload-group-size": {"offload_group_size": 2},
-    "--weight-transfer-config": {"weight_transfer_config": {"backend": "nccl"}},
+    "the weight transfer backend sparse_nccl": {
+        "weight_transfer_config": {"backend": "sparse_nccl"}
+    },
     "--monokernel": {"kernel_config": {"monokernel": True}},
     "--quantization-config with moe": {"quantization_config": {"moe": "fp8_per_tensor"}},
-    "--enable-eplb": TWO_REPLICAS | {"enable_eplb": True},
-    **{
-        f"--all2all-backend {name}": TWO_REPLICAS | {"all2all_backend": name}
-        for name in ("deepep_high_throughput", "deepep_low_latency", "flashinfer_nvlink_two_sided")
-    },
+    "--all2all-backend moonep": TWO_REPLICAS | {"all2all_backend": "moonep"},
 }
 
 
@@ -41,10 +36,7 @@ def refused(feature):
 
 
 def refuses(rank, size, folder, feature, options):
-    from vllm.platforms import current_platform
-
-    # Without a GPU, vLLM would refuse expert load balancing first.
-    with mock.patch.object(current_platform, "supports_eplb", lambda: True), refused(feature):
+    with refused(feature):
         configure(folder, **options)
 
 
@@ -53,9 +45,11 @@ def test_options(ranks, folder, feature):
     ranks.run(1, refuses, folder, feature, OPTIONS[feature])
 
 
-def test_gpt_oss_in_16_bits(ranks, tmp_path):
-    models.tiny_model("gpt_oss", head_dim=64).bfloat16().save_pretrained(tmp_path)
-    ranks.run(1, refuses, tmp_path, "gpt-oss in 16 bits", {})
+def test_dummies_for_a_config_that_leaves_the_layout_open(ranks, folder, tmp_path):
+    config, tensors, _ = folders.quantized(folder, *formats.FORMATS["gptq4"])
+    config["quantization_config"]["dynamic"] = {".*down_proj": {"bits": 8}}
+    model, options = folders.write(tmp_path, config, tensors), {"load_format": "dummy"}
+    ranks.run(1, refuses, model, "--load-format dummy for this gptq config", options)
 
 
 def takes_ampere_and_later(rank, size, folder):
@@ -87,33 +81,14 @@ def test_gpus(ranks, folder):
     ranks.run(1, takes_ampere_and_later, folder)
 
 
-def keeps_its_weights(rank, size, folder):
-    from vllm.config import get_current_vllm_config
-    from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
-    from vllm.model_executor.model_loader.reload import inplace
-
-    floats = folders.read(folder)[1]
-    zeros = [(name, torch.zeros_like(tensor)) for name, tensor in floats.items()]
-    experts = [(name.removeprefix("model."), zero) for name, zero in zeros if "experts" in name]
-    with loaded(folder) as model:
-        config, loader = get_current_vllm_config(), get_bound_model_loader(model)
-        before = {name: parameter.clone() for name, parameter in model.named_parameters()}
-        for reload in (
-            lambda: inplace.reload_weights(config, model, None, None, True),
-            lambda: inplace.reload_weights(config, model, iter(zeros), None, True),
-            lambda: model.load_weights(zeros),
-            lambda: model.model.load_weights(experts),
-        ):
-            with refused("reloading weights"):
-                reload()
-        # A worker tells the loader before it frees anything.
-        with refused("sleep level 2"):
-            loader.on_sleep(2)
-        loader.on_sleep(1)
-        torch.testing.assert_close(dict(model.named_parameters()), before, rtol=0, atol=0)
-        stem = "model.layers.0.mlp.experts"
-        check_experts(model.model.layers[0].mlp.experts, layer_of(floats, stem, 4))
+def checks_the_version(rank, size, folder):
+    with mock.patch("vllm.__version__", "0.36.0"):
+        configure(folder, None)
+        with pytest.raises(RuntimeError, match=r"vLLM is 0\.36\.0.*install vllm==0\.35\.0"):
+            configure(folder)
+    with mock.patch("vllm.__version__", "0.35.1"), pytest.warns(match=r"tested only with 0\.35\.0"):
+        configure(folder)
 
 
-def test_reloading_and_deep_sleep(ranks, folder):
-    ranks.run(1, keeps_its_weights, folder)
+def test_other_versions_of_vllm(ranks, folder):
+    ranks.run(1, checks_the_version, folder)

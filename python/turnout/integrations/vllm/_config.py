@@ -42,6 +42,8 @@ class Mxfp4:
 
 
 _UNQUANTIZED_TYPES = ("BF16", "F16", "F32", "F64", "I64", "BOOL")
+# vLLM lacks some of their variants, such as act-order, GPTQ's zero points, and 2 or 3 bits.
+_PARTLY_READ_METHODS = ("gptq", "compressed-tensors", "auto-round", "quark")
 
 
 class TurnoutModelConfig(ModelConfig):
@@ -56,8 +58,14 @@ class TurnoutModelConfig(ModelConfig):
         self.turnout_declared = declared_format(source.method_name, source.method, fields, own_type)
         if source.method_name and self.model_arch_config.quantization_config is None:
             self._adopt_separate_file(folder, source.method_name)
-        if source.method_name in ("gptq", "compressed-tensors"):
-            self._check_dense_layers()
+        if source.method_name == "bitsandbytes":
+            raise CheckpointError(
+                f"{self.model} is in bitsandbytes' format, which vLLM does not read; load it with "
+                "turnout.from_pretrained"
+            )
+        is_gptqmodel_fp8 = isinstance(source.method, methods.Fp8) and source.method.divides
+        if is_gptqmodel_fp8 or source.method_name in _PARTLY_READ_METHODS:
+            self._check_dense_layers(is_gptqmodel_fp8)
 
     def compile_factors(self) -> dict[str, Any]:
         """A graph that was compiled around vLLM's experts may assume their padding."""
@@ -99,16 +107,18 @@ class TurnoutModelConfig(ModelConfig):
         self.model_arch_config = self.get_model_arch_config()
         self._verify_quantization()
 
-    def _check_dense_layers(self) -> None:
-        """vLLM has no act-order or GPTQ zero points, and needs none if only experts have them."""
+    def _check_dense_layers(self, has_divisors: bool) -> None:
+        """vLLM need not know a format if only the routed experts have it."""
         table = get_safetensors_params_metadata(self.model, revision=self.revision)
         table.pop("__metadata__", None)
         others = [name for name in table if not EXPERT.search(name)]
         quantized = [name for name in others if table[name]["dtype"] not in _UNQUANTIZED_TYPES]
         self.turnout_source.only_experts = bool(table) and not quantized
         try:
+            if has_divisors:
+                raise ValueError("it would multiply by scales that divide")
             get_quant_config(self, LoadConfig())
-        except ValueError as error:
+        except (ValueError, AssertionError) as error:
             quantized += [name for name in others if name.endswith(("k_scale", "v_scale"))]
             if quantized or not table:
                 raise CheckpointError(

@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from turnout._checkpoint import methods
 from turnout._checkpoint.projection import BLOCK, Projection
-from turnout._weights.quantized import Weight, format_table, quantize
+from turnout._weights.quantized import format_table, quantize
+from turnout.integrations.vllm._reading import Reader
 
 
 @dataclass(frozen=True)
@@ -25,13 +27,23 @@ class Declared:
     compute: str | None = None
     is_static: bool = False
 
-    def stand_in(self, values: torch.Tensor) -> Projection:
-        """A projection in this format, with about these values."""
-        weight: Weight = values
-        if self.format is not None:
-            weight = quantize(values, self.format, self.group_size, not self.has_zeros)
-        scale = values.new_tensor(0.05, dtype=torch.float32) if self.is_static else None
-        return Projection(weight, compute=self.compute, input_scale=scale)
+    def stand_in(self, reader: Reader, spread: float) -> nn.Module:
+        """One packed expert in this format, with random weights of up to `spread`."""
+        generator, expert = torch.Generator(reader.device).manual_seed(0), {}
+        for role in reader.shapes.roles:
+            values = torch.empty(
+                reader.shapes.shape(role), dtype=reader.dtype, device=reader.device
+            )
+            projection = Projection(values.uniform_(-spread, spread, generator=generator))
+            if self.format is not None:
+                size = self.group_size * (self.group_size < values.shape[1])  # As readers have it.
+                projection.weight = quantize(values, self.format, size, not self.has_zeros)
+            if reader.shapes.has_bias:
+                projection.bias = values[:, 0].clone()
+            if self.is_static:
+                projection.input_scale = values.new_ones((), dtype=torch.float32)
+            expert[role] = reader.settled(role, replace(projection, compute=self.compute))
+        return reader.pack_apart(lambda _: expert, [0])[0][0]
 
 
 def _integers(

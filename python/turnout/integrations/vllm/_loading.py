@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -95,7 +95,9 @@ class _Model:
                     block = self._fuse(parent, runner)
                     stores = [layer.quant_method.store, *self._stores[first_new:]]
                     # vLLM calls this at the end of every load and every update.
-                    layer.process_weights_after_loading = functools.partial(_finish, stores, block)
+                    layer.process_weights_after_loading = functools.partial(
+                        self._finish, stores, block
+                    )
         if not self._stores:
             _logger.warning(
                 "--quantization turnout has no effect: %s has no routed experts in vLLM's common "
@@ -109,7 +111,7 @@ class _Model:
         def load_in_batches(weights: Weights, *args: Any, **kwargs: Any) -> Any:
             if self._model_config.hf_config.model_type == "gpt_oss":
                 weights = _without_gpt_oss_experts(weights, self._layers)
-            with ExitStack() as stack:
+            with self._discarding_on_error(), ExitStack() as stack:
                 mapper = "get_checkpoint_weight_mapper", staticmethod(_drop_dense_g_idx)
                 stack.enter_context(patch.object(base_config.QuantizationConfig, *mapper))
                 for store in self._stores:
@@ -118,6 +120,23 @@ class _Model:
 
         model.load_weights = load_in_batches
         return model
+
+    @contextmanager
+    def _discarding_on_error(self) -> Iterator[None]:
+        """The tensors of a failed update must not mix with those of the next."""
+        try:
+            yield
+        except BaseException:
+            for store in self._stores:
+                store.discard()
+            raise
+
+    def _finish(self, stores: list[Store], block: Block | None) -> None:
+        with self._discarding_on_error():
+            for store in stores:
+                store.finish()
+        if block is not None:
+            block.refresh()
 
     def pack(self, is_dummy: bool) -> None:
         """Before vLLM records the parameters' shapes for its updates."""
@@ -137,13 +156,6 @@ class _Model:
                     f"the experts of {layer.layer_name} differ in format, so one cannot take "
                     "another's place; leave out --enable-eplb"
                 )
-
-
-def _finish(stores: list[Store], block: Block | None) -> None:
-    for store in stores:
-        store.finish()
-    if block is not None:
-        block.refresh()
 
 
 def load_with_turnout(load: Callable[[], Any], loader: Any, config: Any, model_config: Any) -> Any:

@@ -17,7 +17,7 @@ from turnout._checkpoint import CheckpointError, methods
 from turnout._checkpoint.files import Tensors
 from turnout._checkpoint.projection import Projection, Stored, with_compute
 from turnout._layers.activation import Activation
-from turnout._layers.moe import Experts
+from turnout._layers.moe import Experts, PackedModule
 from turnout._model.packing import pack_experts
 from turnout._model.sites import Expert, Site
 from turnout._parallel.split import input_step, output_step, split_down, take_outputs
@@ -349,3 +349,14 @@ class Reader:
 
 def bytes_of(raw: Raw) -> int:
     return sum(tensor.nbytes for tensors in raw.values() for tensor in tensors.values())
+
+
+def packed_in(part: nn.Module) -> list[PackedModule]:
+    return [module for module in part.modules() if isinstance(module, PackedModule)]
+
+
+def kind_of(part: nn.Module) -> Hashable:
+    """Experts can be rows of the same tensors if this is equal."""
+    layouts = (layout for module in packed_in(part) for layout in module._layouts.values())
+    shapes = ((name, buffer.shape[1:]) for name, buffer in part.named_buffers())
+    return *(layout.changed(experts=1).integers() for layout in layouts), *shapes

@@ -15,14 +15,22 @@ from vllm.model_executor.model_loader.reload.lifecycle import weight_update_acti
 from vllm.utils.torch_utils import get_accelerator_view_from_cpu_tensor
 
 from turnout._checkpoint import CheckpointError
-from turnout._layers.moe import Experts, PackedModule
+from turnout._layers.moe import Experts
 from turnout._model.packing import RoutedExperts, StagedExperts
-from turnout._model.sites import Expert
 from turnout._parallel.split import split_down
 from turnout._weights.formats import FLOAT_FORMATS
 from turnout._weights.packed import unpack
 from turnout.integrations.vllm._declared import Declared
-from turnout.integrations.vllm._reading import BATCH_BYTES, OPTIONAL, Batch, Raw, Reader, bytes_of
+from turnout.integrations.vllm._reading import (
+    BATCH_BYTES,
+    OPTIONAL,
+    Batch,
+    Raw,
+    Reader,
+    bytes_of,
+    kind_of,
+    packed_in,
+)
 
 # The largest buffers have vLLM's names, by which --cpu-offload-params selects them.
 _NAMES = {"_up": "w13_weight", "up._weight": "w13_weight"}
@@ -31,19 +39,8 @@ _NAMES |= {"_down": "w2_weight", "down._weight": "w2_weight"}
 _SMALLEST = Declared(format="int4", group_size=128)
 
 
-def _packed_in(part: nn.Module) -> list[PackedModule]:
-    return [module for module in part.modules() if isinstance(module, PackedModule)]
-
-
-def _kind(part: nn.Module) -> Hashable:
-    """Experts can be rows of the same tensors if this is equal."""
-    layouts = (layout for module in _packed_in(part) for layout in module._layouts.values())
-    shapes = ((name, buffer.shape[1:]) for name, buffer in part.named_buffers())
-    return *(layout.changed(experts=1).integers() for layout in layouts), *shapes
-
-
 def _described(part: nn.Module) -> str:
-    spec = next(iter(_packed_in(part)[0]._layouts.values())).specs[0]
+    spec = next(iter(packed_in(part)[0]._layouts.values())).specs[0]
     extras = [name for name, _ in part.named_buffers() if name not in _NAMES]
     extras += ["zero points"] * spec.has_zeros + [f"{spec.scale_type} scales"]
     return f"{spec.format} in groups of {spec.group_size or 'a row'}, with {', '.join(extras)}"
@@ -62,22 +59,9 @@ class Store:
         self._written = 0  # In this update.
         self._is_deferring = False
         vars(owner)["_skip_layerwise_reload"] = True
-        for name, buffer in self._stand_in(declared or _SMALLEST, 0).named_buffers():
+        for name, buffer in (declared or _SMALLEST).stand_in(reader, 0).named_buffers():
             if name in _NAMES:
                 self._parameter(_NAMES[name], reader.shapes.count, buffer)
-
-    def _stand_in(self, declared: Declared, spread: float) -> nn.Module:
-        """One expert with random weights."""
-        reader, expert = self.reader, Expert()
-        generator = torch.Generator(reader.device).manual_seed(0)
-        for role in reader.shapes.roles:
-            values = torch.empty(
-                reader.shapes.shape(role), dtype=reader.dtype, device=reader.device
-            )
-            projection = declared.stand_in(values.uniform_(-spread, spread, generator=generator))
-            projection.bias = values[:, 0].clone() if reader.shapes.has_bias else None
-            expert[role] = reader.settled(role, projection)
-        return reader.pack_apart(lambda _: expert, [0])[0][0]
 
     def _parameter(self, name: str, count: int, like: Tensor) -> Tensor:
         """With `count` rows like those of `like`. One that vLLM has offloaded stays so."""
@@ -98,7 +82,7 @@ class Store:
         """Makes the parameters, and the modules that run on them, from the first load."""
         kinds: dict[Hashable, list[Batch]] = defaultdict(list)
         for batch in batches:
-            kinds[_kind(batch[0])].append(batch)
+            kinds[kind_of(batch[0])].append(batch)
         count, parts = self.reader.shapes.count, []
         table = torch.full((len(kinds), count + 1), -1, dtype=torch.int32, device="cpu")
         for number, alike in enumerate(kinds.values()):
@@ -112,7 +96,7 @@ class Store:
                 self._slots.append((part.get_submodule(module)._buffers, key, name))
             for batch in alike:
                 self._copy(*batch)
-            for packed in _packed_in(part):
+            for packed in packed_in(part):
                 for key, layout in list(packed._layouts.items()):
                     packed._set_packed(key, packed._packed(key), layout.changed(experts=len(ids)))
             if isinstance(part, StagedExperts):
@@ -148,7 +132,7 @@ class Store:
             buffers[key] = parameters[name]
 
     def kinds(self) -> list[Hashable]:
-        return [] if self._experts is None else list(map(_kind, self._experts.parts))
+        return [] if self._experts is None else list(map(kind_of, self._experts.parts))
 
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, expert_map: Tensor | None, out: Tensor | None
@@ -238,7 +222,7 @@ class Store:
         self._written += len(arrived)
         for packed, batch in self.reader.pack(arrived):
             for number, index in {self._places[index][0]: index for index in batch}.items():
-                if _kind(packed) != _kind(held := self._experts.parts[number]):
+                if kind_of(packed) != kind_of(held := self._experts.parts[number]):
                     raise CheckpointError(
                         f"the new {self.reader.stem(index, 'up')} is {_described(packed)}, but the "
                         f"model holds {_described(held)}; start vLLM from the new checkpoint"
@@ -250,32 +234,30 @@ class Store:
         self.reader.scale_type, ids = self._declared.scale_type, range(self.reader.shapes.count)
         suffixes = {*self._declared.suffixes, *["bias"] * self.reader.shapes.has_bias}
         self._needed = dict.fromkeys(ids, dict.fromkeys(self.reader.shapes.roles, suffixes))
-        expert = self._stand_in(self._declared, 1e-3)  # The range of vLLM's own dummy weights.
+        expert = self._declared.stand_in(
+            self.reader, 1e-3
+        )  # The range of vLLM's own dummy weights.
         self._adopt([(expert, [index]) for index in ids])
+
+    def discard(self) -> None:
+        """Forgets what has come and is not yet written."""
+        self._arrived.clear()
+        self._complete.clear()
+        self._written = 0
 
     def finish(self) -> None:
         """Ends a load or an update. It raises for an expert that has come only in part."""
-        try:
-            if self._experts is None:
-                arrived = {index: self._arrived[index] for index in range(self.reader.shapes.count)}
-                for index, raw in arrived.items():
-                    self._needed[index] = {
-                        role: raw[role].keys() - {"weight_shape"} for role in raw
-                    }
-                self._adopt(list(self.reader.pack(arrived)))
-                return
+        if self._experts is None:
+            arrived = {index: self._arrived[index] for index in range(self.reader.shapes.count)}
+            for index, raw in arrived.items():
+                self._needed[index] = {role: raw[role].keys() - {"weight_shape"} for role in raw}
+            self._adopt(list(self.reader.pack(arrived)))
+        else:
             self._completed_with_held()
-            # A tensor that is not needed may come after its expert has been written.
-            self._write(
-                [
-                    index
-                    for index, raw in self._arrived.items()
-                    if any(
-                        raw[role].keys() - (OPTIONAL - self._needed[index][role]) for role in raw
-                    )
-                ]
-            )
-        finally:
-            self._arrived.clear()
-            self._complete.clear()
-            self._written = 0
+            self._write([index for index in self._arrived if not self._is_leftover(index)])
+        self.discard()
+
+    def _is_leftover(self, index: int) -> bool:
+        """Tensors that are not needed may come after their expert has been written."""
+        raw, needed = self._arrived[index], self._needed[index]
+        return all(raw[role].keys() <= OPTIONAL - needed[role] for role in raw)
