@@ -4,7 +4,7 @@
 #   make test           every test; those that need a GPU skip without one, and those of Vulkan
 #                       without a driver, such as mesa-vulkan-drivers (docs/vulkan.md)
 #   make test-emulated  only the CUDA kernels, on the host
-#   make test-vllm      the plugin, in real vLLM, which gets a large environment of its own
+#   make test-vllm      the plugin, in real vLLM on the CPU, which is fetched into build/vllm
 #   make ggml-plugin    the plugin for llama.cpp, whose source tree LLAMA_CPP names (docs/gguf.md)
 #   make test-ggml      that plugin, in a llama.cpp that is built for the purpose
 #   make sanitize       the CPU and emulated code under AddressSanitizer and UBSan
@@ -16,8 +16,6 @@
 
 PYTHON ?= python3
 STRICT ?= OFF
-VLLM ?= vllm==0.35.0
-VLLM_ENV ?= build/vllm-env
 LLAMA_CPP ?= $(FETCHED_LLAMA_CPP)
 JOBS ?= $(shell nproc)
 WHEEL_BYTES_LIMIT ?= 60000000
@@ -61,12 +59,15 @@ test: $(INSTALLED) build-emulated
 test-emulated: $(INSTALLED) build-emulated
 	$(PYTEST) -m emulated $(ARGS)
 
-# vLLM pins its own torch. The tests run on the CPU, so the GPU kernels are left out.
-test-vllm:
-	test -x $(VLLM_ENV)/bin/python || $(PYTHON) -m venv $(VLLM_ENV)
-	TURNOUT_CUDA=OFF $(VLLM_ENV)/bin/python -m pip --disable-pip-version-check install --quiet \
-		'$(VLLM)' pytest --editable . --config-settings=build-dir=build/vllm
-	$(VLLM_ENV)/bin/python -m pytest -q tests/vllm $(ARGS)
+test-vllm: $(INSTALLED) build/vllm/stamp
+	PYTHONPATH=$(CURDIR)/build/vllm OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -m "not gpu" \
+		tests/vllm $(ARGS)
+
+# vLLM pins its own torch, but its Python, which is all that runs on the CPU, works on ours.
+build/vllm/stamp: tests/vllm/requirements.txt | $(TOOLS)
+	rm -rf $(@D)
+	$(PIP) install --quiet --no-deps --no-compile --target $(@D) --requirement $<
+	touch $@
 
 ggml-plugin: configure-ggml
 	$(BIN)/cmake --build build/ggml --target turnout_ggml

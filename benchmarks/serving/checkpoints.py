@@ -1,4 +1,4 @@
-"""Checkpoints with a real model's shapes and random weights, and what transformers makes of them."""
+"""Checkpoints with a real model's shapes and random weights, and transformers' answers."""
 
 import json
 import re
@@ -33,7 +33,7 @@ _LARGE = re.compile(r".*(_proj|in_proj_qkv|in_proj_z)")
 
 def _build(name: str, layers: int, device: str) -> Any:
     torch.manual_seed(0)
-    fields = _COMMON | MODELS[name] | {"num_hidden_layers": layers}
+    fields: dict[str, Any] = _COMMON | MODELS[name] | {"num_hidden_layers": layers}
     config = transformers.AutoConfig.for_model(**fields)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

@@ -101,7 +101,7 @@ def engine_options(folder: Path, side: str, args: argparse.Namespace) -> dict[st
         "enable_prefix_caching": False,
         # The engines share the GPU, so none may take all its memory.
         "gpu_memory_utilization": 0.02,
-        "kv_cache_memory_bytes": args.layers << 27,
+        "kv_cache_memory_bytes": args.layers * (192 if "3.5" in folder.parent.name else 64) << 20,
     }
     chosen = {"quantization": "turnout"} if side == "turnout" else {"moe_backend": side}
     return options | chosen | dict(args.engine)
@@ -147,11 +147,15 @@ def _ready(sides: list[Side], deadline: float) -> list[Side]:
 def _add_errors(context: Any, samples: dict[Any, list[Any]], args: argparse.Namespace) -> None:
     import checkpoints
 
-    with ProcessPoolExecutor(min(len(samples), 4), context, max_tasks_per_child=1) as pool:
+    at_once = max(1, 16 // args.layers)  # A layer takes about 3 GB in float32.
+    with ProcessPoolExecutor(at_once, context) as pool:
         jobs = {
             case: pool.submit(
                 checkpoints.log_probabilities,
-                *(*case, args.layers, args.device),
+                case[0],
+                case[1],
+                args.layers,
+                args.device,
                 [ids for _, sequences, _ in found for ids in sequences],
             )
             for case, found in samples.items()

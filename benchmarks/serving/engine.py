@@ -59,8 +59,12 @@ class Engine:
             self.engine.step()
         for _ in range(batch):
             self._add(CONTEXT, steps + 16)
-        for _ in range(8 if batch else 0):
-            self.engine.step()
+        answers = [self.engine.step() for _ in range(8 if batch else 0)]
+        if batch and len(answers[-1]) != batch:
+            raise RuntimeError(
+                f"only {len(answers[-1])} of {batch} requests decode; pass more "
+                "kv_cache_memory_bytes in --engine"
+            )
 
     def decode(self, steps: int) -> list[float]:
         """The first two steps only fill the engine's pipeline again."""

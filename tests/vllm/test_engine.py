@@ -106,10 +106,27 @@ def test_serving_reloading_and_sleeping(serve, tmp_path):
         assert server.error(first) < CLOSE
 
 
-@pytest.mark.parametrize("option", ["--cpu-offload-gb=1", "--offload-group-size=2"])
-def test_offloading(serve, tmp_path, option):
-    """The shared expert stays vLLM's here, and runs on its second stream."""
+def test_dummy_weights_and_a_direct_reload(serve, tmp_path):
     folder = write_model(tmp_path, "glm4_moe", "int4")
+    with serve(folder, "--load-format=dummy", "-cc.mode=0", VLLM_RELOAD_MODE="direct") as server:
+        assert server.error(folder) > 10 * CLOSE
+        overrides = {"overrides": {"load_config": {"load_format": "auto"}}}
+        server.ask("collective_rpc", {"method": "update_config", "kwargs": overrides})
+        server.reload(folder)
+        assert server.error(folder) < CLOSE
+
+
+@pytest.mark.parametrize(
+    ("option", "quantized"),
+    [
+        ("--cpu-offload-gb=1", None),
+        ("--cpu-offload-gb=1", r".*\.experts\.[0-4]\."),  # Not the size that the config implies.
+        ("--offload-group-size=2", None),
+    ],
+)
+def test_offloading(serve, tmp_path, option, quantized):
+    """The shared expert stays vLLM's here, and runs on its second stream."""
+    folder = write_model(tmp_path, "glm4_moe", "int4", quantized)
     with serve(folder, option, "-cc.mode=0") as server:
         assert server.error(folder) < CLOSE
 

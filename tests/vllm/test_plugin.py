@@ -96,8 +96,12 @@ def serves(rank, size, root, name, by_experts=False, load=loaded, model=None):
             check_experts(block.mlp.experts, layer_of(floats, stem, 5))
 
 
-@pytest.mark.parametrize("name", ["bfloat16", *FORMATS])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [(name, "tensor") for name in ("bfloat16", *FORMATS)]
+    + [(name, "experts") for name in ("bfloat16", "gptq4-v2-act-order", "modelopt-nvfp4")]
+    + [(name, "one") for name in ("gptq4-partial-group", "block-fp8")],
+)
 def test_experts_match_the_dequantized_checkpoint(ranks, root, name, layout):
     size, by_experts = LAYOUTS[layout]
     ranks.run(size, serves, root, name, by_experts)

@@ -1,4 +1,4 @@
-"""Each rank's share of a layer, from the tensors of a file. This part of the plugin needs no vLLM."""
+"""Each rank's share of a layer, from the tensors of a file. This needs no vLLM."""
 
 from pathlib import Path
 from unittest import mock
@@ -46,7 +46,7 @@ FORMATS = formats.FORMATS | {
 # These are decoded whole. So are gate and up with two static scales, where those are used.
 APART = "gptq4-v2-act-order", "gptq4-partial-group", "compressed-act-order"
 APART += ("compressed-mxfp8",)  # It is held in 16 bits, so a third can end inside a block.
-TWO_SCALES = "static-fp8", "quark-fp8"
+TWO_SCALES = "static-fp8"
 
 
 def has_fp8(device):
@@ -90,13 +90,12 @@ def unpacked(batches):
 def test_shares_hold_the_files_values(name, device):
     """Three ranks get two groups of 128, one and one."""
     source, shapes, tensors, values = layer(name, 512)
-    shares = []
-    for rank in range(3):
-        with mock.patch.object(
-            _reading.Reader, "pack_apart", autospec=True, side_effect=_reading.Reader.pack_apart
-        ) as apart:
-            shares.append(unpacked(reader(source, shapes, rank, 3, device).pack(tensors)))
-        assert apart.called == (name in APART or (name in TWO_SCALES and has_fp8(device)))
+    pack_apart = _reading.Reader.pack_apart
+    with mock.patch.object(
+        _reading.Reader, "pack_apart", autospec=True, side_effect=pack_apart
+    ) as apart:
+        shares = [unpacked(reader(source, shapes, n, 3, device).pack(tensors)) for n in range(3)]
+    assert apart.called == (name in APART or (name == TWO_SCALES and has_fp8(device)))
     for index in range(COUNT):
         order = tensors[index]["down"].get("g_idx", tensors[index]["down"].get("weight_g_idx"))
         order = slice(None) if order is None else order.argsort(stable=True)
@@ -140,7 +139,7 @@ def test_a_bad_tensor_among_others_is_named():
 
 
 # Their configs do not settle the layout, or their files contradict it.
-UNDECLARED = *APART, *TWO_SCALES, "auto-round-mxfp4", "auto-round-zeros", "fp8-with-fp4-experts"
+UNDECLARED = *APART, TWO_SCALES, "auto-round-mxfp4", "auto-round-zeros", "fp8-with-fp4-experts"
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -4,7 +4,6 @@ import re
 from unittest import mock
 
 import pytest
-import torch
 from serving import configure, started
 
 pytest.importorskip("transformers", reason="the checkpoints are written with transformers")

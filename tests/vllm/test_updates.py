@@ -78,6 +78,29 @@ def test_reloading(ranks, pairs, format, size, mode, options):
     ranks.run(size, takes_new_weights, *pairs[format], mode, options)
 
 
+def has_its_size_when_built(rank, size, folder):
+    from vllm.model_executor.model_loader import base_loader
+
+    def sizes(model):
+        return [
+            getattr(block_of(model).experts.routed_experts, f"{w}_weight").nbytes
+            for w in ("w13", "w2")
+        ]
+
+    built = []
+    with (
+        mock.patch.object(base_loader, "log_model_inspection", lambda m: built.append(sizes(m))),
+        loaded(folder / "model") as model,
+    ):
+        assert built == [sizes(model)]
+        assert sum(sizes(model)) >= 4 * 3 * 256 * 128 // 2 // size
+
+
+def test_offloaders_see_the_packed_size(ranks, pairs):
+    """They choose parameters while vLLM builds the model."""
+    ranks.run(2, has_its_size_when_built, pairs["int4"][0])
+
+
 def takes_single_tensors(rank, size, old, new):
     """Some trainers call the model's loaders, and never say when they have finished."""
     tensors, x = folders.read(new / "model")[1], torch.randn(32, 128).bfloat16()

@@ -232,7 +232,7 @@ class Reader:
         tall = self._decode(stem, tensors, (count * outputs, inputs))
 
         def by_expert(tensor: Tensor) -> Tensor:
-            return tensor.unflatten(0, (count, -1))
+            return torch.unflatten(tensor, 0, (count, -1))
 
         def gathered(suffixes: Sequence[str]) -> tuple[str, Tensor]:
             suffix = next(suffix for suffix in suffixes if suffix in numbers)
@@ -265,7 +265,7 @@ class Reader:
             for role in self.shapes.roles
         }
         up, gate = stacks["up"].input_scale, stacks.get("gate", stacks["up"]).input_scale
-        if (up is None) != (gate is None) or (up is not None and not (up == gate).all()):
+        if up is not gate and (up is None or gate is None or not up.equal(gate)):
             raise _NotAlike
         return stacks
 
@@ -324,7 +324,9 @@ class Reader:
     def pack(self, arrived: Mapping[int, Raw]) -> Iterator[Batch]:
         alike: dict[Hashable, list[int]] = defaultdict(list)
         for index, raw in sorted(arrived.items()):
-            looks = frozenset((r, s, t.shape, t.dtype) for r in raw for s, t in raw[r].items())
+            looks: Hashable = frozenset(
+                (r, s, t.shape, t.dtype) for r in raw for s, t in raw[r].items()
+            )
             alike[looks].append(index)
         apart, patterns = [], self.source.patterns
         for looks, ids in alike.items():
