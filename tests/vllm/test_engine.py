@@ -116,18 +116,12 @@ def test_dummy_weights_and_a_direct_reload(serve, tmp_path):
         assert server.error(folder) < CLOSE
 
 
-@pytest.mark.parametrize(
-    ("option", "quantized"),
-    [
-        ("--cpu-offload-gb=1", None),
-        ("--cpu-offload-gb=1", r".*\.experts\.[0-4]\."),  # Not the size that the config implies.
-        ("--offload-group-size=2", None),
-    ],
-)
-def test_offloading(serve, tmp_path, option, quantized):
+# With the second, the experts do not have the size that the config implies.
+@pytest.mark.parametrize("quantized", [None, r".*\.experts\.[0-4]\."])
+def test_offloading(serve, tmp_path, quantized):
     """The shared expert stays vLLM's here, and runs on its second stream."""
     folder = write_model(tmp_path, "glm4_moe", "int4", quantized)
-    with serve(folder, option, "-cc.mode=0") as server:
+    with serve(folder, "--cpu-offload-gb=1", "-cc.mode=0") as server:
         assert server.error(folder) < CLOSE
 
 

@@ -17,6 +17,7 @@ OPTIONS = {
     "the weight transfer backend sparse_nccl": {
         "weight_transfer_config": {"backend": "sparse_nccl"}
     },
+    "--offload-group-size": {"offload_group_size": 2},
     "--monokernel": {"kernel_config": {"monokernel": True}},
     "--quantization-config with moe": {"quantization_config": {"moe": "fp8_per_tensor"}},
     "--all2all-backend moonep": TWO_REPLICAS | {"all2all_backend": "moonep"},

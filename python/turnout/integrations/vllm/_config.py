@@ -168,6 +168,7 @@ def _unsupported(config: Any, model: Any) -> Iterator[tuple[str, str]]:
         yield f"the weight transfer backend {transfer.backend}", "use nccl or ipc"
     for option, is_given in (
         ("--enable-lora", config.lora_config),
+        ("--offload-group-size", config.offload_config.prefetch.offload_group_size),
         ("--enable-elastic-ep", parallel.enable_elastic_ep),
         ("--monokernel", config.kernel_config.monokernel),
         ("--quantization-config with moe or targets", online and (online.moe or online.targets)),

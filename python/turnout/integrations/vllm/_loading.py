@@ -76,8 +76,7 @@ class _Model:
         if routing is None or config.aux_output_config.enable_return_routed_experts:
             return None
         # By now vLLM has chosen which of its own parameters to offload, or to quantize.
-        offload = config.offload_config
-        takes_dense = not (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)
+        takes_dense = not config.offload_config.uva.cpu_offload_gb
         takes_dense &= self._model_config.quantization_config is None
         shared = None
         if takes_dense and (mlp := plain_shared_expert(parent, runner)) is not None:

@@ -126,7 +126,7 @@ class Store:
                 held.data[row : row + length] = buffer[start : start + length]
 
     def bind(self) -> None:
-        """Before each call, since one of vLLM's offloaders swaps the parameter objects."""
+        """Before each call, since vLLM's offloading without UVA swaps the parameter objects."""
         parameters = self._owner._parameters
         for buffers, key, name in self._slots:
             buffers[key] = parameters[name]
