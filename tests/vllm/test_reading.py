@@ -153,7 +153,7 @@ def test_stand_ins_have_the_layout_of_the_file(device):
             continue
         ours, checked = reader(source, shapes, 0, 2, device), checked + 1
         ours.scale_type = declared.scale_type
-        ((found, _),), stand_in = ours.pack({0: tensors[0]}), declared.stand_in(ours, 1.0)
+        ((found, _),), stand_in = ours.pack({0: tensors[0]}), ours.stand_in(declared, 1.0)
         assert _reading.kind_of(found) == _reading.kind_of(stand_in), name
         assert {*declared.suffixes} <= tensors[0]["up"].keys(), name
     assert checked >= 20

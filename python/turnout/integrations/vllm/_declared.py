@@ -9,12 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from turnout._checkpoint import methods
-from turnout._checkpoint.projection import BLOCK, Projection
-from turnout._weights.quantized import format_table, quantize
-from turnout.integrations.vllm._reading import Reader
+from turnout._checkpoint.projection import BLOCK
+from turnout._weights.quantized import format_table
 
 
 @dataclass(frozen=True)
@@ -26,24 +24,6 @@ class Declared:
     scale_type: torch.dtype = torch.float32
     compute: str | None = None
     is_static: bool = False
-
-    def stand_in(self, reader: Reader, spread: float) -> nn.Module:
-        """One packed expert in this format, with random weights of up to `spread`."""
-        generator, expert = torch.Generator(reader.device).manual_seed(0), {}
-        for role in reader.shapes.roles:
-            values = torch.empty(
-                reader.shapes.shape(role), dtype=reader.dtype, device=reader.device
-            )
-            projection = Projection(values.uniform_(-spread, spread, generator=generator))
-            if self.format is not None:
-                size = self.group_size * (self.group_size < values.shape[1])  # As readers have it.
-                projection.weight = quantize(values, self.format, size, not self.has_zeros)
-            if reader.shapes.has_bias:
-                projection.bias = values[:, 0].clone()
-            if self.is_static:
-                projection.input_scale = values.new_ones((), dtype=torch.float32)
-            expert[role] = reader.settled(role, replace(projection, compute=self.compute))
-        return reader.pack_apart(lambda _: expert, [0])[0][0]
 
 
 def _integers(

@@ -21,7 +21,8 @@ from turnout._layers.moe import Experts, PackedModule
 from turnout._model.packing import pack_experts
 from turnout._model.sites import Expert, Site
 from turnout._parallel.split import input_step, output_step, split_down, take_outputs
-from turnout._weights.quantized import QuantizedWeight, Weight
+from turnout._weights.quantized import QuantizedWeight, Weight, quantize
+from turnout.integrations.vllm._declared import Declared
 
 Raw = dict[str, dict[str, Tensor]]  # An expert as its file has it: by role, then by suffix.
 Batch = tuple[nn.Module, list[int]]  # Packed experts, and the layer's index of each.
@@ -199,6 +200,23 @@ class Reader:
             return [(packed.parts[0], list(ids))]
         rows = zip(packed.parts, packed.local_ids.tolist(), strict=True)
         return [(part, [index for index in ids if row[index] >= 0]) for part, row in rows]
+
+    def stand_in(self, declared: Declared, spread: float) -> nn.Module:
+        """One packed expert in that format, with random weights of up to `spread`."""
+        generator, expert = torch.Generator(self.device).manual_seed(0), {}
+        for role in self.shapes.roles:
+            values = torch.empty(self.shapes.shape(role), dtype=self.dtype, device=self.device)
+            projection = Projection(values.uniform_(-spread, spread, generator=generator))
+            if declared.format is not None:
+                # As in the readers, a row of just one group has none.
+                size = declared.group_size * (declared.group_size < values.shape[1])
+                projection.weight = quantize(values, declared.format, size, not declared.has_zeros)
+            if self.shapes.has_bias:
+                projection.bias = values[:, 0].clone()
+            if declared.is_static:
+                projection.input_scale = values.new_ones((), dtype=torch.float32)
+            expert[role] = self.settled(role, replace(projection, compute=declared.compute))
+        return self.pack_apart(lambda _: expert, [0])[0][0]
 
     def _tall(
         self, stem: str, role: str, experts: Sequence[Mapping[str, Tensor]], pattern: _Pattern

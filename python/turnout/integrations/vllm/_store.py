@@ -59,7 +59,7 @@ class Store:
         self._written = 0  # In this update.
         self._is_deferring = False
         vars(owner)["_skip_layerwise_reload"] = True
-        for name, buffer in (declared or _SMALLEST).stand_in(reader, 0).named_buffers():
+        for name, buffer in reader.stand_in(declared or _SMALLEST, 0).named_buffers():
             if name in _NAMES:
                 self._parameter(_NAMES[name], reader.shapes.count, buffer)
 
@@ -234,9 +234,7 @@ class Store:
         self.reader.scale_type, ids = self._declared.scale_type, range(self.reader.shapes.count)
         suffixes = {*self._declared.suffixes, *["bias"] * self.reader.shapes.has_bias}
         self._needed = dict.fromkeys(ids, dict.fromkeys(self.reader.shapes.roles, suffixes))
-        expert = self._declared.stand_in(
-            self.reader, 1e-3
-        )  # The range of vLLM's own dummy weights.
+        expert = self.reader.stand_in(self._declared, 1e-3)  # As vLLM's own dummy weights.
         self._adopt([(expert, [index]) for index in ids])
 
     def discard(self) -> None:
