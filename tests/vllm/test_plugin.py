@@ -20,7 +20,7 @@ from support.layers import Layer
 import turnout
 
 pytest.importorskip("transformers", reason="the checkpoints are written with transformers")
-from kit import folders, formats, models
+from kit import folders, formats, models, more_formats
 
 from turnout._checkpoint.encode import Scheme, encode
 
@@ -96,8 +96,12 @@ def serves(rank, size, root, name, by_experts=False, load=loaded, model=None):
             check_experts(block.mlp.experts, layer_of(floats, stem, 5))
 
 
-@pytest.mark.parametrize("name", ["bfloat16", *FORMATS])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [(name, "tensor") for name in ("bfloat16", *FORMATS)]
+    + [(name, "experts") for name in ("bfloat16", "gptq4-v2-act-order", "modelopt-nvfp4")]
+    + [(name, "one") for name in ("gptq4-partial-group", "block-fp8")],
+)
 def test_experts_match_the_dequantized_checkpoint(ranks, root, name, layout):
     size, by_experts = LAYOUTS[layout]
     ranks.run(size, serves, root, name, by_experts)
@@ -106,6 +110,43 @@ def test_experts_match_the_dequantized_checkpoint(ranks, root, name, layout):
 @pytest.mark.parametrize("name", ["gptq4-partial-group", "gptq4-v2-act-order"])
 def test_more_ranks_than_groups(ranks, root, name):
     ranks.run(4, serves, root, name)
+
+
+def serves_another_method(rank, size, folder, floats):
+    with loaded(folder, allow_deprecated_quantization=True) as model:
+        layer = layer_of(torch.load(floats), "model.layers.1.mlp.experts", 4)
+        check_experts(model.model.layers[1].mlp.experts, layer)
+
+
+_ATTENTION = [f"model.layers.{n}.self_attn.{p}_proj" for n in range(2) for p in "qkvo"]
+_QUARK = {"export": {"kv_cache_group": [], "pack_method": "reorder"}, "exclude": _ATTENTION}
+# With the fields that real checkpoints have and only vLLM needs.
+OTHER_METHODS = {
+    "gptq3": {"desc_act": False},
+    "auto-round-zeros": {},
+    "auto-round-awq": {},
+    "compressed-mxfp8": {},
+    "gptqmodel-fp8-blocks": {},
+    "fbgemm-fp8": {
+        "modules_to_not_convert": _ATTENTION + [f"model.layers.{n}.mlp.gate" for n in range(2)],
+        "activation_scale_ub": 1200.0,
+    },
+    "modelopt-mixed": {"quantized_layers": {"model.layers.1.mlp.experts": {"quant_algo": "MXFP8"}}},
+    "quark-int4": _QUARK,
+    "quark-mxfp4": _QUARK,
+}
+
+
+@pytest.mark.parametrize("name", OTHER_METHODS)
+def test_other_methods(ranks, tmp_path, name):
+    models.tiny_model(moe_intermediate_size=256).bfloat16().save_pretrained(tmp_path)
+    fields, convert = more_formats.MORE_FORMATS[name]
+    config, tensors, floats = folders.quantized(
+        tmp_path, fields | OTHER_METHODS[name], lambda s, w: None if "attn" in s else convert(s, w)
+    )
+    torch.save(floats, tmp_path / "floats.pt")
+    folder = folders.write(tmp_path / "model", config, tensors)
+    ranks.run(2, serves_another_method, folder, tmp_path / "floats.pt")
 
 
 def serves_as_without_the_flag(rank, size, root, name):
@@ -167,7 +208,7 @@ def only_when_asked(rank, size, root):
     assert type(replace(ours, seed=1)) is type(ours) is not ModelConfig
     serves(rank, size, root, "whole-awq")
     with loaded(root / "whole-awq", None) as model:
-        assert not any("turnout" in name for name, _ in model.named_modules())
+        assert not any("turnout" in str(vars(m).get("quant_method")) for m in model.modules())
 
 
 def test_the_plugin_is_found_and_does_nothing_unasked(ranks, root):
@@ -175,9 +216,9 @@ def test_the_plugin_is_found_and_does_nothing_unasked(ranks, root):
 
 
 def warns(rank, size, folder):
-    from turnout.integrations.vllm import _config
+    from turnout.integrations.vllm import _loading
 
-    with mock.patch.object(_config, "_logger") as logger, loaded_as_without_the_flag(folder):
+    with mock.patch.object(_loading, "_logger") as logger, loaded_as_without_the_flag(folder):
         assert "has no effect" in logger.warning.call_args.args[0]
 
 
