@@ -96,7 +96,8 @@ lint: $(INSTALLED) configure-cpu configure-emulated configure-ggml
 	$(BIN)/ruff check .
 	$(BIN)/mypy python/turnout benchmarks/*.py benchmarks/gpu examples
 	$(BIN)/mypy benchmarks/cpu
-	ls src/api/*.cpp src/core/*.cpp src/cpu/*.cpp src/cpu/isa/portable.cpp src/ffi/*.cpp src/offload/*.cpp | \
+	$(BIN)/mypy benchmarks/serving
+	ls $(wildcard $(patsubst %,src/%/*.cpp,api core cpu ffi offload)) src/cpu/isa/portable.cpp | \
 		xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/cpu
 	find src/cuda -name '*.cpp' | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/emulated
 	ls src/ggml/*.cpp | xargs -P $(JOBS) -n 1 clang-tidy --quiet -p build/ggml

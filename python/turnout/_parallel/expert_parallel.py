@@ -229,7 +229,7 @@ class ExpertParallel(InferenceModule):
         }
         device = self.local_experts.device
         for name, values in tables.items():
-            table = values and torch.tensor(values, dtype=torch.int32, device=device)
+            table = torch.tensor(values, dtype=torch.int32, device=device) if values else None
             self.register_buffer(name, table, persistent=False)
 
     def _checked(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -269,7 +269,7 @@ class ExpertParallel(InferenceModule):
         refuse_derivative("weights", weights)
         with autocast.off(x):  # A call on zero tokens checks the other arguments.
             nothing = self.local_experts(rows[:0], ids[:0], weights[:0])
-        self._check_sizes(*ids.shape, rows.dtype)
+        self._check_sizes(len(ids), ids.shape[1], rows.dtype)
         return Tokens(_plain(rows), None, ids, _plain(weights)), nothing
 
     def _addend(self, x: Tensor) -> Tensor | None:
@@ -349,7 +349,8 @@ class ExpertParallel(InferenceModule):
         else:
             staying = listed.shape[1] - leaving
             own_results = staying * layout.slots
-        packed = layout.pack(tokens, *listed[:, : leaving + staying], self._places)
+        senders, destinations = listed[:, : leaving + staying]
+        packed = layout.pack(tokens, senders, destinations, self._places)
         arrived = packed.new_empty((sum(call.splits[0].receives), layout.row_bytes))
         wait = call.start(arrived, packed[:leaving])
         own = self._run_experts(packed[leaving:], layout, own_results, dtype)
