@@ -60,6 +60,8 @@ struct WholeLayerCall {
   Branch routed = {};
 };
 
+class TrainingBackend;  // core/training.h
+
 /// `RouteOptions::group_score` is never `automatic` here.
 class Backend {
  public:
@@ -70,6 +72,8 @@ class Backend {
 
   /// One line on the device and the instructions in use. Throws DeviceError if it cannot be used.
   virtual std::string describe(Device device) const = 0;
+
+  virtual const TrainingBackend& training() const = 0;
 
   virtual bool has_fp8(Device /*device*/) const { return true; }
 

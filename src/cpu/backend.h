@@ -12,6 +12,7 @@ namespace turnout::cpu {
 class CpuBackend final : public Backend {
  public:
   std::string describe(Device) const override;
+  const TrainingBackend& training() const override;
   bool reads_in_place(const PackedWeight&) const override { return true; }
   size_t packed_expert_bytes(const PackedWeight& weight) const override;
   size_t plan_workspace_bytes(int64_t, int64_t) const override { return 0; }

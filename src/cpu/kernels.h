@@ -16,6 +16,8 @@ inline constexpr int largest_block_rows = 192;
 /// The most rows of accumulators, counted over all the panels of a StridedTile.
 inline constexpr int largest_strided_rows = 2 * largest_block_rows;
 
+inline constexpr int transposed_inputs = 256;
+
 /// The memory that a thread touches right after a tile. It may be in another core's cache, so it is
 /// prefetched.
 struct Upcoming {
@@ -75,6 +77,10 @@ struct Kernels {
   void (*run_epilogue)(const Tile& tile, const Epilogue& epilogue, int64_t first, int outputs);
   void (*combine)(const CombineJob& job);
   StepKernels step;
+  /// Of the tile's panel, up to `transposed_inputs` inputs from a multiple of that on. Each 64 of
+  /// them become [channel, input] in float32, `panel_stride` floats apart.
+  void (*dequantize_transposed)(float* target, int64_t panel_stride, const Tile& tile,
+                                int64_t first_input);
 };
 
 extern const Kernels portable_kernels;

@@ -11,6 +11,7 @@
 #include "cuda/parallel/messages.h"
 #include "cuda/routing/plan.h"
 #include "cuda/routing/route.h"
+#include "cuda/training/operations.h"
 #include "cuda/weights/layout.h"
 #include "cuda/weights/prepack.h"
 #include "cuda/weights/strided.h"
@@ -97,6 +98,8 @@ class CudaBackend final : public GpuBackend {
            cuda::capability_name(gpu.capability) + ", " + std::to_string(gpu.sm_count) +
            " SMs, using " + gpu.name();
   }
+
+  const TrainingBackend& training() const override { return cuda::training_backend(); }
 
   bool has_fp8(Device device) const override { return gpu_of(device).has_fp8(); }
 
@@ -215,6 +218,9 @@ class CudaBackend final : public GpuBackend {
 };
 
 }  // namespace
+
+const cuda::Gpu& cuda::gpu_for(Device device) { return gpu_of(device); }
+PackedWeight cuda::computed_form(const PackedWeight& weight) { return as_computed(weight); }
 
 const GpuBackend& cuda_backend() {
   static const CudaBackend backend;

@@ -345,6 +345,17 @@ RouteOptions Reader::routing() {
   return options;
 }
 
+Activation Reader::activation() {
+  return {.kind = choice<ActivationKind>("activation"),
+          .alpha = number("alpha"),
+          .gate_limit = number("gate_limit"),
+          .output_limit = number("output_limit"),
+          .up_limit = number("up_limit"),
+          .up_offset = number("up_offset"),
+          .gate_softcap = number("gate_softcap"),
+          .up_softcap = number("up_softcap")};
+}
+
 Experts Reader::experts() {
   const TensorView up = tensor("up");
   const TensorView down = tensor("down");
@@ -355,14 +366,7 @@ Experts Reader::experts() {
                      .down_static_scales = tensor("down_static_scales")};
   experts.up = marshalled_weight("up", up);
   experts.down = marshalled_weight("down", down);
-  experts.activation = {.kind = choice<ActivationKind>("activation"),
-                        .alpha = number("alpha"),
-                        .gate_limit = number("gate_limit"),
-                        .output_limit = number("output_limit"),
-                        .up_limit = number("up_limit"),
-                        .up_offset = number("up_offset"),
-                        .gate_softcap = number("gate_softcap"),
-                        .up_softcap = number("up_softcap")};
+  experts.activation = activation();
   experts.weights_on_input = integer("weights_on_input") != 0;
   return experts;
 }

@@ -79,6 +79,7 @@ class Reader {
   /// Marshalled settings: the `bytes` of float64s. All later numbers are read from them, and all
   /// tensors still from the arguments, of which those missing at the end count as None.
   void settings();
+  Activation activation();
   Experts experts();  ///< Its tensors; the settings of up, of down and of the rest.
   Layer layer();      ///< Experts, routing, router and its bias, shared expert, its gate.
 

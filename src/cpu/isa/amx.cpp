@@ -408,10 +408,14 @@ void multiply(const Tile& tile) {
   is_int4 ? multiply_as<Int4Dot, Nibbles>(tile) : multiply_as<Int8Dot, Plain<1>>(tile);
 }
 
+void dequantize_transposed(float* target, int64_t stride, const Tile& tile, int64_t first_input) {
+  avx512_kernels.dequantize_transposed(target, stride, tile, first_input);
+}
+
 }  // namespace
 
-constinit const Kernels amx_kernels = {stage,        multiply, multiply_strided,
-                                       run_epilogue, combine,  step_kernels};
+constinit const Kernels amx_kernels = {stage,   multiply,     multiply_strided,     run_epilogue,
+                                       combine, step_kernels, dequantize_transposed};
 
 }  // namespace turnout::cpu
 

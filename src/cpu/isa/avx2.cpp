@@ -33,6 +33,7 @@ TURNOUT_INLINE Ints widen(Shorts acc) {
 }  // namespace
 }  // namespace turnout::cpu
 
+#include "cpu/simd/dequantize.h"
 #include "cpu/simd/epilogue.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/multiply_strided.h"
@@ -40,6 +41,7 @@ TURNOUT_INLINE Ints widen(Shorts acc) {
 #include "cpu/simd/step.h"
 
 constinit const turnout::cpu::Kernels turnout::cpu::avx2_kernels = {
-    stage, multiply, multiply_floats_strided, run_epilogue, combine, step_kernels};
+    stage,   multiply,     multiply_floats_strided, run_epilogue,
+    combine, step_kernels, dequantize_transposed};
 
 TURNOUT_END_TARGET

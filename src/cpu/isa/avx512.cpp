@@ -7,6 +7,7 @@ TURNOUT_BEGIN_TARGET(
 
 #include "cpu/isa/avx512.h"
 #include "cpu/simd/decode_pairs.h"
+#include "cpu/simd/dequantize.h"
 #include "cpu/simd/epilogue.h"
 #include "cpu/simd/joined_nibbles.h"
 #include "cpu/simd/multiply.h"
@@ -60,8 +61,8 @@ void multiply_any_strided(const Tile& tile, const StridedTile& strided, const St
 
 }  // namespace
 
-constinit const Kernels avx512_kernels = {stage,        multiply_any, multiply_any_strided,
-                                          run_epilogue, combine,      step_kernels};
+constinit const Kernels avx512_kernels = {stage,   multiply_any, multiply_any_strided, run_epilogue,
+                                          combine, step_kernels, dequantize_transposed};
 
 }  // namespace turnout::cpu
 

@@ -47,7 +47,8 @@ const Kernels& avx_vnni_kernels() {
                                   avx2_kernels.multiply_strided,
                                   avx2_kernels.run_epilogue,
                                   avx2_kernels.combine,
-                                  avx2_kernels.step};
+                                  avx2_kernels.step,
+                                  avx2_kernels.dequantize_transposed};
   return kernels;
 }
 

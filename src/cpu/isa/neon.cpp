@@ -73,6 +73,7 @@ TURNOUT_INLINE Ints dot_bytes(Ints acc, Ints weights, Ints x) {
 }  // namespace
 }  // namespace turnout::cpu
 
+#include "cpu/simd/dequantize.h"
 #include "cpu/simd/epilogue.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/multiply_strided.h"
@@ -80,6 +81,7 @@ TURNOUT_INLINE Ints dot_bytes(Ints acc, Ints weights, Ints x) {
 #include "cpu/simd/step.h"
 
 constinit const turnout::cpu::Kernels turnout::cpu::neon_kernels = {
-    stage, multiply, multiply_floats_strided, run_epilogue, combine, step_kernels};
+    stage,   multiply,     multiply_floats_strided, run_epilogue,
+    combine, step_kernels, dequantize_transposed};
 
 TURNOUT_END_TARGET

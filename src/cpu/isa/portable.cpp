@@ -99,6 +99,7 @@ TURNOUT_INLINE Ints dot_bytes(Ints acc, Ints weights, Ints x) {
 }  // namespace
 }  // namespace turnout::cpu
 
+#include "cpu/simd/dequantize.h"
 #include "cpu/simd/epilogue.h"
 #include "cpu/simd/multiply.h"
 #include "cpu/simd/multiply_strided.h"
@@ -106,4 +107,5 @@ TURNOUT_INLINE Ints dot_bytes(Ints acc, Ints weights, Ints x) {
 #include "cpu/simd/step.h"
 
 constinit const turnout::cpu::Kernels turnout::cpu::portable_kernels = {
-    stage, multiply, multiply_floats_strided, run_epilogue, combine, step_kernels};
+    stage,   multiply,     multiply_floats_strided, run_epilogue,
+    combine, step_kernels, dequantize_transposed};
