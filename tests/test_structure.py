@@ -86,6 +86,7 @@ PYTHON_LAYERS = (
     {"_base"},
     {"_weights", "tile"},
     {"_dispatch", "_checkpoint", "_reference"},
+    {"_training"},
     {"_layers"},
     {"_parallel", "_offload", "_bench", "compat", "vulkan"},
     {"_generation"},

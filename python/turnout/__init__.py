@@ -11,6 +11,7 @@ from turnout._layers.routing import Plan, plan, route
 from turnout._model.pretrained import from_pretrained
 from turnout._parallel.expert_parallel import ExpertParallel
 from turnout._parallel.split import expert_range, split_experts
+from turnout._training import gradients as _gradients  # noqa: F401
 from turnout._weights.packed import PackedWeight, prepack
 from turnout._weights.quantized import QuantizedWeight, quantize
 from turnout.integrations import _register

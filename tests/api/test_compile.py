@@ -74,12 +74,11 @@ def test_the_default_compiler(small):
     assert_identical(torch.compile(layer, fullgraph=True)(small.x), layer(small.x))
 
 
-def test_compiles_with_gradients_on_and_refuses_only_when_backward_runs(small):
-    layer = turnout.MoE(small.router, small.experts, 2)
-    y = torch.compile(layer, fullgraph=True, backend="aot_eager")(small.x.clone().requires_grad_())
+def test_compiles_with_gradients_on(small):
+    layer, x = turnout.MoE(small.router, small.experts, 2), small.x.clone().requires_grad_()
+    y = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
     assert_identical(y, layer(small.x))
-    with pytest.raises(RuntimeError, match="Turnout is for inference"):
-        y.sum().backward()
+    assert_identical(*(torch.autograd.grad(each.sum(), x)[0] for each in (y, layer(x))))
 
 
 def test_a_tracer_on_real_tensors_sees_the_ops(small, everything):

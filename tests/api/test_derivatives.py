@@ -1,4 +1,4 @@
-"""Every way to ask for a derivative through a layer raises, with respect to any of its tensors."""
+"""Which derivatives a layer has, and that all others raise. ops/test_gradients.py checks values."""
 
 import pytest
 import torch
@@ -8,8 +8,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import turnout
+from turnout._layers.adapted import AdaptedExperts
+from turnout._training.native import Lora
 
-REFUSAL = "Turnout is for inference"
+REFUSAL = "Turnout has no (backward pass|derivative)"
+FROZEN = ("scales", "up_bias", "down_bias")  # The ends of the names that have no gradient.
+CHOOSING = ("route bias", "layer bias")  # Their gradient is zero.
 
 
 @pytest.fixture
@@ -64,11 +68,24 @@ def forward_mode(function, value):
 
 
 def backward(function, value):
-    function(value.clone().requires_grad_()).backward()
+    value = value.clone().requires_grad_()
+    function(value).backward()
+    return value.grad
 
 
-WAYS = {
+def compiled_backward(function, value):
+    torch.compiler.reset()
+    return backward(torch.compile(function, backend="aot_eager"), value)
+
+
+BACKWARD = {
     "backward": backward,
+    "checkpoint": lambda f, t: backward(lambda u: checkpoint(f, u, use_reentrant=False), t),
+    "reentrant checkpoint": lambda f, t: backward(
+        lambda u: checkpoint(f, u, use_reentrant=True), t
+    ),
+}
+WAYS = {
     "forward mode": forward_mode,
     "forward mode under no_grad": torch.no_grad()(forward_mode),
     "grad": lambda f, t: func.grad(f)(t),
@@ -78,10 +95,6 @@ WAYS = {
     "jacfwd": lambda f, t: func.jacfwd(f)(t),
     "grad of vmap": lambda f, t: func.grad(lambda u: func.vmap(f)(u[None]).sum())(t),
     "autograd's jvp": lambda f, t: torch.autograd.functional.jvp(f, t, torch.ones_like(t)),
-    "checkpoint": lambda f, t: backward(lambda u: checkpoint(f, u, use_reentrant=False), t),
-    "reentrant checkpoint": lambda f, t: backward(
-        lambda u: checkpoint(f, u, use_reentrant=True), t
-    ),
 }
 
 
@@ -90,9 +103,55 @@ def with_residual(function):
     return lambda t: function(t).float().sum() + t.float().sum()
 
 
+def squared(function):
+    return lambda t: function(t).float().square().sum()
+
+
+@pytest.mark.parametrize("way", BACKWARD)
+def test_a_gradient_is_there_or_raises(functions, way):
+    for name, (function, value) in functions.items():
+        if name.endswith(FROZEN):
+            with pytest.raises(RuntimeError, match="no backward pass"):
+                BACKWARD[way](with_residual(function), value)
+                pytest.fail(f"{name} has a gradient")
+        else:
+            gradient = BACKWARD[way](squared(function), value)
+            assert torch.equal(gradient, backward(squared(function), value)), name
+            assert gradient.any() != (name in CHOOSING), name
+
+
+def test_a_second_derivative_is_refused(functions):
+    for name, (function, value) in functions.items():
+        if not name.endswith(FROZEN):
+            value = value.clone().requires_grad_()
+            (first,) = torch.autograd.grad(with_residual(function)(value), value, create_graph=True)
+            with pytest.raises(RuntimeError, match="second order"):
+                (first.float().sum() + value.float().sum()).backward()
+                pytest.fail(f"{name} has a second derivative")
+
+
+def test_no_tokens_have_an_empty_gradient(functions):
+    for name in ("linear", "layer", "route"):
+        function, value = functions[name]
+        assert backward(squared(function), value[:0]).shape == value[:0].shape
+
+
+def test_a_map_leaves_out_the_gradients_of_absent_experts(small):
+    places = torch.tensor([2, -1, 0, 3, 1], device=small.device)
+    ids = torch.randint(-1, 7, (5, 3), device=small.device)
+    local = torch.where((ids >= 0) & (ids < 5), places[ids.clamp(0, 4)], -1)
+    found, expected = (
+        backward(
+            squared(lambda t, a=given: small.experts(small.x, a[0], t, a[1])), small.logits[:, :3]
+        )
+        for given in ((ids, places), (local, None))
+    )
+    assert torch.equal(found, expected) and torch.equal(found != 0, local >= 0)
+
+
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("way", WAYS)
-def test_every_derivative_is_refused(functions, way):
+def test_other_derivatives_are_refused(functions, way):
     for name, (function, value) in functions.items():
         with pytest.raises(RuntimeError, match=REFUSAL):
             WAYS[way](with_residual(function), value)
@@ -106,19 +165,46 @@ def test_outputs_are_those_of_a_call_without_gradients(functions):
         assert torch.equal(function(value.clone().requires_grad_()), expected), name
 
 
-@pytest.mark.parametrize("way", ["backward", "forward mode", "jvp", "grad"])
+@pytest.mark.parametrize("way", ["forward mode", "jvp", "grad"])
 def test_a_traced_graph_refuses_too(functions, way):
     function, value = functions["layer"]
     with pytest.raises(RuntimeError, match=REFUSAL):
         WAYS[way](make_fx(with_residual(function))(value), value)
 
 
-@pytest.mark.parametrize("name", ["linear static_scales", "experts out", "layer router_bias"])
-def test_a_compiled_backward_is_refused(functions, name):
-    torch.compiler.reset()
+@pytest.mark.parametrize("name", ["route", "linear", "experts out", "layer router_bias"])
+def test_a_compiled_backward_gives_the_same_bits(functions, name):
     function, value = functions[name]
+    found, expected = (way(squared(function), value) for way in (compiled_backward, backward))
+    assert torch.equal(found, expected)
+
+
+def test_a_compiled_backward_is_refused_only_when_it_runs(functions):
+    function, value = functions["linear static_scales"]
+    torch.compiler.reset()
+    y = torch.compile(with_residual(function), backend="aot_eager")(value.requires_grad_())
     with pytest.raises(RuntimeError, match=REFUSAL):
-        backward(torch.compile(with_residual(function), backend="aot_eager"), value)
+        y.backward()
+
+
+@torch.no_grad()
+def test_a_decoding_layer_with_lora_compiles_as_one_graph(small):
+    layer = turnout.MoE(small.router, small.experts, 2, torch.nn.Tanh())
+    loras = {"down": Lora(small.down[:, :4], small.down[..., :4])}
+    run = AdaptedExperts(small.experts, loras).within(layer, torch.bfloat16)
+    torch.compiler.reset()
+    found = torch.compile(run, fullgraph=True, backend="aot_eager")(small.x)
+    assert torch.equal(found, run(small.x)) and not torch.equal(found, layer(small.x))
+
+
+def test_lora_compiles_as_one_graph(small):
+    def function(a):
+        loras = {"down": Lora(a, small.down[..., :4])}
+        return AdaptedExperts(small.experts, loras)(small.x, small.ids, small.weights).sum()
+
+    torch.compiler.reset()
+    compiled, a = torch.compile(function, fullgraph=True, backend="aot_eager"), small.down[:, :4]
+    assert torch.equal(backward(compiled, a), backward(function, a))
 
 
 @pytest.mark.parametrize("way", ["forward mode", "grad", "jvp"])

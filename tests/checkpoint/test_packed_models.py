@@ -107,7 +107,7 @@ def build(request, mixed):
     return lambda device="cpu": replace_experts(tiny_model(request.param).bfloat16().to(device))
 
 
-def test_every_packed_layer_of_a_model_refuses_derivatives(build):
+def test_every_packed_layer_of_a_model_has_gradients_and_refuses_tangents(build):
     model, calls = build(), []
     kinds = ("RoutedExperts", "SwitchExperts", "PackedLinear")
     for module in model.modules():
@@ -120,11 +120,11 @@ def test_every_packed_layer_of_a_model_refuses_derivatives(build):
     for module, inputs in layers:
         for place in (0, 2)[: len(inputs)]:
             changed = list(inputs)
-            with torch.enable_grad(), pytest.raises(RuntimeError, match="is for inference"):
+            with torch.enable_grad():
                 changed[place] = inputs[place].detach().requires_grad_()
-                gradient = torch.autograd.grad(module(*changed).sum(), changed[place])
-                pytest.fail(f"input {place} of {type(module).__name__} has {gradient}")
-            with forward_ad.dual_level(), pytest.raises(RuntimeError, match="is for inference"):
+                (gradient,) = torch.autograd.grad(module(*changed).sum(), changed[place])
+            assert gradient.any() and gradient.isfinite().all(), (type(module).__name__, place)
+            with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no derivative"):
                 changed[place] = forward_ad.make_dual(*[inputs[place].detach().clone()] * 2)
                 module(*changed)
 

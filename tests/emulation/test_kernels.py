@@ -11,6 +11,8 @@ import torch
 from support.backend import EMULATED_CARDS, Backend, emulated_library, forced, runs_hopper
 from support.blocks import random_gguf, short_blocks
 from support.checks import TIGHT, assert_equal, assert_rows_close, assert_same_bits
+from support.gradients import adapted, exact_experts, exact_gradients, gradients
+from support.layers import Layer
 from support.offload import every_kernel
 from support.peers import Ranks
 from support.stock import LAYOUTS, FusedStockExperts, stacked
@@ -164,6 +166,67 @@ def messages_of(backend):
     return backend.once(call, torch.randn(9, 40).bfloat16(), *routes, places)
 
 
+def transposed(format, dtype):
+    def case(backend):
+        weight = integer_weight(format or FLOAT, (1, 72, 160), dtype if format else torch.float32)
+        gradient = torch.randint(-1, 2, (9, 72))
+
+        def call(weight, gradient, x):
+            packed = turnout.prepack(weight[0], format and format.compute)
+            linear = functools.partial(turnout.linear, packed=packed, out_dtype=torch.float32)
+            return gradients(linear, gradient, x=x)["x"]
+
+        found = backend.once(call, weight, gradient, torch.zeros(9, 160, dtype=dtype))
+        assert_equal(found, gradient.double() @ values_of(weight)[0])
+        return found
+
+    return case
+
+
+def transposed_blocks(type, dtype):
+    def case(backend):
+        weight = turnout.QuantizedWeight.from_gguf(short_blocks(type, (64, 256)), type)
+
+        def call(weight, gradient, x):
+            linear = functools.partial(turnout.linear, packed=turnout.prepack(weight))
+            return gradients(linear, gradient, x=x)["x"]
+
+        found = backend.once(call, weight, torch.eye(64), torch.zeros(64, 256, dtype=dtype))
+        assert_rows_close(found, values_of(weight), TIGHT)
+        return found
+
+    return case
+
+
+def lora(dtype, activation, gated):
+    """With the pre-activations 0 and 128, SiLU and its slope are exact too."""
+
+    def case(backend):
+        def sparse(*shape):
+            return (torch.randint(-1, 2, shape) * (torch.rand(shape) < 0.2)).to(dtype)
+
+        parts = {"up": sparse(3, 24, 40), "down": sparse(3, 40, 24) / 64}
+        factors = {"down_a": sparse(3, 4, 24) / 64, "down_b": sparse(3, 40, 4)}
+        if gated:
+            parts |= {"gate": 0 * parts["up"], "gate_bias": 128 * sparse(3, 24).abs()}
+        layer, ids = Layer(FLOAT, activation, **parts), torch.randint(-1, 3, (19, 1))
+        inputs = {"x": sparse(19, 40), "weights": torch.ones(19, 1), **factors}
+        experts, gradient = layer.build(backend), sparse(19, 40)
+
+        def call(ids, gradient, **inputs):
+            return gradients(
+                lambda x, weights, **own: adapted(experts, own)(x, ids, weights), gradient, **inputs
+            )
+
+        found = backend.once(call, ids, gradient, **inputs)
+        exact = functools.partial(exact_experts, layer, ids=ids)
+        for name, expected in exact_gradients(exact, gradient, **inputs).items():
+            assert_rows_close(found[name].flatten(), expected.flatten(), TIGHT)
+        return tuple(found.values())
+
+    return case
+
+
 def in_schedule(function, schedule, *arguments):
     def case(backend):
         with forced(schedule=schedule, width=192) as report:
@@ -261,6 +324,21 @@ CASES = {
         for schedule in SCHEDULES
     },
     **{f"int8_group-{schedule}": in_schedule(grouped_int8, schedule) for schedule in SCHEDULES},
+    **{
+        f"transposed-{format}-{type_name(dtype)}": transposed(format, dtype)
+        for format in (*FORMATS, None)  # The last is float32.
+        for dtype in HALF_TYPES
+    },
+    **{
+        f"transposed-{type}-{type_name(dtype)}": transposed_blocks(type, dtype)
+        for type in ("Q4_K", "Q5_1", "Q6_K", "Q8_0", "MXFP4")
+        for dtype in HALF_TYPES
+    },
+    **{
+        f"lora-{activation}-{type_name(dtype)}": lora(dtype, activation, activation == "silu")
+        for activation in ("silu", "relu")
+        for dtype in HALF_TYPES
+    },
     "decode-int8_group": decoding(grouped_int8),
     "unswapped": in_schedule(layer, "unswapped", FP8_BLOCK, torch.bfloat16),
     **{

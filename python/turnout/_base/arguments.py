@@ -182,6 +182,6 @@ def refuse_derivative(name: str, tensor: Tensor) -> None:
     is_tracked = tensor.requires_grad and is_grad_enabled() and is_gradtrackingtensor(tensor)
     if has_tangent or is_tracked:
         raise RuntimeError(
-            f"Turnout is for inference and has no derivative with respect to {name}; detach it, "
-            "or differentiate ordinary torch layers and pack their weights afterwards"
+            f"Turnout has no derivative with respect to {name} in forward mode or under "
+            "torch.func; detach it, or use backward() or torch.autograd.grad"
         )

@@ -2,6 +2,7 @@
 
 Arguments are in the order that src/ffi/binding.cpp reads them. A call is checked before anything
 larger than its input's memory is allocated, so a problem over the limits never runs out of memory.
+The ops get their backward passes in _training/gradients.py.
 """
 
 from array import array
@@ -16,7 +17,7 @@ from torch.autograd.graph import increment_version
 from turnout import _native
 from turnout._base.arguments import check_input, check_optional, check_storage, choose, output_type
 from turnout._dispatch import registry
-from turnout._dispatch.registry import CONTIGUOUS, DISPATCHED, access_to, define, refuse_derivatives
+from turnout._dispatch.registry import CONTIGUOUS, DISPATCHED, access_to, define
 
 Tensors = tuple[Tensor | None, ...]
 
@@ -35,7 +36,7 @@ def copy_to(out: Tensor, result: Tensor) -> Tensor:
 
 
 # The values of the enums in include/turnout/route.h.
-_SCORINGS = {"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2}
+SCORINGS = {"softmax": 0, "sigmoid": 1, "sqrt_softplus": 2}
 _GROUP_SCORES = {None: 0, "best": 1, "best_two": 2}
 
 
@@ -50,7 +51,7 @@ def route_integers(
     """A turnout::RouteOptions, less its bias and scale."""
     return (
         top_k,
-        choose("scoring", scoring, _SCORINGS),
+        choose("scoring", scoring, SCORINGS),
         1 if renormalize else 0,
         num_groups,
         top_groups,
@@ -79,7 +80,6 @@ route_op = define(
     route,
     _fake_route,
 )
-refuse_derivatives(route_op)
 
 
 def _plan_lengths(ids: Tensor, num_experts: int) -> tuple[int, ...]:
@@ -144,7 +144,6 @@ linear_op = define(
     linear,
     fake_linear,
 )
-refuse_derivatives(linear_op)
 
 
 # A layer is its settings and its parameters. The settings are marshalled once, when it is built or
@@ -152,9 +151,9 @@ refuse_derivatives(linear_op)
 # An `Experts` has only the first seven, and a `MoE` without a shared expert the first ten.
 _INPUTS = ("ids", "weights", "logits", "expert_map", "addend", "x_scales")
 _BIASES = ("up_bias", "gate_bias", "down_bias")
-_EXPERTS = ("up", "down", *_BIASES, "up_static_scales", "down_static_scales")
-_SHARED = tuple(f"shared.{name}" for name in _EXPERTS)
-_PARAMETERS = (*_EXPERTS, "bias", "router", "router_bias", *_SHARED, "shared_gate")
+EXPERTS = ("up", "down", *_BIASES, "up_static_scales", "down_static_scales")
+_SHARED = tuple(f"shared.{name}" for name in EXPERTS)
+_PARAMETERS = (*EXPERTS, "bias", "router", "router_bias", *_SHARED, "shared_gate")
 
 
 def marshal(*numbers: float) -> str:
@@ -219,17 +218,16 @@ def _layer_under_vmap(
     for index in range(info.batch_size):
         pairs = zip((x, *tensors), (dims[0], *dims[2]), strict=True)
         first, *others = (each if dim is None else each.select(dim, index) for each, dim in pairs)
-        outputs.append(_layer_op(first, out_dtype, others, *rest))
+        outputs.append(layer_op(first, out_dtype, others, *rest))
     return torch.stack(outputs), 0
 
 
-_layer_op = define(
+layer_op = define(
     "_layer(Tensor x, ScalarType out_dtype, Tensor[] tensors, str names, str settings) -> Tensor",
     _layer_by_names,
     lambda x, out_dtype, *_: x.new_empty(x.shape, dtype=out_dtype),
 )
-refuse_derivatives(_layer_op)
-torch.library.register_vmap(_layer_op, _layer_under_vmap, lib=registry.library)
+torch.library.register_vmap(layer_op, _layer_under_vmap, lib=registry.library)
 
 
 def _checked(
@@ -268,7 +266,7 @@ def layer(
     if access == DISPATCHED or x is None:
         named = _checked(x, inputs + parameters, out, workspace)
         tensors, names = list(named.values()), " ".join(named)
-        result = _layer_op(x, output_type(x, out, out_dtype), tensors, names, " ".join(settings))
+        result = layer_op(x, output_type(x, out, out_dtype), tensors, names, " ".join(settings))
         return result if out is None else copy_to(out, result)
     contiguous = access == CONTIGUOUS
     try:

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from turnout._base.arguments import check_memory, is_readable, refuse_derivative
+from turnout._base.arguments import check_memory, is_readable
 
 library = torch.library.Library("turnout", "DEF")
 
@@ -59,7 +59,7 @@ def needs_dispatcher(*tensors: Any) -> bool:
     return access_to(tensors) == DISPATCHED
 
 
-def _named_tensors(
+def named_tensors(
     names: Sequence[str], arguments: Sequence[Any], options: Mapping[str, Any]
 ) -> Iterator[tuple[str, Tensor]]:
     """An op with a list of `tensors` has their `names` in one string."""
@@ -75,55 +75,10 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
 
     def checked(*arguments: Any, **options: Any) -> Any:
         """The dispatcher has applied lazy negation and opened wrappers, but trusts any storage."""
-        for pair in _named_tensors(names, arguments, options):
+        for pair in named_tensors(names, arguments, options):
             check_memory(*pair)
         return kernel(*arguments, **options)
 
     library.impl(name, checked, "CompositeExplicitAutograd")
     torch.library.register_fake(f"turnout::{name}", fake, lib=library)
     return op
-
-
-def _refuse_backward(gradient: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    raise RuntimeError(
-        "Turnout is for inference and has no backward pass; detach its output, or train with "
-        "ordinary torch layers and pack their weights afterwards"
-    )
-
-
-# The refusal is an op because torch.compile traces a backward pass that may never be run.
-_no_backward = define(
-    "_no_backward(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
-    _refuse_backward,
-    lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
-)
-
-
-class _WithoutBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: Callable[[], Any], *inputs: Tensor) -> Any:
-        ctx.kinds = [(tensor.shape, tensor.dtype) for tensor in inputs]
-        return call()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Any, ...]:
-        return None, *(_no_backward(gradients[-1], *kind) for kind in ctx.kinds)
-
-
-def refuse_derivatives(op: Any) -> None:
-    """Makes every derivative through `op` raise. `register_autograd` would drop tangents."""
-    names = [argument.name for argument in op._schema.arguments]
-
-    def refusing(keys: Any, *arguments: Any, **options: Any) -> Any:
-        def call() -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments, **options)
-
-        trained = []
-        for name, tensor in _named_tensors(names, arguments, options):
-            refuse_derivative(name, tensor)
-            if tensor.requires_grad and is_grad_enabled():
-                trained.append(tensor)
-        return _WithoutBackward.apply(call, *trained) if trained else call()
-
-    library.impl(op, refusing, "Autograd", with_keyset=True)

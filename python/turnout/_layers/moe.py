@@ -1,7 +1,9 @@
 """The layers as torch modules: `Experts`, `MoE`, and the base that holds their packed weights."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
@@ -27,6 +29,18 @@ from turnout._weights.packed import Layout, fill, layout_of, pack, repack, slice
 from turnout._weights.quantized import Weight, as_stack, named_tensors
 
 M = TypeVar("M", bound="PackedModule")
+
+_shows_packed = ContextVar("shows_packed", default=True)
+
+
+@contextmanager
+def without_packed_state() -> Iterator[None]:
+    """For who takes an adapter out of a whole `state_dict`, which would unpack every weight."""
+    token = _shows_packed.set(False)
+    try:
+        yield
+    finally:
+        _shows_packed.reset(token)
 
 
 class PackedModule(InferenceModule):
@@ -123,7 +137,7 @@ class PackedModule(InferenceModule):
         }
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        for buffer in self._layouts:
+        for buffer in self._layouts if _shows_packed.get() else ():
             destination.update(self._portable(buffer, prefix))
         super()._save_to_state_dict(destination, prefix, keep_vars)
 

@@ -85,12 +85,13 @@ def float_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         or weight.dtype != x.dtype
         or not (x.is_cpu and weight.is_cpu)
         or autocast.is_on()
-        or needs_dispatcher(x, weight, bias)
+        or ((is_tracked := needs_dispatcher(x, weight, bias)) and needs_dispatcher(weight, bias))
     ):
         return nn.functional.linear(x, weight, bias)
     outputs, rows = len(weight), x.reshape(-1, x.shape[-1])
     layout = 0, 0, outputs, 0, 0, 0, 0, 0, 0  # The binding takes the rest from the tensor.
-    y = ops.linear(rows, x.dtype, weight[None], layout, None, None if bias is None else bias[None])
+    call = ops.linear_op if is_tracked else ops.linear
+    y = call(rows, x.dtype, weight[None], layout, None, None if bias is None else bias[None])
     return y.view(*x.shape[:-1], outputs)
 
 

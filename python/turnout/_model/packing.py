@@ -217,7 +217,10 @@ def run_staged(
 ) -> Tensor:
     routes = plan(ids, count)
     # Rows past the last expert's are never multiplied, so any valid index serves for them.
-    rows = x[routes.packed_token.clamp(min=0)]
+    if x.requires_grad:  # The gradient of a repeated index is summed by atomics.
+        rows = x.repeat_interleave(ids.shape[1], 0)[routes.packed_slot.clamp(min=0)]
+    else:
+        rows = x[routes.packed_token.clamp(min=0)]
     if weights_on_input:
         rows = (rows * weights.flatten()[routes.packed_slot.clamp(min=0), None]).to(x.dtype)
     rows = experts(rows, routes.offsets, routes.packed_expert.clamp(0, count - 1))

@@ -1,0 +1,1 @@
+"""The backward pass through frozen weights, and LoRA on experts."""
