@@ -103,7 +103,7 @@ def test_what_cannot_load_downloads_no_weights(hub, load, saved, tmp_path):
     assert not hub.downloads
     shutil.copytree(saved(), tmp_path, dirs_exist_ok=True)
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(CheckpointError, match=r"adapter_config\.json describes an adapter"):
+    with pytest.raises(CheckpointError, match=r"adapter_config\.json has no peft_type"):
         load("turnout", hub.publish(tmp_path))
     assert "model.safetensors" not in hub.downloads
 

@@ -94,18 +94,6 @@ def test_a_tensor_in_two_shards(saved, tmp_path, tuned):
         turnout.from_pretrained(tmp_path)
 
 
-def test_an_adapter_is_refused_until_it_is_merged(folder, tmp_path):
-    peft = pytest.importorskip("peft", reason="PEFT writes the adapter")
-    settings = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
-    adapted = peft.get_peft_model(stock(folder), settings)
-    for place in (folder, tmp_path / "alone"):
-        adapted.save_pretrained(place)
-        with pytest.raises(CheckpointError, match=r"adapter_config\.json .* merge_and_unload"):
-            turnout.from_pretrained(place)
-    adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
-    assert_same_logits(turnout.from_pretrained(tmp_path / "merged"), stock(folder))
-
-
 @pytest.mark.parametrize("head", ["absent", "alone", "equal", "different"])
 def test_tied_weights(saved, tmp_path, head):
     config, tensors = folders.read(saved("granitemoe"))

@@ -74,11 +74,26 @@ def gguf_paths(
         ) from error
 
 
+class HasAdapter(CheckpointError):
+    """`from_pretrained` answers it by applying the adapter."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(
+            f"{file} describes an adapter, which only from_pretrained and `generate` apply; merge "
+            "it with PEFT's merge_and_unload and save the result, or remove it to use the model"
+        )
+        self.file = file
+
+
 class Source:
     """A folder, the Hub or its cache. `folder` has the small files at once, weights on demand."""
 
     def __init__(
-        self, name: str | os.PathLike[str], subfolder: str | None = None, **hub_options: Any
+        self,
+        name: str | os.PathLike[str],
+        subfolder: str | None = None,
+        beside_adapter: bool = False,
+        **hub_options: Any,
     ) -> None:
         self._name, self._subfolder, self._hub_options = str(name), subfolder or "", hub_options
         self._failure: Exception | None = None  # Why only the cache is used.
@@ -91,11 +106,8 @@ class Source:
             root = self._snapshot()
             self._hub_options["revision"] = root.name  # Every file comes from the same commit.
         self.folder = root / self._subfolder
-        if (adapter := self.folder / ADAPTER_CONFIG_NAME).is_file():
-            raise CheckpointError(
-                f"{adapter} describes an adapter, which Turnout does not apply; merge it with "
-                "PEFT's merge_and_unload and save the result, or remove it to run the base model"
-            )
+        if (adapter := self.folder / ADAPTER_CONFIG_NAME).is_file() and not beside_adapter:
+            raise HasAdapter(adapter)
 
     def name_other_formats(self) -> None:
         """Call when the config or the weights are missing. Raises if another format explains it."""

@@ -116,12 +116,14 @@ def generate(
         )
         from turnout._checkpoint.text import load_tokenizer
         from turnout._generation.fusing import fuse
+        from turnout._model.adapter_files import open_with_adapter
         from turnout._model.load import Loader, check_formats, describe, open_checkpoint
         from turnout._model.offloading import check_offloading, load_offloaded
 
         check_formats(*formats)
         check_offloading(share, expert_cache, target)
-        checkpoint = open_checkpoint(model, target, gguf_file)
+        options = {"device": target, "gguf_file": gguf_file}
+        checkpoint, apply_adapter = open_with_adapter(open_checkpoint, model, options)
     if not checkpoint.model.can_generate():
         raise ValueError(f"{model} is a {type(checkpoint.model).__name__}, which writes no text")
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.model.config)
@@ -138,6 +140,7 @@ def generate(
         report = partial(print, file=sys.stderr)
         loaded = loader.fill(None, partial(load_offloaded, loader, share, expert_cache, report))
     fuse(loaded)
+    apply_adapter(loaded)
     print(describe(loaded), file=sys.stderr)
 
     torch.manual_seed(seed)

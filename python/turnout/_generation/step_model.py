@@ -144,6 +144,8 @@ class StepModel:
                     attention = _CpuAttention(attention)
                 self._attentions.append((module.layer_idx, attention))
             return attention or module
+        if hasattr(experts := module._modules.get("experts"), "block_for_decoding"):  # PEFT's.
+            return experts.block_for_decoding(module, self._dtype, self._is_fixed)
         if block := blocks.for_decoding(module, self._dtype, self._is_fixed):
             return block
         changed = {

@@ -351,7 +351,8 @@ class Checkpoint(Reader):
         Without `dtype` the model has the type that transformers would give it if that is among
         `types`, and else bfloat16.
         """
-        source = Source(name, **{key: options.pop(key) for key in HUB_OPTIONS & options.keys()})
+        own = {*HUB_OPTIONS, "beside_adapter"} & options.keys()
+        source = Source(name, **{key: options.pop(key) for key in own})
         dtype, config, named, variant, use_safetensors = (
             options.pop(key, None)
             for key in ("dtype", "config", "transformers_weights", "variant", "use_safetensors")

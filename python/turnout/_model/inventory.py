@@ -13,8 +13,9 @@ from turnout._generation.modules import stock_class
 from turnout._layers.moe import Experts, PackedModule, formats_in
 from turnout._model.packing import PackedLinear, RoutedExperts, StagedExperts, TiedEmbedding
 from turnout._model.sites import Expert, Site, find_sites
+from turnout._weights.formats import FLOAT_FORMATS
 from turnout._weights.packed import Layout, fill_at_once, unpack
-from turnout._weights.quantized import Spec, Weight, as_stack, format_table
+from turnout._weights.quantized import Spec, Weight, as_stack, format_table, quantize
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,54 @@ class Slot:
         fill_at_once(self.data, self.layout, stacks)
 
 
+def rounding_type(spec: Spec, weight: Tensor) -> torch.dtype:
+    """`quantize` gives grouped scales the type of the weight."""
+    return spec.scale_type if spec.group_size else weight.dtype
+
+
+def as_held(slot: Slot, role: str, weight: Tensor) -> Weight:
+    """In the format, groups and column order that the slot has."""
+    spec, weight = slot.spec(role), weight.to(slot.data.device)
+    if spec.format in FLOAT_FORMATS:
+        return weight
+    if (order := slot.extra(role, "order")) is not None:
+        weight = weight.index_select(1, order)
+    weight = weight.to(rounding_type(spec, weight))
+    result = quantize(
+        weight, spec.format, spec.group_size, not spec.has_zeros, per_tensor=spec.per_tensor
+    )
+    return replace(result, scales=result.scales.to(spec.scale_type))
+
+
 def linear_slot(linear: PackedLinear) -> Slot:
     return Slot(linear, "_weight", ("weight",), 0)
+
+
+def slots_of(routed: RoutedExperts) -> dict[int, list[Slot]]:
+    """By id, for the experts that this process holds whole."""
+    found: dict[int, list[Slot]] = {}
+    for place, part in enumerate(routed.parts):
+        if isinstance(part, Experts):
+            slots = [Slot(part, name, roles, 0) for name, roles in part._projections.items()]
+        elif isinstance(part, StagedExperts):
+            roles = [role for role in ("gate", "up", "down") if getattr(part, role) is not None]
+            slots = [Slot(getattr(part, role), "_weight", (role,), 0) for role in roles]
+        else:
+            break
+        table = routed.local_ids
+        for index, row in enumerate(
+            range(part.num_experts) if table is None else table[place].tolist()
+        ):
+            if row >= 0:
+                found[index] = [replace(slot, row=row) for slot in slots]
+    return found
+
+
+def stock_model(model: Any, dtype: torch.dtype | None = None) -> Any:
+    """The model as transformers builds it, on the meta device."""
+    with torch.device("meta"):
+        options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        return stock_class(model)._from_config(copy.deepcopy(model.config), dtype=dtype, **options)
 
 
 class Inventory:
@@ -76,13 +123,10 @@ class Inventory:
                 "state_dict or torch.save, which keep them, or load the model with quantize and "
                 "quantize_dense"
             )
-        config = copy.deepcopy(model.config)
         # Where the embedding is packed, the first parameter may be one that stays in float32.
         types = (module.dtype for module in model.modules() if isinstance(module, PackedLinear))
         self.dtype: torch.dtype = next(types, None) or model.dtype
-        with torch.device("meta"):
-            options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-            self.stock = stock_class(model)._from_config(config, dtype=self.dtype, **options)
+        self.stock = stock_model(model, self.dtype)
         paths = dict(model.named_modules(remove_duplicate=False))
         for path, module in paths.items():
             if type(module).__name__ == "AbsentTower":
@@ -115,19 +159,7 @@ class Inventory:
         self._slots = {site.path: self._find_slots(site) for site in self.sites}
 
     def _find_slots(self, site: Site) -> list[list[Slot]]:
-        routed = self.model.get_submodule(site.path)
-        table = [range(site.count)] if routed.local_ids is None else routed.local_ids.tolist()
-        found: dict[int, list[Slot]] = {}
-        for part, rows in zip(routed.parts, table, strict=True):
-            if isinstance(part, Experts):
-                slots = [Slot(part, name, roles, 0) for name, roles in part._projections.items()]
-            elif isinstance(part, StagedExperts):
-                slots = [Slot(getattr(part, role), "_weight", (role,), 0) for role in site.roles]
-            else:
-                break
-            for index, row in enumerate(rows):
-                if row >= 0:
-                    found[index] = [replace(slot, row=row) for slot in slots]
+        found = slots_of(self.model.get_submodule(site.path))
         if len(found) != site.count:
             raise RuntimeError(
                 f"{self._action} needs all the experts, but this rank has only its share of "

@@ -89,6 +89,7 @@ def from_pretrained(
     to the embedding always gets int8. `compute` is "auto", None, "int8", "int8_group" or "fp8".
     `options` are `device` and those of transformers' own `from_pretrained`, such as `dtype`,
     `revision`, `gguf_file`, `attn_implementation` and config fields. The name may be a GGUF file's.
+    A PEFT adapter in the folder is applied.
 
     With `fuse`, MoE blocks, norms and attention run in few kernels, and on a GPU `generate` decodes
     in a CUDA graph. `compile` adds `torch.compile` of one decoder layer there, reused by all.
@@ -104,6 +105,7 @@ def from_pretrained(
     require_transformers()
     with paused_gc():
         from turnout._generation.fusing import fuse as fuse_model
+        from turnout._model.adapter_files import open_with_adapter
         from turnout._model.load import Loader, check_formats, describe, open_checkpoint
         from turnout._model.offloading import check_offloading, load_offloaded
         from turnout._model.sharding import load_shares
@@ -128,7 +130,8 @@ def from_pretrained(
         raise ValueError(f'compile is True, but device is {device}; it is for device="cuda"')
     generation_config = options.pop("generation_config", None)
     with paused_gc():
-        checkpoint = open_checkpoint(name_or_folder, device, dtype=dtype, **options)
+        opener = partial(open_checkpoint, device=device, dtype=dtype)
+        checkpoint, apply_adapter = open_with_adapter(opener, name_or_folder, options)
     loader = Loader(checkpoint, device, quantize, compute, quantize_dense, offloads)
     load_weights = None
     if group:
@@ -141,4 +144,5 @@ def from_pretrained(
     log.info("%s on %s: %s", escape(str(name_or_folder)), device, describe(model))
     if fuse:
         log.info("%s", fuse_model(model, compile))
+    apply_adapter(model)
     return model

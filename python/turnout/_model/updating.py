@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,31 +13,11 @@ from turnout._base.arguments import check_tensor
 from turnout._checkpoint import CheckpointError
 from turnout._checkpoint.files import NOT_FINITE, Tensors, is_finite
 from turnout._model.checkpoint import Reader
-from turnout._model.inventory import Inventory, Slot, linear_slot
+from turnout._model.inventory import Inventory, Slot, as_held, linear_slot, rounding_type
 from turnout._weights.formats import FLOAT_FORMATS
-from turnout._weights.quantized import Spec, Weight, quantize
 
 # The keys that only a packed model's own state has.
 _OWN_KEY = re.compile(r"(^|\.)parts\.\d+\.|\.weight\.(codes|scales|zeros|global_scales)$")
-
-
-def _rounding_type(spec: Spec, weight: Tensor) -> torch.dtype:
-    """`quantize` gives grouped scales the type of the weight."""
-    return spec.scale_type if spec.group_size else weight.dtype
-
-
-def _as_held(slot: Slot, role: str, weight: Tensor) -> Weight:
-    """In the format, groups and column order that the slot has."""
-    spec, weight = slot.spec(role), weight.to(slot.data.device)
-    if spec.format in FLOAT_FORMATS:
-        return weight
-    if (order := slot.extra(role, "order")) is not None:
-        weight = weight.index_select(1, order)
-    weight = weight.to(_rounding_type(spec, weight))
-    result = quantize(
-        weight, spec.format, spec.group_size, not spec.has_zeros, per_tensor=spec.per_tensor
-    )
-    return replace(result, scales=result.scales.to(spec.scale_type))
 
 
 class _Update:
@@ -103,11 +82,11 @@ class _Update:
             for role, weight in weights.items():
                 if (spec := slot.spec(role)).format in FLOAT_FORMATS:
                     continue
-                if not is_finite(weight.to(_rounding_type(spec, weight))):
+                if not is_finite(weight.to(rounding_type(spec, weight))):
                     raise ValueError(f"{name} {NOT_FINITE}")
                 if spec not in tried:  # `quantize` does not make every form that files have.
                     tried.add(spec)
-                    _as_held(slot, role, weight)
+                    as_held(slot, role, weight)
 
 
 @torch.no_grad()
@@ -139,7 +118,7 @@ def load_state_dict(
     if strict and (found := [f"{kind} key(s) {keys}" for kind, keys in problems.items() if keys]):
         raise RuntimeError(f"{start}: {'; '.join(found)}; pass strict=False to load a part")
     for _, slot, weights in update.weights():
-        slot.write({role: _as_held(slot, role, weight) for role, weight in weights.items()})
+        slot.write({role: as_held(slot, role, weight) for role, weight in weights.items()})
     for own, value in floats:
         own.copy_(value)
     return _IncompatibleKeys(missing, problems["Unexpected"])

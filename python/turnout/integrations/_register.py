@@ -1,4 +1,4 @@
-"""Hooks Turnout into transformers without importing it, which is slow."""
+"""Hooks Turnout into transformers and PEFT without importing them, which is slow."""
 
 import functools
 import re
@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
+
+from turnout._layers.moe import without_packed_state
 
 
 def _forward(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
@@ -69,8 +71,9 @@ def _serve_packed_models(model_class: Any) -> None:
 
     @functools.wraps(stock_save)
     def save(self: Any, *arguments: Any, **options: Any) -> Any:
-        only_adapters = getattr(self, "_hf_peft_config_loaded", False)
-        if only_adapters or not _is_packed(self):
+        if getattr(self, "_hf_peft_config_loaded", False):  # It writes only the adapter.
+            return without_packed_state()(stock_save)(self, *arguments, **options)
+        if not _is_packed(self):
             return stock_save(self, *arguments, **options)
         from turnout._model.saving import save_pretrained
 
@@ -78,13 +81,14 @@ def _serve_packed_models(model_class: Any) -> None:
 
     @functools.wraps(stock_load)
     def load(self: Any, *arguments: Any, **options: Any) -> Any:
-        if not _is_packed(self):
+        if not _is_packed(self) or hasattr(self, "peft_config"):
             return stock_load(self, *arguments, **options)
         from turnout._model.updating import load_state_dict
 
         return load_state_dict(self, stock_load, *arguments, **options)
 
     model_class.save_pretrained, model_class.load_state_dict = save, load
+    model_class.load_adapter = without_packed_state()(model_class.load_adapter)
 
 
 def _patch_models(module: ModuleType) -> None:
@@ -92,7 +96,30 @@ def _patch_models(module: ModuleType) -> None:
     _serve_packed_models(module.PreTrainedModel)
 
 
+def _serve_lora(module: ModuleType) -> None:
+    """PEFT has no table of targets, so its search for them is patched."""
+    stock = module.LoraModel.inject_adapter
+
+    @functools.wraps(stock)
+    def inject(self: Any, model: Any, adapter_name: str, *arguments: Any, **options: Any) -> Any:
+        if not _is_packed(model):
+            return stock(self, model, adapter_name, *arguments, **options)
+        from turnout.integrations.peft import like_stock
+
+        with like_stock(model, self.peft_config[adapter_name]):
+            return stock(self, model, adapter_name, *arguments, **options)
+
+    module.LoraModel.inject_adapter = inject
+
+
+def _spare_packed_weights(module: ModuleType) -> None:
+    for name in ("save_pretrained", "load_adapter"):
+        setattr(module.PeftModel, name, without_packed_state()(getattr(module.PeftModel, name)))
+
+
 _HOOKS = {
+    "peft.peft_model": _spare_packed_weights,
+    "peft.tuners.lora.model": _serve_lora,
     "transformers.integrations.moe": _register_forward,
     "transformers.modeling_utils": _patch_models,
 }
