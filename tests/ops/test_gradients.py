@@ -187,11 +187,14 @@ def test_lora_on_a_real_layer_with_skewed_routes(backend, tokens):
     for again in others:
         assert_same_bits(tuple(again.values()), tuple(found.values()))
     expected = exact_gradients(partial(exact_experts, layer, ids=ids), gradient, **inputs)
-    # Few sums may all cancel. So a factor's row is a whole expert, and among thousands of tokens
-    # that of the route weights has four tokens.
-    for name, value in expected.items():
-        rows = len(value) // (4 if name == "weights" and tokens > 1000 else 1)
-        assert_rows_close(found[name].reshape(rows, -1), value.reshape(rows, -1), TOLERANCE)
+    # A token's eight sums for its route weights may all cancel, and no 16-bit product keeps the
+    # rest within 2% of itself. Such tokens are rare, and their error is as small as the others'.
+    exact = expected.pop("weights")
+    errors, sizes = (found["weights"] - exact).norm(dim=1), exact.norm(dim=1)
+    assert (errors > TOLERANCE * sizes).sum() <= tokens // 500
+    assert (errors <= TOLERANCE * sizes.clamp(min=sizes.median())).all()
+    for name, value in expected.items():  # A factor's row is an expert here.
+        assert_rows_close(found[name].flatten(1), value.flatten(1), TOLERANCE)
 
 
 def test_lora_is_batch_invariant_and_the_same_with_gradients(backend):

@@ -15,7 +15,7 @@ from typer import Option
 
 from turnout._base.collector import paused_gc
 from turnout._base.terminal import escaping_output
-from turnout._checkpoint import is_gguf, require_transformers
+from turnout._checkpoint import require_transformers
 from turnout._cli.options import Compute, Device, GgufFile, Runnable, pick_compute, pick_device
 
 
@@ -104,7 +104,7 @@ def generate(
     require_transformers()
     share = None if offload_experts is None else _share(offload_experts)
     needs_gpu = share is not None and device.lower() == "auto"
-    target = pick_device("cuda" if needs_gpu else device, is_gguf(model, gguf_file))
+    target = pick_device("cuda" if needs_gpu else device)
     formats = quantize and quantize.lower(), pick_compute(compute), dense and dense.lower()
     with paused_gc():
         from turnout._checkpoint.chat import Chat
@@ -117,13 +117,21 @@ def generate(
         from turnout._checkpoint.text import load_tokenizer
         from turnout._generation.fusing import fuse
         from turnout._model.adapter_files import open_with_adapter
-        from turnout._model.load import Loader, check_formats, describe, open_checkpoint
+        from turnout._model.load import (
+            Loader,
+            auto_device,
+            check_formats,
+            describe,
+            open_checkpoint,
+        )
         from turnout._model.offloading import check_offloading, load_offloaded
 
         check_formats(*formats)
         check_offloading(share, expert_cache, target)
         options = {"device": target, "gguf_file": gguf_file}
         checkpoint, apply_adapter = open_with_adapter(open_checkpoint, model, options)
+    if share is None and device.lower() == "auto":
+        target = auto_device(checkpoint, target)
     if not checkpoint.model.can_generate():
         raise ValueError(f"{model} is a {type(checkpoint.model).__name__}, which writes no text")
     tokenizer = load_tokenizer(checkpoint.folder, checkpoint.model.config)

@@ -17,10 +17,8 @@ Device = Annotated[str, Option(help="cpu, cuda, cuda:1, or auto for a GPU if Tur
 Compute = Annotated[str, Option(help="The activations' type: auto, none, int8, int8_group or fp8.")]
 
 
-def pick_device(name: str, in_gguf: bool = False) -> torch.device:
-    if name.lower() != "auto":
-        return usable_device(name.lower())
-    return torch.device("cpu") if in_gguf else default_device()
+def pick_device(name: str) -> torch.device:
+    return default_device() if name.lower() == "auto" else usable_device(name.lower())
 
 
 def pick_compute(name: str) -> str | None:

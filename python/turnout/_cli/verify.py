@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from turnout._base.terminal import escaping_output
-from turnout._checkpoint import is_gguf, require_transformers
+from turnout._checkpoint import require_transformers
 from turnout._cli.options import Compute, Device, GgufFile, Runnable, pick_compute, pick_device
 from turnout._tools.progress import reporting
 
@@ -30,6 +30,8 @@ def verify(
     require_transformers()
     from turnout._tools.verify import verify_checkpoint
 
-    options = tokens, pick_compute(compute), pick_device(device, is_gguf(model, gguf_file))
+    target = None if device.lower() == "auto" else pick_device(device)
     with reporting() as report:
-        verify_checkpoint(model, against, text, *options, report, gguf_file)
+        verify_checkpoint(
+            model, against, text, tokens, pick_compute(compute), target, report, gguf_file
+        )

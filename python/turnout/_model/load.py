@@ -66,6 +66,11 @@ def cpu_only_tensor(checkpoint: AnyCheckpoint) -> tuple[str, str] | None:
     return next((each for each in types if each[1] in lacking), None)
 
 
+def auto_device(checkpoint: AnyCheckpoint, best: torch.device) -> torch.device:
+    """What `"auto"` means for this checkpoint, where the best device is `best`."""
+    return torch.device("cpu") if cpu_only_tensor(checkpoint) else best
+
+
 @dataclass
 class Loader:
     checkpoint: AnyCheckpoint

@@ -14,7 +14,7 @@ from turnout._base.arguments import choose
 from turnout._base.collector import paused_gc
 from turnout._base.devices import default_device, usable_device
 from turnout._base.terminal import escape
-from turnout._checkpoint import is_gguf, require_transformers
+from turnout._checkpoint import require_transformers
 from turnout._parallel.exchange import check_group
 from turnout._weights.formats import FLOAT_FORMATS
 
@@ -29,7 +29,8 @@ def _take(options: dict[str, Any], name: str, other_name: str) -> Any:
     return other if value is None else value
 
 
-def _take_device(options: dict[str, Any], in_gguf: bool, offloads: bool) -> torch.device:
+def _take_device(options: dict[str, Any], offloads: bool) -> tuple[torch.device, bool]:
+    """Also whether the CPU may take its place."""
     device = _take(options, "device", "device_map")
     if isinstance(device, dict):
         if len(places := set(device.values())) != 1:
@@ -39,10 +40,10 @@ def _take_device(options: dict[str, Any], in_gguf: bool, offloads: bool) -> torc
             )
         (device,) = places
     if offloads and device in (None, "auto"):
-        return usable_device("cuda")
+        return usable_device("cuda"), False
     if device == "auto":
-        return torch.device("cpu") if in_gguf else default_device()
-    return usable_device("cpu" if device is None else device)
+        return default_device(), True
+    return usable_device("cpu" if device is None else device), False
 
 
 def _take_dtype(options: dict[str, Any]) -> torch.dtype | None:
@@ -106,7 +107,13 @@ def from_pretrained(
     with paused_gc():
         from turnout._generation.fusing import fuse as fuse_model
         from turnout._model.adapter_files import open_with_adapter
-        from turnout._model.load import Loader, check_formats, describe, open_checkpoint
+        from turnout._model.load import (
+            Loader,
+            auto_device,
+            check_formats,
+            describe,
+            open_checkpoint,
+        )
         from turnout._model.offloading import check_offloading, load_offloaded
         from turnout._model.sharding import load_shares
 
@@ -123,7 +130,7 @@ def from_pretrained(
         raise ValueError(
             f"offload_experts is {offload_experts!r}, which excludes {other}; drop one"
         )
-    device = _take_device(options, is_gguf(name_or_folder, options.get("gguf_file")), offloads)
+    device, is_auto = _take_device(options, offloads)
     check_offloading(offload_experts, expert_cache, device)
     dtype = _take_dtype(options)
     if compile and device.type != "cuda":
@@ -132,6 +139,8 @@ def from_pretrained(
     with paused_gc():
         opener = partial(open_checkpoint, device=device, dtype=dtype)
         checkpoint, apply_adapter = open_with_adapter(opener, name_or_folder, options)
+    if is_auto and not compile:
+        device = auto_device(checkpoint, device)
     loader = Loader(checkpoint, device, quantize, compute, quantize_dense, offloads)
     load_weights = None
     if group:

@@ -15,11 +15,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from turnout._base.devices import default_device
 from turnout._checkpoint import CheckpointError, reason, streaming, text
 from turnout._checkpoint.files import is_finite
 from turnout._checkpoint.projection import Projection
 from turnout._model.checkpoint import Checkpoint
-from turnout._model.load import AnyCheckpoint, Loader, check_formats, describe, open_checkpoint
+from turnout._model.load import (
+    AnyCheckpoint,
+    Loader,
+    auto_device,
+    check_formats,
+    describe,
+    open_checkpoint,
+)
 from turnout._model.packing import PackedLinear, RoutedExperts
 from turnout._model.sites import Site
 from turnout._tools import quality
@@ -231,7 +239,7 @@ def verify_checkpoint(
     text_file: Path | None,
     tokens: int,
     compute: str | None,
-    device: torch.device,
+    device: torch.device | None,
     report: Report,
     gguf_file: str | None = None,
 ) -> None:
@@ -239,6 +247,7 @@ def verify_checkpoint(
     sample = text.read_text(text_file, tokens) if text_file else text.default_text()
     check_formats(None, compute)
     checkpoint = open_checkpoint(model, torch.device("cpu"), gguf_file)
+    device = device or auto_device(checkpoint, default_device())
     _check(model, checkpoint, device, compute, report)
     folders = [checkpoint.folder]
     if against is not None:
