@@ -40,13 +40,13 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING -DTURNOUT_PYTHON=ON 
 OPTIONS_cpu :=
 OPTIONS_emulated := -DTURNOUT_EMULATE=ON
 OPTIONS_ggml = --no-warn-unused-cli -DTURNOUT_PYTHON=OFF "-DTURNOUT_LLAMA_CPP=$(LLAMA_CPP)"
-OPTIONS_sanitized-cpu := -DTURNOUT_SANITIZE=ON -DCMAKE_CXX_FLAGS_RELEASE="-O1 -g1"
+OPTIONS_sanitized-cpu := -DTURNOUT_SANITIZE=ON -DCMAKE_CXX_FLAGS_RELEASE="-Og -g1"
 OPTIONS_sanitized-emulated := $(OPTIONS_sanitized-cpu) $(OPTIONS_emulated)
 
 # Commands are not echoed, so that what a first run prints is its result.
 .SILENT:
 .PHONY: install run test test-emulated test-vllm ggml-plugin test-ggml sanitize lint clean
-.PHONY: wheel plain-wheel
+.PHONY: wheel plain-wheel cpu-objects
 
 install: $(INSTALLED)
 
@@ -60,8 +60,7 @@ test-emulated: $(INSTALLED) build-emulated
 	$(PYTEST) -m emulated $(ARGS)
 
 test-vllm: $(INSTALLED) build/vllm/stamp
-	PYTHONPATH=$(CURDIR)/build/vllm OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -m "not gpu" \
-		tests/vllm $(ARGS)
+	PYTHONPATH=$(CURDIR)/build/vllm $(PYTEST) -m "not gpu" tests/vllm $(ARGS)
 
 # vLLM pins its own torch, but its Python, which is all that runs on the CPU, works on ours.
 build/vllm/stamp: tests/vllm/requirements.txt | $(TOOLS)
@@ -152,6 +151,10 @@ configure-ggml: $(TOOLS) $(filter $(FETCHED_LLAMA_CPP),$(LLAMA_CPP))
 
 configure-%: $(TOOLS)
 	$(CONFIGURE) -B build/$* $(OPTIONS_$*)
+
+# For tests/cpu/run.sh.
+cpu-objects: configure-cpu
+	$(BIN)/cmake --build build/cpu --target turnout_cpu
 
 build-sanitized-%: configure-sanitized-%
 	$(BIN)/cmake --build build/sanitized-$* --target turnout_ffi

@@ -16,12 +16,9 @@ build=$(mktemp -d)
 trap 'rm -rf "$build"' EXIT
 
 compiler=${CXX:-g++}
-isa="avx2 avx_vnni avx512 amx amx_permission"
-unused=
 case $mode in
-  neon) compiler=aarch64-linux-gnu-g++ isa=neon ;;
+  neon) compiler=aarch64-linux-gnu-g++ isa=neon unused= ;;
   amx-model) isa=avx512 unused="avx2 avx_vnni" ;;
-  old-x86) isa="avx2 amx_permission" unused="avx_vnni avx512 amx" ;;
 esac
 compile="$(command -v ccache || true) $compiler -std=c++20 -fopenmp -ffp-contract=off"
 compile="$compile -Wall -Werror -Iinclude -Isrc -c"
@@ -34,19 +31,24 @@ build_files() {
     xargs -P "${JOBS:-1}" -I{} sh -c "$compile $flags {} -o $build/\$(echo {} | tr / _).o"
 }
 
-build_files -O2 src/cpu/*.cpp src/core/*.cpp $(printf 'src/cpu/isa/%s.cpp ' portable $isa)
-# These are only linked, which shows that none of their instructions reach the other sets.
-[ -z "$unused" ] || build_files -O0 $(printf 'src/cpu/isa/%s.cpp ' $unused)
-if [ "$mode" = amx-model ]; then
-  build_files "-O2 -include tests/cpu/amx_model.h" src/cpu/isa/amx.cpp
-fi
 case $mode in
   neon | amx-model)
+    build_files -O2 src/cpu/*.cpp src/core/*.cpp $(printf 'src/cpu/isa/%s.cpp ' portable $isa)
+    [ -z "$unused" ] || build_files -O0 $(printf 'src/cpu/isa/%s.cpp ' $unused)
+    [ "$mode" = neon ] || build_files "-O2 -include tests/cpu/amx_model.h" src/cpu/isa/amx.cpp
     tvm_ffi=$("$python" -c "import importlib.util as u; print(u.find_spec('tvm_ffi').origin)")
     build_files "-isystem ${tvm_ffi%/*}/include '-DTURNOUT_VERSION=\"\"'" \
-      src/api/*.cpp src/ffi/*.cpp tests/cpu/runner.cpp
+      src/api/*.cpp src/ffi/binding.cpp src/ffi/reader.cpp src/ffi/training.cpp tests/cpu/runner.cpp
     ;;
-  *) build_files -O2 tests/cpu/check_kernels.cpp ;;
+  *)
+    # The library's own objects, which shows that no set's instructions reach the others.
+    make cpu-objects >/dev/null
+    for source in src/cpu/*.cpp src/cpu/isa/*.cpp; do
+      object=build/cpu/src/cpu/CMakeFiles/turnout_cpu.dir/${source#src/cpu/}.o
+      [ ! -f "$object" ] || cp "$object" "$build"
+    done
+    build_files -O2 src/core/*.cpp tests/cpu/check_kernels.cpp
+    ;;
 esac
 $compiler -fopenmp -rdynamic "$build"/*.o -ldl -o "$build/program"
 

@@ -19,7 +19,8 @@ function(turnout_add_emulated_sources target)
   target_sources(${target} PRIVATE ${ARGN})
   target_link_libraries(${target} PRIVATE turnout_emulation_options turnout_options)
   target_compile_options(${target} PRIVATE
-    -O1 "SHELL:-include ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/include/cuda_runtime.h")
+    $<IF:$<BOOL:${TURNOUT_SANITIZE}>,-Og,-O1>
+    "SHELL:-include ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/include/cuda_runtime.h")
 endfunction()
 
 include(${PROJECT_SOURCE_DIR}/src/cuda/sources.cmake)
