@@ -51,6 +51,11 @@ foreach(family IN ITEMS sm80 sm90)
     list(APPEND target_definitions TURNOUT_WITHOUT_${name})
   endif()
 endforeach()
+# Compute capability 10 widens E4M3 operands, and then spills unless ptxas spares its registers.
+if(100 IN_LIST turnout_gpus OR 103 IN_LIST turnout_gpus)
+  set_property(SOURCE sm80/instances/block_fp8.cu APPEND PROPERTY
+    COMPILE_OPTIONS -Xptxas=--register-usage-level=3)
+endif()
 list(FILTER shared_sources INCLUDE REGEX "\\.cu$")
 set(all_flags ${sm80_flags} ${sm90_flags})
 set_source_files_properties(${shared_sources} PROPERTIES COMPILE_OPTIONS "${all_flags}")
