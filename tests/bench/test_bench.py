@@ -253,7 +253,7 @@ def test_every_real_layer_is_right_in_turnout_the_baseline_and_a_peer(
     assert status == 0, text
     impls = "torch-grouped_mm", "turnout", "plain"
     assert [(c["model"], c["impl"]) for c in cases()] == list(
-        itertools.product(catalog.LAYERS, impls)
+        itertools.product(catalog.STANDARD_LAYERS | catalog.HELD_OUT_LAYERS, impls)
     )
     assert all(case.keys() == FIELDS and case["routing"] == "model" for case in cases()), text
     assert all(0 < case["rel_err"] < 0.003 for case in cases() if case["impl"] == "plain")

@@ -69,7 +69,8 @@ def test_the_table_has_every_format_and_compute_of_the_device(device):
     }
     for name, row in format_table().items():
         if row.gguf_type or name == "float32":
-            assert (name in dict(found)) == (device == CPU)
+            on_gpu = bool(row.gguf_type) and row.runs_on_gpu
+            assert (name in dict(found)) == (device == CPU or on_gpu)
         else:
             assert {(name, compute) for compute in row.computes} <= found
     assert {spec.group_size for spec in specs if spec.zero_points} == {0, 32, 64, 128}

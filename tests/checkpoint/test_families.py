@@ -134,5 +134,6 @@ def test_a_loaded_model_is_a_module(saved):
     twin.load_state_dict(state)
     assert [buffer.data_ptr() for buffer in twin.buffers()] == addresses
     assert not logits(twin).equal(logits(model))
-    with torch.enable_grad(), pytest.raises(RuntimeError, match=r"(?i)backward|gradient"):
+    with torch.enable_grad():
         logits(model.requires_grad_(True)).sum().backward()
+    assert model.model.layers[0].mlp.gate.weight.grad.any()

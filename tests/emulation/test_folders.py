@@ -19,6 +19,10 @@ LAYERS = [
     "decode",
     "sm80",
     "sm90",
+    "operations.h",
+    "router.h",
+    "parallel",
+    "training",
 ]
 SOURCES = [path for path in CUDA.rglob("*") if path.suffix in (".h", ".cuh", ".cu", ".cpp")]
 
