@@ -254,7 +254,8 @@ void CheckedLayer::run(const Resources& resources) {
                                            .logits = router_ ? between.logits : inputs_.logits,
                                            .routing = routing_,
                                            .experts = layer_.experts,
-                                           .options = inputs_.options},
+                                           .options = inputs_.options,
+                                           .read_ahead = inputs_.read_ahead},
                                           router_, layer_.router_bias, steps.router,
                                           experts_resources_.value_or(steps.routed))};
   LayerCall& routed = call.routed.experts;

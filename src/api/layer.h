@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
+#include <span>
 
 #include "api/call_check.h"
 #include "turnout/layer.h"
@@ -16,6 +18,7 @@ struct LayerInputs {
   TensorView weights = {};
   TensorView logits = {};
   ExpertsOptions options = {};
+  std::span<const int32_t> read_ahead = {};  ///< See cpu/read_ahead.h.
 };
 
 /// Serves `run_layer`, `run_moe` and `run_experts`. Call its functions once each, in their order.

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "core/workspace.h"
@@ -43,6 +44,7 @@ struct LayerCall {
   RouteOptions routing = {};  ///< `top_k` is set for both calls.
   Experts experts = {};
   ExpertsOptions options = {};
+  std::span<const int32_t> read_ahead = {};  ///< Experts in the CPU's caches. It changes no result.
 };
 
 /// A set of experts, and the GEMM that writes its logits if they are not given.

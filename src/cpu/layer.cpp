@@ -103,7 +103,8 @@ class Layer {
         buffers_(workspace, experts_, tokens_, top_k_, call.out.dtype),
         scheduler_(buffers_.blocks, experts_.up.spec.experts,
                    std::min(block_rows_of(up_.gemm), block_rows_of(down_.gemm)),
-                   {up_panels(), buffers_.band_panels, up_panels() + down_.gemm.weight.panels}) {}
+                   {up_panels(), buffers_.band_panels, up_panels() + down_.gemm.weight.panels},
+                   call.read_ahead) {}
 
   double work() const { return top_k_ * (up_.work(tokens_) + down_.work(tokens_)); }
 
@@ -277,7 +278,7 @@ class Layer {
   /// `results` is the first panel's part of a band.
   void project_down(TileRange range, TileRange next, float* results) const {
     Block& block = *range.block;
-    // This cannot deadlock: all up tiles have been claimed, and a thread runs its up tiles first.
+    // This cannot deadlock: all up tiles have a thread, which runs them before any down tile.
     wait_until([&] { return is_staged(block); });
     const std::byte* rows[largest_block_rows];
     std::byte* targets[largest_block_rows];

@@ -7,7 +7,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "core/portable.h"
 #include "cpu/kernels.h"
@@ -100,34 +102,54 @@ class alignas(cache_line) TileQueue {
   std::atomic<int64_t> next_tile_ = 0;
 };
 
+/// The tiles of experts that were read ahead are dealt out to the threads in turn, so that each
+/// multiplies what its own cache holds. They are counted through those experts, and through all
+/// sweeps within each. This is the calling thread's first one from `tile` on.
+inline int64_t first_dealt_tile(int64_t tile) {
+  const int team = omp_get_num_threads();
+  return tile + (omp_get_thread_num() + team - tile % team) % team;
+}
+
 class Scheduler {
  public:
-  /// `blocks` has room for `most_blocks`.
-  Scheduler(Block* blocks, int64_t experts, int block_rows, Sweeps sweeps)
-      : next_block_(blocks), experts_(experts), block_rows_(block_rows), sweeps_(sweeps) {}
+  /// `blocks` has room for `most_blocks`. See cpu/read_ahead.h for `read_ahead`.
+  Scheduler(Block* blocks, int64_t experts, int block_rows, Sweeps sweeps,
+            std::span<const int32_t> read_ahead = {})
+      : next_block_(blocks),
+        experts_(experts),
+        block_rows_(block_rows),
+        sweeps_(sweeps),
+        read_ahead_(read_ahead.first(std::min(read_ahead.size(), most_dealt))) {}
 
   /// Cuts an expert's rows into blocks of nearly equal size. One thread calls it, for the experts
   /// in their order, before any sweep.
   void add(int64_t expert, int64_t first_row, int64_t end_row) {
+    const auto place = std::ranges::find(read_ahead_, expert);
     for (int64_t left = ceil_div<int64_t>(end_row - first_row, block_rows_); left > 0; --left) {
       const int64_t rows = ceil_div(end_row - first_row, left);
-      *next_block_ = {static_cast<int32_t>(expert), static_cast<int32_t>(first_row),
-                      static_cast<int32_t>(rows)};
-      queues_[nodes_.of_expert(expert, experts_)].add(*next_block_++);
+      const Block block = {static_cast<int32_t>(expert), static_cast<int32_t>(first_row),
+                           static_cast<int32_t>(rows)};
+      if (left == 1 && place != read_ahead_.end()) {
+        dealt_[place - read_ahead_.begin()] = block;
+      } else {
+        queues_[nodes_.of_expert(expert, experts_)].add(*next_block_++ = block);
+      }
       first_row += rows;
     }
   }
 
-  /// A thread takes a sweep's tiles on its own node, and then helps the others, so no sweep starts
-  /// before all tiles of the earlier ones are taken. `last_panel` is one of its previous claim.
-  TileRange claim(int64_t last_panel = 0) {
+  /// Of a sweep, a thread takes the tiles that are dealt to it, then those on its own node, and
+  /// then helps the others. So no sweep starts before all tiles of the earlier ones have a thread.
+  /// `last` is the thread's previous tile.
+  TileRange claim(TileRange last = {}) {
     const int own = nodes_.of_thread();
-    for (int64_t first = sweeps_.start_of(last_panel); first < sweeps_.all_panels;) {
+    for (int64_t first = sweeps_.start_of(last.panel); first < sweeps_.all_panels; last = {}) {
       const int64_t panels = sweeps_.panels_from(first);
-      for (int i = 0; i < nodes_.count(); ++i) {
-        const TileRange range = queues_[(own + i) % nodes_.count()].claim(first, panels);
-        if (range.block != nullptr) return range;
+      TileRange range = next_dealt(last, first, first + panels);
+      for (int i = 0; i < nodes_.count() && range.block == nullptr; ++i) {
+        range = queues_[(own + i) % nodes_.count()].claim(first, panels);
       }
+      if (range.block != nullptr) return range;
       first += panels;
     }
     return {};
@@ -142,17 +164,36 @@ class Scheduler {
       const TileRange range = claimed.first_tile(has_wide_tiles);
       claimed.panel += range.panels;
       claimed.panels -= range.panels;
-      if (claimed.panels == 0) claimed = claim(range.panel);
+      if (claimed.panels == 0) claimed = claim(range);
       work(range, claimed);
     }
   }
 
  private:
+  static constexpr size_t most_dealt = 8;
+
+  /// Among panels `first` to `end`, where `last` is too unless it is null.
+  TileRange next_dealt(TileRange last, int64_t first, int64_t end) {
+    bool is_past_last = last.block == nullptr;
+    for (int64_t place = 0; place < std::ssize(read_ahead_); ++place) {
+      Block* const block = &dealt_[place];
+      is_past_last |= block == last.block;
+      if (!is_past_last || block->rows == 0) continue;
+      const int64_t before = place * sweeps_.all_panels;
+      const int64_t from = block == last.block ? last.panel + 1 : first;
+      if (const int64_t panel = first_dealt_tile(before + from) - before; panel < end)
+        return {block, panel, 1};
+    }
+    return {};
+  }
+
   Block* next_block_;
   int64_t experts_;
   int block_rows_;
   Sweeps sweeps_;
+  std::span<const int32_t> read_ahead_;
   Nodes nodes_;
+  alignas(cache_line) Block dealt_[most_dealt];  ///< With no rows, for a wrong guess.
   TileQueue queues_[Nodes::most];
 };
 

@@ -7,7 +7,9 @@
 #include <span>
 #include <utility>
 
+#include "api/layer.h"
 #include "api/message.h"
+#include "cpu/read_ahead.h"
 
 namespace turnout::offload {
 namespace {
@@ -30,26 +32,6 @@ void wait_until(const Condition& holds) {
   while (!holds()) {
     const Clock::duration waited = Clock::now() - start;
     if (waited > spinning) std::this_thread::sleep_for(std::min(waited / 32, longest_nap));
-  }
-}
-
-constexpr int64_t page_bytes = 4 << 10;
-
-#ifdef __x86_64__
-/// Any core may get the tile, so a line moves on to the cache that all share. A CPU that lacks the
-/// instruction ignores it.
-__attribute__((target("cldemote"))) void share_line(const std::byte* line) {
-  __builtin_ia32_cldemote(line);
-}
-#else
-void share_line(const std::byte*) {}
-#endif
-
-/// With `follows`, the page before it was fetched last, and has arrived by now.
-void fetch_page(std::span<const std::byte> page, bool follows) {
-  for (size_t line = 0; line < page.size(); line += 64) {
-    __builtin_prefetch(&page[line], 0, 2);
-    if (follows) share_line(&page[line] - page_bytes);
   }
 }
 
@@ -81,7 +63,7 @@ void Worker::serve() {
     wait_until([&] { return stops_ || has_request() || has_guess(); });
     if (stops_) return;
     if (!has_request()) {
-      read_ahead(Guess(mailbox_->guess), guessed = served, job.threads);
+      read_ahead(guessed = served, job.threads);
       continue;
     }
     served = acquire(mailbox_->request);
@@ -100,6 +82,7 @@ void Worker::serve() {
 }
 
 void Worker::run(const Job& job) {
+  const int32_t fetched = std::exchange(fetched_.count, 0);
   const Contents contents(job);
   if (static_cast<size_t>(job.layer) >= layers_.size() || contents.end > mailbox_bytes_) {
     fail("the GPU sent ", job.tokens, " tokens for layer ", job.layer,
@@ -124,47 +107,29 @@ void Worker::run(const Job& job) {
     std::fill_n(Contents::at<float>(mailbox_, contents.y), int64_t{job.tokens} * job.hidden, 0.0F);
     return;
   }
-  const size_t bytes = experts_workspace_bytes(experts, job.tokens, job.top_k, DType::float32);
+  const turnout::Layer layer = {.experts = experts};
+  const LayerInputs inputs = {
+      .x = array(contents.x, job.dtype, job.hidden),
+      .ids = array(contents.ids, DType::int32, job.top_k),
+      .weights = array(contents.weights, DType::float32, job.top_k),
+      .read_ahead = std::span(fetched_.experts, fetched_.layer == job.layer ? fetched : 0)};
+  CheckedLayer call(layer, inputs);
+  const size_t bytes = call.check_output(array(contents.y, DType::float32, job.hidden));
   if (bytes > workspace_.size()) workspace_ = std::vector<std::byte>(bytes);
-  run_experts(array(contents.y, DType::float32, job.hidden),
-              array(contents.x, job.dtype, job.hidden),
-              array(contents.ids, DType::int32, job.top_k),
-              array(contents.weights, DType::float32, job.top_k), experts, {},
-              {workspace_.data(), workspace_.size(), nullptr, job.threads});
+  call.run({workspace_.data(), workspace_.size(), nullptr, job.threads});
 }
 
-void Worker::read_ahead(const Guess& guess, uint64_t served, int threads) {
-  constexpr int64_t most_bytes = 32 << 20;  // More would push the first out of the cache.
-  constexpr int64_t piece_bytes = 32 << 10;
+void Worker::read_ahead(uint64_t served, int threads) {
   const std::lock_guard lock(mutex_);
-  if (static_cast<size_t>(guess.layer) >= layers_.size() || guess.count == 0) return;
-  const Experts& experts = layers_[guess.layer].experts;
-  std::span<const std::byte> ranges[2 * Guess::capacity];
-  int64_t left = most_bytes;
-  for (int i = 0; i < 2 * std::min(guess.count, Guess::capacity); ++i) {
-    const PackedWeight& weight = i % 2 == 0 ? experts.up : experts.down;
-    const int64_t expert = guess.experts[i / 2];
-    if (expert < 0 || expert >= weight.spec.experts) return;
-    const auto bytes = static_cast<int64_t>(packed_expert_bytes(weight));
-    ranges[i] = {static_cast<const std::byte*>(weight.data) + expert * bytes,
-                 static_cast<size_t>(std::min(bytes, left))};
-    left -= std::ssize(ranges[i]);
-  }
-  const auto read = [&](int64_t thread, int64_t team) {
-    for (const std::span<const std::byte> range : ranges) {
-      for (int64_t piece = thread * piece_bytes; piece < std::ssize(range);
-           piece += team * piece_bytes) {
-        const int64_t end = std::min(piece + piece_bytes, std::ssize(range));
-        for (int64_t page = piece; page < end; page += page_bytes) {
-          if (acquire(mailbox_->request) != served) return;
-          fetch_page(range.subspan(page, std::min(page_bytes, end - page)), page > piece);
-        }
-      }
-      thread = (thread + 1) % team;  // The pieces that are left over go to each in turn.
-    }
-  };
-#pragma omp parallel num_threads(threads)
-  read(omp_get_thread_num(), omp_get_num_threads());
+  fetched_ = mailbox_->guess;
+  const std::span ids(fetched_.experts,
+                      std::clamp(std::exchange(fetched_.count, 0), 0, Guess::capacity));
+  if (static_cast<size_t>(fetched_.layer) >= layers_.size()) return;
+  const Experts& experts = layers_[fetched_.layer].experts;
+  const auto exists = [&](int32_t id) { return id >= 0 && id < experts.up.spec.experts; };
+  if (ids.empty() || !std::ranges::all_of(ids, exists)) return;
+  const auto has_request = [&] { return acquire(mailbox_->request) != served; };
+  fetched_.count = static_cast<int32_t>(cpu::read_ahead(experts, ids, threads, has_request).size());
 }
 
 void Worker::finish(std::chrono::nanoseconds timeout) {

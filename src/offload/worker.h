@@ -40,7 +40,7 @@ class Worker {
 
   void serve();
   void run(const Job& job);
-  void read_ahead(const Guess& guess, uint64_t served, int threads);
+  void read_ahead(uint64_t served, int threads);
 
   Mailbox* mailbox_;
   int64_t mailbox_bytes_;
@@ -48,6 +48,7 @@ class Worker {
   std::vector<Layer> layers_;
   std::vector<std::byte> workspace_;
   std::exception_ptr error_;
+  Guess fetched_;  ///< The part of the last guess that was read ahead.
   std::atomic<bool> stops_ = false;
   std::thread thread_;
 };

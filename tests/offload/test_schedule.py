@@ -141,6 +141,24 @@ def test_the_cpu_is_told_which_experts_to_read_ahead(backend):
     assert words[2:7].tolist() == [1, 3, 6, 4, 3]  # Its layer, count and experts. 1 is cached.
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("tokens", [1, 5, 900])
+def test_reading_ahead_changes_no_bit(backend, monkeypatch, threads, tokens):
+    monkeypatch.setattr(worker, "thread_count", lambda: threads)
+    modules, schedule = build(backend, [parts(hidden=520), parts(hidden=520)])
+    schedule.streaming_rows, given = float("inf"), inputs(tokens, 520)
+    taken = given[1][0, 0].item()
+    for ids in ([taken, 1, 2], [3, taken, taken], [(taken + 1) % EXPERTS, -1, -1]):
+        guess = backend.put(torch.tensor([ids]))
+        schedule.routers[modules[1].layer] = lambda x, guess=guess: (guess, None)
+        with schedule.step():
+            backend.once(modules[0], *inputs(1, 520))
+            time.sleep(0.02)  # The worker reads ahead only while it has no request.
+            y = backend.once(modules[1], *given)
+        assert_same_bits(y, on_host(modules[1].layer.host)(*given))
+
+
 def test_an_error_on_the_cpu_is_raised_and_the_next_call_works(backend):
     weights = [parts(FLOAT), parts(FLOAT)]
     modules, schedule = build(backend, weights)
