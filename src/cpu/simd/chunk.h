@@ -29,20 +29,29 @@ class Prefetcher {
         stride_(ceil_div(bytes, advances * lines_)),
         into_l1_(into_l1) {}
 
+  /// The first `Unrolled` lines, if there are as many, take no branch each.
+  template <int Unrolled = 0>
   TURNOUT_INLINE void advance() {
     if (const auto address = reinterpret_cast<uintptr_t>(next_); address >= end_) [[unlikely]] {
       next_ = next_panel_ + (address - end_);
       end_ = UINTPTR_MAX;
     }
-    int left = lines_;
-    if (into_l1_) {
-      for (; left != 0; --left, next_ += stride_) __builtin_prefetch(next_, 0, 3);
-    } else {
-      for (; left != 0; --left, next_ += stride_) __builtin_prefetch(next_, 0, 2);
-    }
+    into_l1_ ? fetch<Unrolled, 3>() : fetch<Unrolled, 2>();
   }
 
  private:
+  template <int Unrolled, int Locality>
+  TURNOUT_INLINE void fetch() {
+    int left = lines_;
+    if (Unrolled > 0 && left >= Unrolled) [[likely]] {
+      TURNOUT_UNROLL
+      for (int i = 0; i < Unrolled; ++i) __builtin_prefetch(next_ + i * cache_line, 0, Locality);
+      next_ += Unrolled * stride_;
+      left -= Unrolled;
+    }
+    for (; left != 0; --left, next_ += stride_) __builtin_prefetch(next_, 0, Locality);
+  }
+
   const std::byte* next_;
   uintptr_t end_;
   const std::byte* next_panel_;

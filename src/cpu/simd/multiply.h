@@ -68,6 +68,16 @@ struct RegisterTile {
 
   TURNOUT_INLINE void accumulate(typename Dot::Partial (&acc)[Rows][vectors], int inputs) {
     const int64_t end = x_offset + inputs / step_inputs * x_step_bytes;
+    // For one row with AVX-512, a branch for each step and prefetch would bound the speed.
+    if constexpr (Rows == 1 && vector_bytes == 64) {
+      TURNOUT_KEEP_LOOP
+      do {
+        prefetcher.advance<steps_per_prefetch * Decoder::step_bytes / (cache_line * strips)>();
+        TURNOUT_UNROLL
+        for (int i = 0; i < steps_per_prefetch; ++i) multiply_step(acc);
+      } while (x_offset != end);
+      return;
+    }
     // If these loops are unrolled, GCC reorders the integer additions until registers spill.
     TURNOUT_KEEP_LOOP
     do {
