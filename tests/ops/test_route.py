@@ -95,6 +95,15 @@ def test_a_tie_goes_to_the_lower_id(backend, scoring):
     route_checked(backend, torch.randint(3, (9, 300)).float(), 40, scoring=scoring)
 
 
+@pytest.mark.parametrize("top_k", [4, 5, 8, 32])
+def test_the_best_experts_may_be_32_apart(backend, top_k):
+    """One lane of a warp then holds them all. The last rows also have ties, in it and beyond."""
+    logits = spaced_logits(6, 300)
+    logits[:, 7::32] += 9
+    logits[3, [39, 103]], logits[4, [71, 40]], logits[5, [7, 39, 8, 200]] = 20, 20, 20
+    route_checked(backend, logits, top_k)
+
+
 def test_a_tie_between_groups_goes_to_the_lower_group(backend):
     logits = torch.randint(2, (16, 48)).float()
     route_checked(backend, logits, 5, scoring="sigmoid", num_groups=16, top_groups=3)

@@ -52,11 +52,9 @@ class Router {
   TURNOUT_DEVICE Choice choose() {
     rank_experts();
     if (params_.groups > 1) drop_groups();
-    Choice choice = {};
-    take_best<true>(keys_, params_.experts, params_.top_k, [&](int slot, int expert) {
-      if (slot == lane_) choice.experts[0] = expert;
-      if (slot == lane_ + 32) choice.experts[1] = expert;
-    });
+    Choice choice = {{take_untied(), -1}};
+    const uint32_t open = ptx::ballot(choice.experts[0] < 0 && lane_ < params_.top_k);
+    if (open != 0 || params_.top_k > 32) take_rest(choice, open);
     return choice;
   }
 
@@ -101,6 +99,7 @@ class Router {
   // Keys are floats in a form whose unsigned order is the ranking, with two more below them all.
   static constexpr uint32_t taken = 0;
   static constexpr uint32_t not_a_number = 1;
+  static constexpr uint32_t spent = ~0U;  ///< Above them all.
 
   /// Free of branches. The sum makes -0 tie with 0. The maximum gives every NaN the greatest bits,
   /// which then wrap around to `not_a_number`.
@@ -246,61 +245,82 @@ class Router {
       }
     }
     ptx::warp_sync();
-    take_best<false>(group_keys, params_.groups, params_.top_groups, [](int, int) {});
-    ptx::warp_sync();
 #pragma unroll 1
     for (int group = lane_ >> shift; group < params_.groups; group += 32) {
-      if (group_keys[group] == taken) continue;
+      const uint32_t own = group_keys[group];
+      int better = 0;
+#pragma unroll 4
+      for (int other = 0; other < params_.groups; ++other)
+        better += group_keys[other] >= own + (other < group ? 0 : 1) ? 1 : 0;
+      if (better < params_.top_groups) continue;
       for_members(group, [](uint32_t& key) TURNOUT_INLINED { key = taken; });
     }
     ptx::warp_sync();
   }
 
-  /// A lane's three best keys, and where the first two are.
-  struct Leaders {
-    uint32_t key[3] = {taken, taken, taken};
-    int where[2] = {};
-  };
-
-  template <bool Padded>
-  TURNOUT_DEVICE Leaders find_leaders(const uint32_t* keys, int count) const {
-    Leaders best;
-#pragma unroll 1
-    for (int first = lane_; first < count; first += 4 * 32) {
+  /// The expert of slot `lane`, or -1 if its key has a tie, or comes after a lane has run out. Only
+  /// keys take part in the rounds, so each waits for just one reduction.
+  TURNOUT_DEVICE int take_untied() const {
+    uint32_t best[4] = {};  // This lane's, in order.
+    for_keys(lane_, [&](uint32_t key, int) TURNOUT_INLINED {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int where = first + 32 * i;
-        const uint32_t key = Padded || where < count ? keys[where] : taken;
-        best.where[1] =
-            key > best.key[0] ? best.where[0] : (key > best.key[1] ? where : best.where[1]);
-        best.where[0] = key > best.key[0] ? where : best.where[0];
-        best.key[2] = max(best.key[2], min(best.key[1], key));
-        best.key[1] = max(best.key[1], min(best.key[0], key));
-        best.key[0] = max(best.key[0], key);
+      for (uint32_t& held : best) {
+        const uint32_t lesser = min(held, key);
+        held = max(held, key);
+        key = lesser;
       }
+    });
+    uint32_t chosen = spent;
+    uint32_t owners = 1;
+#pragma unroll 2
+    for (int round = 0, slot = 0; round < params_.top_k; ++round) {
+      const uint32_t largest = ptx::warp_max(best[0]);
+      const bool leads = best[0] == largest;
+      const uint32_t leaders = ptx::ballot(leads);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) best[i] = leads ? (i < 3 ? best[(i + 1) % 4] : spent) : best[i];
+      chosen = slot == lane_ ? largest : chosen;
+      owners = slot == lane_ ? leaders : owners;
+      slot += __popc(leaders);
     }
-    return best;
+    ptx::warp_sync();
+    int matches = 0;
+    int found = 0;
+    for_keys(__ffs(owners) - 1, [&](uint32_t key, int expert) TURNOUT_INLINED {
+      matches += key == chosen ? 1 : 0;
+      found = key == chosen ? expert : found;
+    });
+    return matches == 1 && __popc(owners) == 1 && lane_ < params_.top_k ? found : -1;
   }
 
-  /// Marks the `wanted` best keys as taken, and reports each to every lane, best first. The keys
-  /// are searched again only once a lane's third key leads.
-  template <bool Padded, class Report>
-  TURNOUT_DEVICE void take_best(uint32_t* keys, int count, int wanted, Report report) const {
-    constexpr int unknown = -1;
+  /// Fills the `open` slots, and those from 32 on. Of equal keys, the lower expert's wins.
+  TURNOUT_DEVICE void take_rest(Choice& choice, uint32_t open) const {
+    ptx::warp_sync();
+    if (choice.experts[0] >= 0) keys_[choice.experts[0]] = taken;
+    ptx::warp_sync();
 #pragma unroll 1
-    for (int slot = 0; slot < wanted;) {
-      Leaders best = find_leaders<Padded>(keys, count);
+    for (int slot = 0; slot < params_.top_k; ++slot) {
+      if (slot < 32 && (open >> slot & 1) == 0) continue;
+      uint32_t best = taken;
+      int where = 0;
+      for_keys(lane_, [&](uint32_t key, int expert) TURNOUT_INLINED {
+        where = key > best ? expert : where;
+        best = max(best, key);
+      });
+      const int winner = static_cast<int>(ptx::warp_min(best == ptx::warp_max(best) ? where : ~0U));
+      if (winner % 32 == lane_) keys_[winner] = taken;
+      if (slot == lane_) choice.experts[0] = winner;
+      if (slot == lane_ + 32) choice.experts[1] = winner;
+    }
+  }
+
+  /// Calls `visit(key, expert)` for those that `lane` owns.
+  template <class Visit>
+  TURNOUT_DEVICE void for_keys(int lane, Visit visit) const {
 #pragma unroll 1
-      for (; slot < wanted; ++slot) {
-        const bool leads = best.key[0] == ptx::warp_max(best.key[0]);
-        const int winner = static_cast<int>(ptx::warp_min(leads ? best.where[0] + 1 : ~0U)) - 1;
-        if (winner == unknown) break;
-        if (leads && winner == best.where[0]) {
-          keys[winner] = taken;
-          best = {{best.key[1], best.key[2], taken}, {best.where[1], unknown}};
-        }
-        report(slot, winner);
-      }
+    for (int first = 0; first < params_.experts; first += 4 * 32) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) visit(keys_[first + 32 * i + lane], first + 32 * i + lane);
     }
   }
 
