@@ -318,13 +318,15 @@ auto kernel_for(DType tokens) {
 }
 
 /// Takes the smallest tiles that all run at once. An SM loads only about 65 kB a microsecond, so
-/// many SMs count for more than few bytes. Two tiles of the middle size fit one.
+/// many SMs count for more than few bytes. Two tiles of the middle size fit one. A tile with
+/// more groups than there are would leave warps idle.
 template <int Size = 1>
 void launch_tiles(Params& params, bool is_float32, const Gpu& gpu, cudaStream_t stream) {
   const int64_t ctas = count_tiles(params.groups, params.tokens, Size);
   if constexpr (Size < largest_size) {
     const int forced = tuning().router_tile;
-    if (forced > 0 ? forced > Size * group_rows : ctas > gpu.sm_count * Size) {
+    const bool is_too_small = ctas > gpu.sm_count * Size && params.groups > Size;
+    if (forced > 0 ? forced > Size * group_rows : is_too_small) {
       return launch_tiles<2 * Size>(params, is_float32, gpu, stream);
     }
   }
@@ -381,8 +383,7 @@ bool suits_router_kernel(const LinearCall& call, const Gpu& gpu) {
     return forced <= largest_size * group_rows;
   // A GEMM would pad so few outputs to a whole panel.
   const auto groups = ceil_div<int64_t>(call.weight.spec.out_features, group_rows);
-  return groups <= largest_size ||
-         count_tiles(groups, call.x.shape[0], largest_size) <= gpu.sm_count;
+  return groups == 1 || count_tiles(groups, call.x.shape[0], largest_size) <= gpu.sm_count;
 }
 
 void run_routers(const LinearCall* router, const LinearCall* gate, const Matrix& x, const Gpu& gpu,

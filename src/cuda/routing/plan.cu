@@ -116,7 +116,7 @@ class Chunk {
       const int expert = item % experts;
       int total = 0;
       int earlier = 0;
-#pragma unroll 8
+#pragma unroll 16
       for (int chunk = item / experts; chunk < params_.chunks; chunk += slices) {
         const int rows = job_.chunk_counts[chunk * experts + expert];
         total += rows;
@@ -248,8 +248,9 @@ __global__ void __launch_bounds__(scan_threads, 2)
 
 int chunk_tokens(const PlanJob& job) {
   // A second launch costs about as much as a second pass over the CTA's warps. Routing warps slow
-  // each other down, so they are spread over more SMs.
-  const int pass = job.route.logits.present() ? scan_warps / 2
+  // each other down, so they are spread over more SMs, until reading all chunks' counts costs more.
+  const bool has_many_counts = int64_t{job.tokens} * job.experts >= 1 << 18;
+  const int pass = job.route.logits.present() ? scan_warps / (has_many_counts ? 1 : 2)
                                               : ceil_div(2 * scan_threads, std::max(job.top_k, 1));
   const int wanted = job.tokens <= 2 * pass ? 2 * pass : pass;
   const int forced = tuning().plan_chunk_tokens;
