@@ -17,8 +17,9 @@ struct DecodeKernel {
 
 /// How activations reach a layer's GEMMs.
 struct LayerConfig {
-  bool packs_input;   ///< Tokens are copied into packed rows, not gathered by the up GEMM.
-  bool up_quantizes;  ///< The up GEMM's epilogue quantizes its rows for the down GEMM.
+  bool packs_input;         ///< Tokens are copied into packed rows, not gathered by the up GEMM.
+  bool up_quantizes;        ///< The up GEMM's epilogue quantizes its rows for the down GEMM.
+  HandOver hand_over = {};  ///< For where no launch lies between the two.
 };
 
 struct KernelFamily {

@@ -8,6 +8,7 @@
 #include "core/tuning.h"
 #include "cuda/activations/combine.h"
 #include "cuda/activations/input.h"
+#include "cuda/activations/rescale_rows.h"
 #include "cuda/common/runtime.h"
 #include "cuda/decode/launch.h"
 #include "cuda/operations.h"
@@ -17,6 +18,10 @@
 namespace turnout::cuda {
 namespace {
 
+bool has_fp8_blocks(const PackedWeight& weight) {
+  return activation_quantization(weight).group == fp8_block_size;
+}
+
 struct Buffers {
   Matrix ids;
   Matrix weights;
@@ -25,6 +30,7 @@ struct Buffers {
   Matrix inner;
   Tokens inner_room;
   Tokens input_room;  ///< Dead once the up GEMM ends, so it shares memory with `outputs`.
+  Tokens token_room;  ///< For codes in blocks, which a HandOver needs apart from `outputs`.
   Matrix outputs;
   int64_t* row_offsets = nullptr;  ///< In place of `outputs`, for an inbox.
   size_t bytes = 0;
@@ -44,15 +50,18 @@ struct Buffers {
     plan.packed_weight = workspace.take<float>(rows);
     plan.packed_rows = workspace.take<int32_t>(1);
     plan.table = {workspace.take<RowTile>(most_row_tiles(rows, most_experts, 8) + 1),
-                  workspace.take<int32_t>(tile_counters)};
+                  workspace.take<TileCounters>(1)};
     inner = take_rows(workspace, inner_type(experts.down, dtype), rows, down.in_features);
     const DType down_type = operand_type(experts.down, dtype);
     inner_room =
         take_tokens(workspace, experts.down, down_type, down_type == inner.dtype ? 0 : rows);
     if (is_inbox) row_offsets = workspace.take<int64_t>(rows);
+    const DType up_type = operand_type(experts.up, dtype);
+    if (!is_inbox && has_fp8_blocks(experts.up))
+      token_room = take_tokens(workspace, experts.up, up_type, tokens);
     WorkspaceCutter early = workspace;
     input_room =
-        take_tokens(early, experts.up, operand_type(experts.up, dtype),
+        take_tokens(early, experts.up, up_type,
                     is_inbox && !quantizes_by_route(experts) ? tokens : std::max(rows, tokens));
     if (!is_inbox) outputs = take_rows(workspace, dtype, rows, down.out_features);
     bytes = std::max(early.used_bytes(), workspace.used_bytes());
@@ -86,8 +95,18 @@ class Layer {
   }
 
   void run() const {
-    run_up(call_.is_dense ? weigh_and_prepare() : plan_and_prepare());
-    run_down();
+    const Tokens tokens = call_.is_dense ? weigh_and_prepare() : plan_and_prepare();
+    const Input inner = up_converts() ? Input{.tokens = buffers_.inner_room}
+                                      : prepare_input(buffers_.inner, rows_, {},
+                                                      matrix_of(experts_.down_static_scales),
+                                                      experts_.down, buffers_.inner_room);
+    // Both GEMMs then run at once, so the down GEMM must not write what the up GEMM reads.
+    const bool hands_over = !call_.is_dense && !is_inbox() && !is_float16() &&
+                            inner.convert.conversion == Conversion::none &&
+                            tokens.rows.data != buffers_.input_room.rows.data;
+    const HandOver hand_over = hands_over ? config_.hand_over : HandOver{};
+    run_up(tokens, hand_over);
+    run_down(inner, hand_over);
     if (call_.is_dense || is_inbox()) return;
     combine({.out = matrix_of(call_.out),
              .rows = buffers_.outputs,
@@ -101,6 +120,14 @@ class Layer {
 
  private:
   bool is_inbox() const { return call_.senders.control != nullptr; }
+
+  bool is_float16() const {
+    return up_.operand == DType::float16 && buffers_.inner.dtype == DType::float32 &&
+           down_.operand == DType::float16;
+  }
+
+  /// Whether the up GEMM writes the rows as the down GEMM reads them.
+  bool up_converts() const { return config_.up_quantizes || is_float16(); }
 
   GemmShape shape_of(const PackedWeight& weight, const PackedWeight* shared, const Gpu& gpu,
                      const GemmTuning& forced) const {
@@ -151,10 +178,12 @@ class Layer {
     const bool by_route =
         (config_.packs_input || quantizes_by_route(experts_)) && !call_.options.x_scales.present();
     const Matrix static_scales = matrix_of(experts_.up_static_scales);
+    const Tokens& room =
+        buffers_.token_room.rows.present() ? buffers_.token_room : buffers_.input_room;
     Input input =
         by_route ? converted_input(x, rows_, {}, static_scales, experts_.up, buffers_.input_room)
                  : prepare_input(x, tokens_, matrix_of(call_.options.x_scales), static_scales,
-                                 experts_.up, buffers_.input_room);
+                                 experts_.up, room);
     if (!by_route && input.convert.conversion == Conversion::block_scale) {
       // Store each token's scales together, so that a gather finds the next one in L1.
       Matrix& scales = input.convert.scales;
@@ -187,14 +216,16 @@ class Layer {
     return input.tokens;
   }
 
-  void run_up(const Tokens& tokens) const {
+  void run_up(const Tokens& tokens, HandOver hand_over) const {
     family_.run_gemm(
         {.name = "up",
          .shape = up_,
          .tokens = tokens,
          .table = buffers_.plan.table,
-         .epilogue = {.out = config_.up_quantizes ? buffers_.inner_room.rows : buffers_.inner,
-                      .out_scales = config_.up_quantizes ? buffers_.inner_room.scales : Matrix{},
+         .hand_over = hand_over,
+         .epilogue = {.out = up_converts() ? buffers_.inner_room.rows : buffers_.inner,
+                      .out_scales = up_converts() ? buffers_.inner_room.scales : Matrix{},
+                      .overflows = is_float16() ? buffers_.inner : Matrix{},
                       .activated = true,
                       .route_weights =
                           experts_.weights_on_input ? buffers_.plan.packed_weight : nullptr,
@@ -205,14 +236,17 @@ class Layer {
         stream_);
   }
 
-  void run_down() const {
-    const Input input = config_.up_quantizes ? Input{.tokens = buffers_.inner_room}
-                                             : prepare_input(buffers_.inner, rows_, {},
-                                                             matrix_of(experts_.down_static_scales),
-                                                             experts_.down, buffers_.inner_room);
-
+  void run_down(const Input& input, HandOver hand_over) const {
     // Before its own wait, the down GEMM reads only its weights and the plan.
     convert_packed_rows(input.convert, true);
+    if (is_float16()) {
+      rescale_rows({.rows = input.tokens.rows,
+                    .overflows = buffers_.inner,
+                    .scales = input.tokens.scales,
+                    .row_count = static_cast<int32_t>(rows_),
+                    .columns = static_cast<int32_t>(experts_.down.spec.in_features)},
+                   stream_);
+    }
     const bool weighs = !experts_.weights_on_input;
     family_.run_gemm({.name = "down",
                       .shape = down_,
@@ -220,6 +254,7 @@ class Layer {
                       .table = buffers_.plan.table,
                       .index = 1,
                       .load_weights_early = true,
+                      .hand_over = hand_over,
                       .epilogue = {.out = buffers_.outputs,
                                    .row_offsets = buffers_.row_offsets,
                                    // Without a bias, the weight can join the token's scale.

@@ -24,7 +24,7 @@ Buffers take_buffers(WorkspaceCutter& workspace, const TensorView& x, const Pack
   const int64_t rows = x.shape[0];
   const int64_t converted = reads_in_place(x, weight) ? 0 : rows;
   return {.table = {workspace.take<RowTile>(most_row_tiles(rows, weight.spec.experts, 8)),
-                    workspace.take<int32_t>(tile_counters)},
+                    workspace.take<TileCounters>(1)},
           .row_expert = workspace.take<int32_t>(converted),
           .room = take_tokens(workspace, weight, operand_type(weight, x.dtype), converted)};
 }

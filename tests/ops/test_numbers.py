@@ -140,6 +140,24 @@ def test_float16_survives_a_large_value_between_the_products(backend, format):
     assert_rows_close(y, x.double() * 300 * 300 * 2**-8, 0.005)
 
 
+@pytest.mark.sanitize
+@each_format([FLOAT, INT4])
+@pytest.mark.parametrize(
+    ("gated", "activation"), [(True, "silu"), (True, "gelu"), (False, "relu2")]
+)
+def test_float16_rows_between_the_products_may_have_any_size(backend, format, gated, activation):
+    """Their largest values run from 1e-4 to 1e7, so some rows overflow, some only in part."""
+    layer = random_layer(format, torch.float16, (3, 72, 203), gated, activation=activation)
+    experts, (x, ids, weights) = layer.build(backend), layer.inputs(48, dtype=torch.float16)
+    sizes = torch.logspace(-2.3, 3, 48)[torch.randperm(48), None]
+    x, weights = (x * sizes).half(), weights / sizes**2
+    y = backend.run(experts, x, ids, weights)
+    layer.check(y, x, ids, weights)
+    for first in range(0, 48, 8):
+        rows = slice(first, first + 8)
+        assert_same_bits(backend.once(experts, x[rows], ids[rows], weights[rows]), y[rows])
+
+
 @each_half_type
 def test_routes_are_summed_in_slot_order_in_fp32(backend, dtype):
     layer, x = scalar_layer(FLOAT, dtype, "relu", up=1, down=1)

@@ -188,7 +188,8 @@ class PanelGemm {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const auto sum = static_cast<float>(accumulators_.value[half * 2 + i]);
-        values[half * 2 + i] = fmaf(sum * factor_[half], scale, biases[half]);
+        values[half * 2 + i] =
+            fmaf(sum * factor_[half], scale * Policy::fixed_factor, biases[half]);
       }
     }
     if (gemm_.is_swiglu) {
@@ -258,7 +259,7 @@ class PanelGemm {
   int thread_;
   int job_;
   int panel_;
-  float factor_[2] = {Policy::fixed_factor, Policy::fixed_factor};
+  float factor_[2] = {1.0F, 1.0F};
   uint32_t bias_[2] = {};
   RowAccumulator<Policy> accumulators_ = {};
 };

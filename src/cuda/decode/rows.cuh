@@ -2,7 +2,7 @@
 // type: all tokens for the up GEMM, and one job's routes for the down GEMM.
 #pragma once
 
-#include "cuda/activations/piece.cuh"
+#include "cuda/activations/narrow_inner.cuh"
 #include "cuda/decode/params.h"
 #include "cuda/formats/dequantizer.cuh"
 
@@ -223,7 +223,8 @@ class SharedRows {
       magnitude = max(magnitude, storage_.magnitudes[warp][lane_ & 7]);
     }
     const float fixed = type == DType::int8 ? static_scale_for(magnitude, given) : given;
-    const float scale = is_static ? fixed : scale_for(magnitude, type);
+    const float dynamic = is_f16 ? inner_scale(magnitude) : scale_for(magnitude, type);
+    const float scale = is_static ? fixed : dynamic;
     if (warp_ == 0 && lane_ < max_decode_tokens) storage_.row_scales[lane_] = scale;
     return scale;
   }
@@ -235,7 +236,9 @@ class SharedRows {
     if constexpr (tile::same_type<Element, tile::bf16>) {
       if (inside) *ptx::shared_pointer<tile::Quad>(place(token, index)) = quads[0];
     } else {
-      const Piece piece = widen(gemm, quads);
+      Piece piece = widen(gemm, quads);
+      if constexpr (is_f16)
+        piece = kept_values(narrow_piece<tile::f16>(scaled(piece, inner_gain)), piece);
       float inverse = 0.0F;
       if constexpr (Policy::has_block_scales) {
         constexpr int block_pieces = (in_groups ? int8_group_size : fp8_block_size) / piece_columns;

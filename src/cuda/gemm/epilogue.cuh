@@ -6,190 +6,13 @@
 #pragma once
 
 #include "cuda/activations/activate.cuh"
+#include "cuda/activations/narrow_inner.cuh"
 #include "cuda/formats/dequantizer.cuh"
 #include "cuda/gemm/tiles.cuh"
+#include "cuda/gemm/writers.cuh"
 #include "cuda/weights/strided.cuh"
 
 namespace turnout::cuda {
-
-inline constexpr int panel_values = chunk_tokens / 2;  ///< Of one thread and chunk.
-
-/// A thread's place in the current tile. For a chunk of tokens, its `values` are
-///     [panel][8 tokens][row half][token]
-/// and a gated GEMM has results only in the first row half.
-struct TilePlace {
-  tile::SharedAddress storage;  ///< The warpgroup's EpilogueStorage.
-  int warpgroup;
-  uint32_t thread;
-  int first_panel;
-  int first_row;
-  int rows;
-
-  /// The warpgroup's own barrier, which guards its EpilogueStorage.
-  TURNOUT_DEVICE void sync() const { ptx::bar_sync(1 + warpgroup, tile::warpgroup_threads); }
-};
-
-/// Accumulators are channel-major. A transposing stmatrix turns them into 16-bit token rows in
-/// shared memory, which then leave in whole cache lines. Where chunks alternate between two
-/// buffers, one barrier between `stage` and `fetch` is all that a chunk needs. Without stmatrix,
-/// each thread stores its own values, for which the swizzle spreads the banks just as well.
-template <class Schedule, bool Gated, bool HasStmatrix>
-class RowWriter {
-  static constexpr int panels = Schedule::panels;
-  static constexpr int panel_channels = Gated ? panel_rows / 2 : panel_rows;
-  static constexpr int row_pieces = panels * panel_channels / 8;
-  static constexpr int pass_tokens = tile::warpgroup_threads / row_pieces;
-  static constexpr int passes = ceil_div(chunk_tokens, pass_tokens);
-
- public:
-  struct Pieces {
-    tile::Quad piece[passes];
-  };
-
-  TURNOUT_DEVICE RowWriter(const EpilogueParams& params, const TilePlace& place)
-      : stride_bytes_(static_cast<uint32_t>(params.out.row_stride) * 2),
-        has_row_offsets_(!Gated && params.row_offsets != nullptr) {
-    const uint32_t warp = place.thread / 32;
-    const uint32_t half = place.thread / 8 % 2;
-#pragma unroll
-    for (int panel = 0; panel < panels; ++panel) {
-      const uint32_t piece =
-          Gated ? (half * panels + panel) * 4 + warp : panel * 8 + warp * 2 + half;
-      staged_[panel] = place.storage + offset(place.thread % 32 / 16 * 8 + place.thread % 8, piece);
-      if constexpr (!HasStmatrix) {
-        staged_[panel] =
-            place.storage + place.thread % 32 / 4 * 2 +
-            offset(place.thread % 4 * 2, Gated ? panel * 4 + warp : panel * 8 + warp * 2);
-      }
-    }
-    const uint32_t piece = place.thread % row_pieces;
-    const uint32_t token = place.thread / row_pieces;
-    const int channel = place.first_panel * panel_channels + static_cast<int>(piece) * 8;
-    const bool writes = channel < params.channels && token < chunk_tokens;
-    rows_ = writes ? place.rows - static_cast<int>(token) : 0;
-    fetched_ = place.storage + offset(token % chunk_tokens, piece);
-    row_offsets_ = place.storage + sizeof(EpilogueStorage<Schedule>) + token * 8;
-    out_ =
-        static_cast<uint8_t*>(params.out.data) + int64_t{channel} * 2 +
-        int64_t{has_row_offsets_ ? 0 : place.first_row + static_cast<int>(token)} * stride_bytes_;
-  }
-
-  TURNOUT_DEVICE void stage(int first, const float (&values)[panels * panel_values],
-                            bool is_bf16) const {
-#pragma unroll
-    for (int panel = 0; panel < panels; ++panel) {
-      tile::Quad matrices;
-#pragma unroll
-      for (int m = 0; m < 4; ++m) {
-        // stmatrix takes four matrices, so a gated GEMM's two are also stored where nobody reads
-        // them.
-        const float* pair = values + panel * panel_values + (Gated ? m / 2 * 4 : m * 2);
-        matrices.word[m] = is_bf16 ? ptx::narrow_pair<tile::bf16>(pair[0], pair[1])
-                                   : ptx::narrow_pair<tile::f16>(pair[0], pair[1]);
-      }
-      if constexpr (HasStmatrix) {
-        ptx::stmatrix_transposed(staged_[panel] + offset(buffer_of(first), 0), matrices);
-      } else {
-        store_halves(staged_[panel], first, matrices);
-      }
-    }
-  }
-
-  TURNOUT_DEVICE Pieces fetch(int first) const {
-    Pieces pieces;
-#pragma unroll
-    for (int pass = 0; pass < passes; ++pass) {
-      pieces.piece[pass] = *ptx::shared_pointer<const tile::Quad>(
-          fetched_ + offset(buffer_of(first), 0) + offset(pass * pass_tokens, 0));
-    }
-    return pieces;
-  }
-
-  TURNOUT_DEVICE void write(int first, const Pieces& pieces) const {
-#pragma unroll
-    for (int pass = 0; pass < passes; ++pass) {
-      const int token = first + pass * pass_tokens;
-      auto bytes = static_cast<int64_t>(uint64_t{static_cast<uint32_t>(token)} * stride_bytes_);
-      if (has_row_offsets_) bytes = *ptx::shared_pointer<const int64_t>(row_offsets_ + token * 8);
-      if (token < rows_) *reinterpret_cast<tile::Quad*>(out_ + bytes) = pieces.piece[pass];
-    }
-  }
-
- private:
-  /// The first row of a chunk's buffer.
-  static TURNOUT_DEVICE int buffer_of(int first) {
-    return first & (Schedule::staged_chunks - 1) * chunk_tokens;
-  }
-
-  /// The next token and the next piece both flip the lowest bit of the swizzled piece.
-  static TURNOUT_DEVICE void store_halves(tile::SharedAddress own, int first,
-                                          const tile::Quad& matrices) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int half = i / 2 % 2;
-      if (Gated && half == 1) continue;
-      const int token = buffer_of(first) + i / 4 * 8 + i % 2;
-      *ptx::shared_pointer<uint16_t>((own ^ (half ^ i % 2) * 16) +
-                                     token * EpilogueStorage<Schedule>::row_bytes) =
-          static_cast<uint16_t>(matrices.word[i / 2] >> i % 2 * 16);
-    }
-  }
-
-  /// Where 16-byte `piece` of a token's row lies in the staging buffers.
-  static TURNOUT_DEVICE uint32_t offset(uint32_t token, uint32_t piece) {
-    return token * EpilogueStorage<Schedule>::row_bytes + (piece ^ (token % 8)) * 16;
-  }
-
-  uint32_t stride_bytes_;
-  bool has_row_offsets_;
-  int rows_;  ///< From this thread's first token on, as are the offsets.
-  tile::SharedAddress row_offsets_;
-  tile::SharedAddress staged_[panels];
-  tile::SharedAddress fetched_;
-  uint8_t* out_;
-};
-
-template <class T, int Count, class Narrow>
-TURNOUT_DEVICE void store_elements(const EpilogueParams& params, const TilePlace& place,
-                                   const float (&values)[Count], int first, Narrow narrow) {
-  const int token = first + static_cast<int>(place.thread % 4) * 2;
-#pragma unroll
-  for (int line = 0; line < Count / panel_values * 2; ++line) {
-    const int row = (place.first_panel + line / 2) * panel_rows +
-                    pair_row(static_cast<int>(place.thread / 4), line % 2);
-    const int channel = row_origin(row, params.gated).channel;
-    if (channel >= params.channels || (params.gated && line % 2 == 1)) continue;
-#pragma unroll
-    for (int i = 0; i < panel_values / 2; ++i) {
-      const int column = token + i / 2 * 8 + i % 2;
-      if (column < place.rows) {
-        params.out.at<T>(place.first_row + column, channel) =
-            narrow(values[line / 2 * panel_values + i / 2 * 4 + line % 2 * 2 + i % 2]);
-      }
-    }
-  }
-}
-
-/// Any type and strides. Eight lanes hold consecutive channels, so 4-byte results fill a sector.
-template <int Count>
-TURNOUT_DEVICE void store_directly(const EpilogueParams& params, const TilePlace& place,
-                                   const float (&values)[Count], int first) {
-  const DType dtype = params.out.dtype;
-  if (dtype == DType::float32 || dtype == DType::int32) {
-    store_elements<uint32_t>(params, place, values, first,
-                             [](float value) TURNOUT_INLINED { return __float_as_uint(value); });
-  } else if (dtype == DType::int8) {
-    store_elements<int8_t>(params, place, values, first, [](float value) TURNOUT_INLINED {
-      return static_cast<int8_t>(ptx::narrow_s8(value));
-    });
-  } else {
-    store_elements<uint16_t>(params, place, values, first, [dtype](float value) TURNOUT_INLINED {
-      return static_cast<uint16_t>(dtype == DType::bfloat16
-                                       ? ptx::narrow_pair<tile::bf16>(value, 0.0F)
-                                       : ptx::narrow_pair<tile::f16>(value, 0.0F));
-    });
-  }
-}
 
 /// Of the one channel that a lane fetches for its warp.
 struct LaneChannel {
@@ -211,6 +34,7 @@ class Epilogue {
                (tile.channel_tile * params.warpgroups + warpgroup) * panels,
                tile.first_row,
                tile.rows},
+        storage_bytes_(params.shared.epilogue.item_bytes),
         expert_(tile.expert) {}
 
   /// Before the tile's main loop, which hides the loads that start here. The result is all that
@@ -230,10 +54,18 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < panels * 2; ++i) {
       const int lane = i * 8 + static_cast<int>(place_.thread % 32 / 4);
-      factor_[i] = Policy::has_factors ? ptx::shuffle(channel.factor, lane) : Policy::fixed_factor;
+      factor_[i] = Policy::has_factors ? ptx::shuffle(channel.factor, lane) : 1.0F;
       bias_[i] = ptx::shuffle(channel.bias, lane);
     }
-    place_.sync();  // The tokens' scales are in place, and the last tile has left the staging.
+    // After a barrier, the tokens' scales are in place, and the last tile has left the staging.
+    if constexpr (Policy::has_block_scales && Policy::has_wgmma) {
+      if (epilogue_.out_scales.present()) {
+        CodeWriter<Schedule>::sync();
+        return write_chunks<EpiloguePath::swiglu>(
+            CodeWriter<Schedule>(epilogue_, place_, storage_bytes_), accumulators, true);
+      }
+    }
+    place_.sync();
     using enum EpiloguePath;
     const EpiloguePath path = epilogue_.path;
     if (path == linear) {
@@ -241,10 +73,10 @@ class Epilogue {
       is_bf16 ? run_unrolled<linear>(accumulators, true)
               : run_unrolled<linear>(accumulators, false);
     } else if (path == swiglu) {
-      if constexpr (has_wide_inner<Policy>) {
+      if constexpr (token_groups < Policy >> 1) {
         run_float32_swiglu(accumulators);
       } else {
-        run_unrolled<swiglu>(accumulators, true);
+        run_unrolled<swiglu>(accumulators, !is_f16);
       }
     } else if (unrolls_variants && path == weighted) {
       if constexpr (unrolls_variants) run_unrolled<weighted>(accumulators, true);
@@ -377,29 +209,36 @@ class Epilogue {
 
   TURNOUT_DEVICE void scale_and_shift(float (&values)[count], int first) const {
     map_with_tokens(values, storage().token_scale, first,
-                    [&](float value, float scale, int row)
-                        TURNOUT_INLINED { return fmaf(value, scale, bias_[row]); });
+                    [&](float value, float scale, int row) TURNOUT_INLINED {
+                      return fmaf(value, scale * Policy::fixed_factor, bias_[row]);
+                    });
   }
 
   template <EpiloguePath Path, class Accumulators>
   TURNOUT_DEVICE void run_unrolled(const Accumulators& accumulators, bool is_bf16) const {
     constexpr bool gated = Path == EpiloguePath::swiglu || Path == EpiloguePath::clamped_swiglu;
-    const Writer<gated> writer(epilogue_, place_);
+    write_chunks<Path>(Writer<gated>(epilogue_, place_), accumulators, is_bf16);
+  }
+
+  template <EpiloguePath Path, class Rows, class Accumulators>
+  TURNOUT_DEVICE void write_chunks(const Rows& writer, const Accumulators& accumulators,
+                                   bool is_bf16) const {
     stage_from<Path, 0>(writer, accumulators, is_bf16);
     const int last = (place_.rows - 1) & -chunk_tokens;
     writer.write(last, writer.fetch(last));
   }
 
   /// One chunk leaves for global memory while the next is worked out.
-  template <EpiloguePath Path, int First, bool Gated, class Accumulators>
-  TURNOUT_DEVICE void stage_from(const Writer<Gated>& writer, const Accumulators& accumulators,
+  template <EpiloguePath Path, int First, class Rows, class Accumulators>
+  TURNOUT_DEVICE void stage_from(const Rows& writer, const Accumulators& accumulators,
                                  bool is_bf16) const {
-    typename Writer<Gated>::Pieces previous = {};
+    typename Rows::Pieces previous = {};
     if constexpr (First > 0) previous = writer.fetch(First - chunk_tokens);
     float values[count];
     take_chunk(values, accumulators, First / chunk_tokens, false);
     scale_and_shift(values, First);
     if constexpr (Path == EpiloguePath::swiglu) activate_gated(values, Activation{});
+    if constexpr (Path == EpiloguePath::swiglu && is_f16) apply_inner_gain(values, First, true);
     if constexpr (Path == EpiloguePath::weighted) weigh(values, First);
     if constexpr (Path == EpiloguePath::clamped_swiglu) {
       Activation silu = epilogue_.activation;
@@ -407,9 +246,9 @@ class Epilogue {
       activate_gated(values, silu);
     }
     if constexpr (First > 0) writer.write(First - chunk_tokens, previous);
-    if constexpr (First > 0 && Schedule::staged_chunks == 1) place_.sync();  // All have fetched.
+    if constexpr (First > 0 && Schedule::staged_chunks == 1) writer.sync();  // All have fetched.
     writer.stage(First, values, is_bf16);
-    place_.sync();
+    writer.sync();
     if constexpr (First + chunk_tokens < Schedule::max_width) {
       if (place_.rows > First + chunk_tokens)
         stage_from<Path, First + chunk_tokens>(writer, accumulators, is_bf16);
@@ -510,6 +349,30 @@ class Epilogue {
     } else if (epilogue_.weight_last) {
       weigh(values, first);
     }
+    if constexpr (is_f16) {
+      if (epilogue_.overflows.present()) apply_inner_gain(values, first, epilogue_.gated);
+    }
+  }
+
+  /// Values that will overflow are saved first, and their rows marked.
+  TURNOUT_DEVICE void apply_inner_gain(float (&values)[count], int first, bool gated) const {
+    float largest = 0.0F;
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      if (!gated || i % 4 < 2) largest = fmaxf(largest, fabsf(values[i]));
+    }
+    if (largest >= least_overflow) [[unlikely]] {
+      TilePlace place = place_;
+      ptx::pin(place.thread);  // Or the addresses are worked out on the common path.
+      const auto save = [&](int row, int channel, float value) TURNOUT_INLINED {
+        if (!(fabsf(value) >= least_overflow)) return;
+        (&epilogue_.overflows.template at<float>(row, 0))[channel] = value;
+        static_cast<uint32_t*>(epilogue_.out_scales.data)[row] = overflow_mark;
+      };
+      for_results(place, epilogue_.channels, gated, values, first, save);
+    }
+#pragma unroll
+    for (float& value : values) value *= inner_gain;
   }
 
   template <bool Gated>
@@ -524,6 +387,7 @@ class Epilogue {
   const CommonGemmParams& params_;
   const EpilogueParams& epilogue_;
   TilePlace place_;
+  int storage_bytes_;
   int expert_;
   float factor_[panels * 2];
   float bias_[panels * 2];

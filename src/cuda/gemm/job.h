@@ -40,8 +40,8 @@ enum class EpiloguePath : int32_t {
   general,
   linear,    ///< Staged, with no activation, and the route weight first.
   weighted,  ///< The same as bfloat16, with the route weight last.
-  /// With the default Activation: staged as bfloat16, or with `has_wide_inner` into contiguous FP32
-  /// rows.
+  /// With the default Activation: staged as inner rows, or for int8_group into contiguous FP32
+  /// ones.
   swiglu,
   clamped_swiglu,  ///< Staged as bfloat16, with any gated SiLU.
 };
@@ -49,7 +49,9 @@ enum class EpiloguePath : int32_t {
 /// out = activation(sum * factor * token scale + bias), with the route weight before or after.
 struct EpilogueParams {
   Matrix out = {};
-  Matrix out_scales = {};  ///< If given, `out` is E4M3, with one of these for each 128 channels.
+  /// For an E4M3 `out`, one for each 128 channels. With `overflows`, each row's mark.
+  Matrix out_scales = {};
+  Matrix overflows = {};  ///< If given, `out` has inner rows in float16. See rescale_rows.h.
   /// [row]: the bytes from the start of an ungated, staged `out`. If null, rows are in order.
   const int64_t* row_offsets = nullptr;
   int32_t channels = 0;
@@ -72,6 +74,14 @@ inline bool can_stage(const Matrix& out, int64_t channels) {
          channels % 8 == 0;
 }
 
+/// Lets the down GEMM start on the SMs that the up GEMM has left, while others finish their last
+/// tiles. Each math warp of the up GEMM counts itself once it has written its part of the first row
+/// tiles. The down GEMM waits for that count, and only for later tiles for the whole kernel.
+struct HandOver {
+  int32_t early_row_tiles = 0;
+  int32_t writers = 0;
+};
+
 struct GemmJob {
   const char* name;  ///< For the report of kernels.
   const GemmShape& shape;
@@ -79,6 +89,7 @@ struct GemmJob {
   TileTable table = {};  ///< Only a width, for a dense GEMM.
   int index = 0;         ///< Among the GEMMs that share the table.
   bool load_weights_early = false;
+  HandOver hand_over = {};
   /// What follows from the weight and `out` is filled in.
   EpilogueParams epilogue = {};
   bool out_is_padded = false;  ///< Its rows may be written up to the next 16 bytes.

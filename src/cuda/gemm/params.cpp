@@ -4,11 +4,12 @@ namespace turnout::cuda {
 namespace {
 
 EpiloguePath choose_path(const EpilogueParams& epilogue, DType tokens, Compute compute) {
-  if (epilogue.out_scales.present()) return EpiloguePath::swiglu;
   const DType out = epilogue.out.dtype;
+  if (out == DType::float8_e4m3) return EpiloguePath::swiglu;
   const bool is_silu = epilogue.gated && epilogue.activation.kind == ActivationKind::silu;
   const bool is_swiglu = is_silu && epilogue.activation == Activation{};
-  if (is_swiglu && (tokens == DType::float16 || compute == Compute::int8_group))
+  if (is_swiglu && epilogue.overflows.present()) return EpiloguePath::swiglu;
+  if (is_swiglu && compute == Compute::int8_group)
     return out == DType::float32 ? EpiloguePath::swiglu : EpiloguePath::general;
   if (!epilogue.staged || (element_bytes(tokens) == 2 && out != tokens))
     return EpiloguePath::general;

@@ -47,7 +47,7 @@ struct TokenParams {
 struct TileParams {
   TileTable table = {};  ///< Without `tiles`, one expert has all the rows.
   int32_t rows = 0;
-  int32_t* claims = nullptr;  ///< Starts at zero. If null, CTAs take tiles in turn.
+  uint32_t* claims = nullptr;  ///< Starts at zero. If null, CTAs take tiles in turn.
   int32_t most_row_tiles = 0;
   int32_t channel_tiles = 0;
   int32_t swizzle_group = 1;  ///< In row tiles.

@@ -20,7 +20,7 @@ struct alignas(queued_tile_bytes) Tile {
 TURNOUT_DEVICE Tile look_up_tile(const TileParams& params, unsigned number) {
   const TileTable table = params.table;
   int row_tiles = params.most_row_tiles;
-  if (table.tiles != nullptr) row_tiles = min(*table.count, row_tiles);
+  if (table.tiles != nullptr) row_tiles = min(table.counters->row_tiles, row_tiles);
   const unsigned group_tiles = params.swizzle_group * params.channel_tiles;
   int index = static_cast<int>(number / group_tiles) * params.swizzle_group;
   unsigned channel_tile = number % group_tiles;
@@ -46,7 +46,7 @@ TURNOUT_DEVICE Tile look_up_tile(const TileParams& params, unsigned number) {
 /// they drift apart until L2 no longer serves them.
 TURNOUT_DEVICE unsigned claim_tile(const TileParams& params) {
   // The compiler would turn an atomicAdd into code that waits for the result at once.
-  return atomicInc(reinterpret_cast<unsigned*>(params.claims), 0x7FFFFFFF);
+  return atomicInc(params.claims, 0x7FFFFFFF);
 }
 
 /// Takes a CTA's tiles from the thread that claims them to the warps that work on them. A slot is

@@ -13,13 +13,17 @@ struct alignas(16) RowTile {
   int32_t rows;
 };
 
-inline constexpr int tile_counters = 3;
+struct TileCounters {
+  int32_t row_tiles = 0;
+  uint32_t claims[2] = {};     ///< From which each GEMM's CTAs claim their tiles.
+  uint64_t early_writers = 0;  ///< See HandOver.
+};
 
 /// What the plan leaves for the GEMMs.
 struct TileTable {
   RowTile* tiles = nullptr;
-  int32_t* count = nullptr;  ///< `tile_counters` numbers: the tiles, then a zero for each GEMM.
-  int32_t width = 0;         ///< The most rows that a tile has: 8 or a multiple of 16.
+  TileCounters* counters = nullptr;
+  int32_t width = 0;  ///< The most rows that a tile has: 8 or a multiple of 16.
   /// A tile's cost is that of its rows rounded up to this, which divides `width`.
   int32_t unit = 0;
 
@@ -27,12 +31,11 @@ struct TileTable {
 
   int cta_width() const { return clustered ? width / 2 : width; }
 
-  TURNOUT_HOST_DEVICE void publish_count(int row_tiles) const {
-    for (int i = 0; i < tile_counters; ++i) count[i] = i == 0 ? row_tiles : 0;
-  }
+  TURNOUT_HOST_DEVICE void publish_count(int row_tiles) const { *counters = {row_tiles}; }
 
-  /// The counter from which a GEMM's CTAs claim their tiles.
-  int32_t* claims(int gemm) const { return count != nullptr ? count + 1 + gemm : nullptr; }
+  uint32_t* claims(int gemm) const {
+    return counters != nullptr ? &counters->claims[gemm] : nullptr;
+  }
 };
 
 /// Tile `index` of ceil(rows / width). Tiles are as even as wgmma's widths allow: 170 rows become

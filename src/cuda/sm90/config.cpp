@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <limits>
 
+#include "core/formats.h"
 #include "cuda/common/runtime.h"
 #include "cuda/gemm/rules.h"
 
@@ -63,10 +64,15 @@ int stages_that_fit(const GemmProblem& shape, const GemmKernel& kernel, int warp
   return (budget - fixed) / each;
 }
 
+/// Whether its epilogue can write FP8 codes, given tiles of a scale's channels.
+bool can_quantize(const GemmProblem& shape) {
+  return shape.kernels.has_block_scales && shape.weight.gated && shape.has_plain_epilogue;
+}
+
 /// Over many waves, two CTAs of two warpgroups hide each other's epilogues, until tokens are so
-/// many that sharing their loads among four warpgroups is worth more.
+/// many that sharing their loads among four warpgroups is worth more. Only four can quantize.
 int streaming_warpgroups(const GemmProblem& shape, int width) {
-  if (has_many_waves(shape, width)) return busy_rows(shape) <= 24 ? 2 : 4;
+  if (has_many_waves(shape, width)) return busy_rows(shape) <= 24 && !can_quantize(shape) ? 2 : 4;
   return balanced_warpgroups(shape, width, shape.kernels.streaming.max_warpgroups);
 }
 
@@ -156,9 +162,14 @@ LayerConfig configure_layer(TileTable& table, const GemmShape& up_shape,
   const GemmProblem up(up_shape);
   const GemmProblem down(down_shape);
   choose_tiles(table, {up, down});
-  return {.packs_input = gains_from_packed_rows(up),
-          .up_quantizes = runs_unswapped(up, table) && up.kernels.has_block_scales &&
-                          down.kernels.has_block_scales};
+  const GemmConfig first = choose_config(up, table, false);
+  const int tile_channels = first.tiles.warpgroups * first.kernel.panels * panel_rows / 2;
+  return {
+      .packs_input = gains_from_packed_rows(up),
+      .up_quantizes =
+          can_quantize(up) && down.kernels.has_block_scales && tile_channels == fp8_block_size,
+      .hand_over = {.early_row_tiles = static_cast<int>(expected_row_tiles(up, table.width) / 2),
+                    .writers = first.ctas * first.tiles.warpgroups * 4}};
 }
 
 GemmConfig choose_config(const GemmShape& gemm, const TileTable& table, bool starts_early) {

@@ -24,7 +24,7 @@ TURNOUT_DEVICE void multiply_tiles(const GemmParams& params, tile::SharedAddress
   // Zero them all: if the columns that a narrow tile skips are undefined, ptxas serializes wgmma.
   typename Mainloop<Policy, Schedule>::Accumulators accumulators = {};
   TileScheduler scheduler(params, base);
-  for (Tile tile; scheduler.take(tile);) {
+  for (Tile tile; scheduler.take(tile, true);) {
     Epilogue<Policy, Schedule> epilogue(params, base, tile, warpgroup, thread);
     const LaneChannel channel = epilogue.start();
     const int first_panel = (tile.channel_tile * params.warpgroups + warpgroup) * Schedule::panels;
@@ -46,7 +46,7 @@ TURNOUT_DEVICE void multiply_unswapped_tiles(const GemmParams& params, tile::Sha
   Stages<Policy, Unswapped> stages(params, base);
   UnswappedMainloop<Policy> mainloop(params, base, stages, warp);
   TileScheduler scheduler(params, base);
-  for (Tile tile; scheduler.take(tile);) {
+  for (Tile tile; scheduler.take(tile, true);) {
     const int panels = layout.panels - tile.channel_tile * Unswapped::tile_panels;
     UnswappedEpilogue<Policy> epilogue(params, base, tile, warp);
     typename UnswappedMainloop<Policy>::Accumulators accumulators = {};
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(max_threads<Schedule>, 1)
 
   if (loader_warp < 0) {
     if constexpr (Schedule::moves_registers) ptx::grow_registers<232>();
-    follow_previous_kernel();
+    if (params.awaited_writers == 0) follow_previous_kernel();
     if constexpr (tile::same_type<Schedule, Unswapped>) {
       multiply_unswapped_tiles<Policy>(params, base, warp);
     } else {
@@ -97,7 +97,8 @@ __global__ void __launch_bounds__(max_threads<Schedule>, 1)
     }
   } else {
     if constexpr (Schedule::moves_registers) ptx::shrink_registers<40>();
-    if (loader_warp != 0 || !params.load_weights_early) follow_previous_kernel();
+    if (loader_warp == 0 ? !params.load_weights_early : params.awaited_writers == 0)
+      follow_previous_kernel();
     if (loader_warp == 0) {
       if (ptx::elect_one()) load_weights<Policy, Schedule>(params, base, pipeline, clustered);
     } else {

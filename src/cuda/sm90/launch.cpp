@@ -15,6 +15,11 @@ void run_gemm(const GemmJob& job, cudaStream_t stream) {
   // Weights that nobody reads again should not push activations out of L2.
   params.eviction = config.weights_read_once ? tile::Eviction::first : tile::Eviction::normal;
   params.load_weights_early = job.load_weights_early;
+  // Tiles are numbered by whole swizzle groups, so the writer covers more than the reader takes.
+  const int group = config.tiles.swizzle_group;
+  const int early = job.hand_over.early_row_tiles + (job.index == 0 ? group - 1 : 0);
+  params.first_late_tile = early / group * group * config.tiles.channel_tiles;
+  if (job.index == 1 && params.first_late_tile > 0) params.awaited_writers = job.hand_over.writers;
   params.bulk_scales = config.schedule == GemmSchedule::unswapped && job.tokens.has_scale_columns &&
                        job.tokens.gather == nullptr;
   params.box_rows = config.box_rows;

@@ -216,7 +216,8 @@ TURNOUT_DEVICE void load_tokens(const GemmParams& params, tile::SharedAddress ba
   const bool threads_copy = threads_copy_tokens<Policy>(params);
   if (!threads_copy && warp != 0) return;
   TileScheduler scheduler(params, base);
-  for (Tile tile; scheduler.take(tile);) {
+  scheduler.wait_for_writers();
+  for (Tile tile; scheduler.take(tile, false);) {
     // Without this pin, the compiler holds each row's offset in a register across all tiles.
     ptx::pin(lane);
     const BlockScaleCopier<Policy, Schedule> scales(params, tile, warp * tile::warp_threads + lane);

@@ -82,6 +82,9 @@ struct GemmParams : CommonGemmParams {
   tile::Eviction eviction = tile::Eviction::normal;  ///< Of the weights.
   /// The tile table was complete before the previous kernel began, so weights load while it runs.
   bool load_weights_early = false;
+  /// For a HandOver, the number of the first tile that is not early. Otherwise zero.
+  uint32_t first_late_tile = 0;
+  uint32_t awaited_writers = 0;  ///< Zero in the GEMM that writes.
   /// A stage's token scales come by one TMA copy, from the 16 bytes that hold its first row's.
   bool bulk_scales = false;
   int32_t box_rows = 0;  ///< Of `token_map`, for tokens that are not gathered. A power of two.

@@ -24,6 +24,8 @@ class TileScheduler : public TileQueue {
                                bool clustered = false)
       : TileQueue(base + params.shared.queue),
         params_(params.tiles),
+        first_late_tile_(params.first_late_tile),
+        awaited_writers_(params.awaited_writers),
         inbox_(base + params.shared.inbox),
         clustered_(clustered) {}
 
@@ -46,7 +48,33 @@ class TileScheduler : public TileQueue {
     return publish((gridDim.x >> cluster_shift()) + before);
   }
 
+  /// A whole warp. False after the last tile. Only math warps have written anything.
+  TURNOUT_DEVICE bool take(Tile& tile, bool is_math_warp) {
+    TileQueue::take(tile);
+    if (tile.rows >= 0) return tile.rows != 0;
+    if (awaited_writers_ != 0) {
+      follow_previous_kernel();
+    } else if (is_math_warp) {
+      ptx::warp_sync();
+      if (ptx::elect_one()) ptx::add_release(&params_.table.counters->early_writers, 1);
+    }
+    ptx::warp_sync();
+    return TileQueue::take(tile);
+  }
+
+  /// A whole warp, before it loads an early tile's rows.
+  TURNOUT_DEVICE void wait_for_writers() const {
+    if (awaited_writers_ == 0) return;
+    while (ptx::load_acquire(&params_.table.counters->early_writers) != awaited_writers_)
+      ptx::poll_again();
+    ptx::fence_proxy_async_global();
+    ptx::warp_sync();
+  }
+
  private:
+  /// Goes through the queue after a CTA's early tiles.
+  static constexpr int end_of_early_tiles = -1;
+
   TURNOUT_DEVICE int cluster_shift() const { return clustered_ ? 1 : 0; }
   TURNOUT_DEVICE bool is_second() const { return clustered_ && blockIdx.x % 2 == 1; }
 
@@ -65,14 +93,18 @@ class TileScheduler : public TileQueue {
   }
 
   TURNOUT_DEVICE Tile publish(unsigned number) {
-    number_ = number;
     Tile tile = look_up_tile(params_, number);
+    if (number_ < first_late_tile_ && (number >= first_late_tile_ || tile.rows == 0))
+      put({0, 0, end_of_early_tiles, 0});
+    number_ = number;
     if (clustered_) tile = half_of(tile, is_second());
     put(tile);
     return tile;
   }
 
   const TileParams& params_;
+  const uint32_t& first_late_tile_;
+  const uint32_t& awaited_writers_;
   tile::SharedAddress inbox_;
   bool clustered_;
   unsigned messages_ = 0;

@@ -27,7 +27,7 @@ struct Buffers {
             .packed_weight = workspace.take<float>(rows),
             .packed_rows = numbers(1),
             .table = {workspace.take<RowTile>(most_row_tiles(rows, up.spec.experts, 8) + 1),
-                      numbers(tile_counters)}};
+                      workspace.take<TileCounters>(1)}};
     input_room = take_tokens(workspace, up, operand_type(up, dtype), converted);
     inner_room = take_tokens(workspace, down, operand_type(down, dtype), converted);
     pre = call.pre.present() ? matrix_of(call.pre)

@@ -38,7 +38,7 @@ void transposed_linear(const TransposedCall& call, const Scratch& scratch, const
   TileTable table;
   if (call.offsets.present()) {
     table = {scratch.take<RowTile>(most_row_tiles(rows, spec.experts, 8)),
-             scratch.take<int32_t>(tile_counters)};
+             scratch.take<TileCounters>(1)};
   }
   const Tokens tokens = {.rows = matrix_of(call.rows.values),
                          .row_count = call.rows.values.shape[0],

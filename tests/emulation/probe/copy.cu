@@ -55,6 +55,7 @@ __global__ void copy_and_return(const __grid_constant__ Params params) {
   for (int i = thread; i < image_bytes; i += threads) shared[i] = filler;
   if (thread == 0) ptx::mbarrier_init(barrier, small ? threads : 1);
   ptx::fence_proxy_async();
+  ptx::fence_proxy_async_global();
   ptx::block_sync();
 
   if (small) {

@@ -15,6 +15,7 @@ struct Params {
   uint64_t* counters;  ///< Blocks that have written, and tickets.
   uint32_t* words;     ///< [block], then a quad.
   uint32_t* out;       ///< [block][2], then [ticket]
+  tile::Quad* quads;   ///< [block]
 };
 
 __global__ void exchange(const Params params) {
@@ -33,6 +34,7 @@ __global__ void exchange(const Params params) {
     quad = ptx::load_relaxed(reinterpret_cast<const tile::Quad*>(params.words + 4));
     ptx::poll_again();
   }
+  ptx::store_global(params.quads + block, {block, 1, 2, 3});
   params.out[block * 2 + 1] = quad.word[0] + quad.word[1] * 10 + quad.word[2] * 100;
 
   uint64_t ticket = 0;
@@ -49,14 +51,17 @@ void probe_flags() {
   const DeviceArray<uint64_t> counters(std::vector<uint64_t>(2));
   const DeviceArray<uint32_t> words(std::vector<uint32_t>(8));
   const DeviceArray<uint32_t> out(blocks * 3);
+  const DeviceArray<tile::Quad> quads{std::vector<tile::Quad>(blocks)};
   cuda::launch(exchange, {.ctas = blocks, .threads = 32},
-               {counters.data(), words.data(), out.data()}, nullptr);
+               {counters.data(), words.data(), out.data(), quads.data()}, nullptr);
   const std::vector<uint32_t> got = out.download();
   Check check("flags between blocks");
   for (int block = 0; block < blocks; ++block) {
     check.equal(got[block * 2], 100 + (block + 1) % blocks);
     check.equal(got[block * 2 + 1], 321);
     check.equal(got[blocks * 2 + block], 1);
+    const tile::Quad quad = quads.download()[block];
+    for (int i = 0; i < 4; ++i) check.equal(quad.word[i], i == 0 ? block : i);
   }
 }
 

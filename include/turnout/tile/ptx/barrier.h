@@ -90,6 +90,13 @@ TURNOUT_DEVICE void fence_proxy_async() {
 #endif
 }
 
+/// The same for global memory, before later TMA copies from it.
+TURNOUT_DEVICE void fence_proxy_async_global() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+#endif
+}
+
 /// Any thread. Returns once the kernel before this one has ended and its writes are visible. Until
 /// then a thread may read only what was complete when that kernel called `launch_dependents`.
 /// Before compute capability 9.0, kernels never overlap, and these two do nothing.
@@ -112,5 +119,6 @@ TURNOUT_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory")
 TURNOUT_DEVICE void pin(int32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 TURNOUT_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 TURNOUT_DEVICE void pin(const uint8_t*& value) { asm volatile("" : "+l"(value)::"memory"); }
+TURNOUT_DEVICE void pin(uint8_t*& value) { asm volatile("" : "+l"(value)::"memory"); }
 
 }  // namespace turnout::tile::ptx

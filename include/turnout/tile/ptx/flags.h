@@ -26,6 +26,13 @@ TURNOUT_DEVICE void store_relaxed(uint32_t* to, uint32_t value) {
   asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
 }
 
+/// A plain store, for a pointer whose memory space `pin` has hidden from the compiler.
+TURNOUT_DEVICE void store_global(Quad* to, const Quad& value) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(value.word[0]),
+               "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3])
+               : "memory");
+}
+
 /// Acquires what was released by the `add_release` whose sum it sees.
 TURNOUT_DEVICE uint64_t load_acquire(const uint64_t* from) {
   uint64_t value = 0;

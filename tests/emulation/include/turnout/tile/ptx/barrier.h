@@ -15,6 +15,7 @@ void mbarrier_arrive_expect(SharedAddress barrier, uint32_t bytes);
 void mbarrier_wait(SharedAddress barrier, uint32_t parity);
 bool mbarrier_test(SharedAddress barrier, uint32_t parity);
 void fence_proxy_async();
+inline void fence_proxy_async_global() {}
 void wait_for_previous_kernel();
 inline void launch_dependents() {}
 
@@ -23,5 +24,6 @@ inline void pin(float&) {}
 inline void pin(int32_t&) {}
 inline void pin(uint32_t&) {}
 inline void pin(const uint8_t*&) {}
+inline void pin(uint8_t*&) {}
 
 }  // namespace turnout::tile::ptx
