@@ -417,15 +417,21 @@ def test_a_folder_named_vllm_is_not_taken_for_the_peer(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", peers.PEERS)
-def test_an_installed_peer_runs_and_is_right(run, small_layers, name):
+def test_an_installed_peer_runs_and_is_right(run, monkeypatch, small_layers, name):
     try:
         peers.PEERS[name].load()
-    except ImportError as failure:
-        pytest.skip(f"{name} is not installed: {failure}")
+    except (ImportError, ValueError) as failure:
+        pytest.skip(f"{name} is not installed, or not for this GPU: {failure}")
     if not _native.has_fp8("cuda") and any(pair[1] == "fp8" for pair in peers.PEERS[name].pairs):
         pytest.skip("this GPU has no FP8 products")
     options = f"--tokens 70 --no-baseline --peer {name} --json cases.json"
-    status, text = run(f"turnout bench --all --model 8x2x448x192 {options}")
+    model = "8x2x448x192"
+    if name == "flashinfer-colonels":  # It needs more alignment than the padding gives.
+        model = "8x2x512x256"
+        for layer, spec in catalog.LAYERS.items():
+            shape = spec.shape._replace(hidden=512)
+            monkeypatch.setitem(catalog.LAYERS, layer, dataclasses.replace(spec, shape=shape))
+    status, text = run(f"turnout bench --all --model {model} {options}")
     theirs = [case for case in cases() if case["impl"] != "turnout" and "error" not in case]
     assert status == 0, text
     assert len(theirs) == len({*peers.PEERS[name].pairs} & {*catalog.STANDARD_PAIRS}), text

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from turnout._bench import timing
-from turnout._bench.peers import deepgemm, humming, marlin, triton, vllm
+from turnout._bench.peers import colonels, deepgemm, humming, marlin, sonicmoe, triton, vllm
 from turnout._bench.peers.matrices import Operands, PeerLayer, padded_hidden, stack
 from turnout._bench.peers.serving import serving
 from turnout._bench.spec import LayerSpec
@@ -40,6 +40,13 @@ PEERS = {
     "humming": Peer(
         (*_EIGHT_BIT, *_FOUR_BIT, ("int4", "fp8")), humming.load, serving(humming.prepare)
     ),
+    "flashinfer-colonels": Peer(
+        (("bf16", "bf16"), ("fp8_block", "fp8")),
+        colonels.load,
+        serving(colonels.prepare),
+        colonels.configs,
+    ),
+    "sonicmoe": Peer((("bf16", "bf16"),), sonicmoe.load, sonicmoe.prepare),
 }
 
 

@@ -15,10 +15,13 @@ def load() -> str:
     return f"vLLM {importlib.import_module('vllm').__version__}"
 
 
-def align(ids: Tensor, block_rows: int, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+def align(
+    ids: Tensor, block_rows: int, experts: int, whole_blocks: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     from vllm.model_executor.layers.fused_moe.moe_align_block_size import moe_align_block_size
 
-    return cast(tuple[Tensor, Tensor, Tensor], moe_align_block_size(ids, block_rows, experts))
+    plan = moe_align_block_size(ids, block_rows, experts, pad_sorted_ids=whole_blocks)
+    return cast(tuple[Tensor, Tensor, Tensor], plan)
 
 
 def combine(outputs: Tensor, weights: Tensor) -> Tensor:
