@@ -18,6 +18,22 @@
 
 namespace turnout::cuda {
 
+/// A whole warp, with a token's experts. The loader has yet to list the jobs, and meanwhile memory
+/// can fetch the start of each up panel.
+TURNOUT_DEVICE void prefetch_panels(const DecodeParams& params, int experts) {
+  const DecodeGemm& up = params.gemms[0];
+  const int panels = (params.slots - (params.route.has_shared ? 1 : 0)) * up.layout.panels;
+#pragma unroll 1
+  for (auto index = static_cast<int>(gridDim.x - 1 - blockIdx.x); index < panels;
+       index += static_cast<int>(gridDim.x)) {
+    const int expert = ptx::shuffle(experts, up.by_panels.into(index));
+    if (expert >= 0 && ptx::elect_one()) {
+      ptx::prefetch_bytes(up.weights.routed + up.layout.block_at(expert, up.panel_of(index), 0),
+                          params.prefetched_bytes);
+    }
+  }
+}
+
 /// A whole warp, with an id for each of the token's slots.
 TURNOUT_DEVICE void publish_ids(const DecodeParams& params, DecodeStorage& storage, int token,
                                 int slot, int64_t id) {
@@ -32,6 +48,7 @@ TURNOUT_DEVICE void publish_ids(const DecodeParams& params, DecodeStorage& stora
   }
 
   ptx::mbarrier_arrive(ptx::shared_address(&storage.routed));
+  if (ptx::has_tma() && params.prefetched_bytes > 0) prefetch_panels(params, expert);
 }
 
 /// The math warp of `token`. Route weights follow the ids, before the math warps' next barrier.

@@ -17,6 +17,8 @@ namespace {
 constexpr int least_stages = 2 * decode_warpgroups;
 /// With more stages, the rows that CTAs exchange would only queue behind more weight loads.
 constexpr int most_stages = 7;
+/// What memory can deliver between the routing and the first weight load.
+constexpr int64_t idle_bytes = 3 << 20;
 constexpr int64_t max_token_stride = 1 << 28;  // Keeps offsets within x in 32 bits.
 
 struct Buffers {
@@ -112,6 +114,11 @@ class Planner {
     DecodeGemm* const gemms = params.gemms;
     describe(gemms[0], gemms[1], call_.experts, buffers.inner, buffers.outputs);
     gemms[0].weights = {call_.experts.up, call_.shared_up()};
+    if (const WeightLayout& up = gemms[0].layout; tokens <= 2 && !up.is_strided()) {
+      const int64_t each = idle_bytes / (int64_t{tokens} * params.slots * up.panels) / 128 * 128;
+      params.prefetched_bytes =
+          static_cast<int32_t>(std::min(each, int64_t{up.blocks} * up.block.bytes));
+    }
     gemms[1].weights = {call_.experts.down, call_.shared_down()};
     if (call_.shared != nullptr && !call_.shared_is_alike) {
       describe(gemms[2], gemms[3], *call_.shared, buffers.shared_inner, buffers.outputs);

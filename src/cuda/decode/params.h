@@ -158,6 +158,7 @@ struct DecodeParams {
   /// The previous kernel writes only logits, so all else may be used before it ends.
   bool follows_router = false;
   int32_t first_staging_warp = 0;  ///< Earlier warps route while the others stage the tokens.
+  int32_t prefetched_bytes = 0;    ///< Of each up panel, as soon as its expert is known.
   DecodeShared shared = {};
   uint64_t* grid_barrier = nullptr;
   tile::Quad* exchanged = nullptr;  ///< A count, then both GEMMs' rows.
