@@ -15,7 +15,8 @@ struct Params {
   int64_t tokens;
 };
 
-__global__ void __launch_bounds__(max_warps * 32)
+/// Left to choose, which 0 means, ptxas takes too few registers for compute capability 12.
+__global__ void __launch_bounds__(max_warps * 32, ptx::has_tma() ? 0 : 8)
     route_tokens(const __grid_constant__ Params params) {
   follow_previous_kernel();
   const int warp = static_cast<int>(threadIdx.x) / tile::warp_threads;
