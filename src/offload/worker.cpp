@@ -82,7 +82,7 @@ void Worker::serve() {
 }
 
 void Worker::run(const Job& job) {
-  const int32_t fetched = std::exchange(fetched_.count, 0);
+  const std::span<const int32_t> fetched = std::exchange(fetched_, {});
   const Contents contents(job);
   if (static_cast<size_t>(job.layer) >= layers_.size() || contents.end > mailbox_bytes_) {
     fail("the GPU sent ", job.tokens, " tokens for layer ", job.layer,
@@ -112,7 +112,7 @@ void Worker::run(const Job& job) {
       .x = array(contents.x, job.dtype, job.hidden),
       .ids = array(contents.ids, DType::int32, job.top_k),
       .weights = array(contents.weights, DType::float32, job.top_k),
-      .read_ahead = std::span(fetched_.experts, fetched_.layer == job.layer ? fetched : 0)};
+      .read_ahead = guess_.layer == job.layer ? fetched : std::span<const int32_t>()};
   CheckedLayer call(layer, inputs);
   const size_t bytes = call.check_output(array(contents.y, DType::float32, job.hidden));
   if (bytes > workspace_.size()) workspace_ = std::vector<std::byte>(bytes);
@@ -121,15 +121,15 @@ void Worker::run(const Job& job) {
 
 void Worker::read_ahead(uint64_t served, int threads) {
   const std::lock_guard lock(mutex_);
-  fetched_ = mailbox_->guess;
-  const std::span ids(fetched_.experts,
-                      std::clamp(std::exchange(fetched_.count, 0), 0, Guess::capacity));
-  if (static_cast<size_t>(fetched_.layer) >= layers_.size()) return;
-  const Experts& experts = layers_[fetched_.layer].experts;
+  guess_ = mailbox_->guess;
+  fetched_ = {};
+  if (static_cast<size_t>(guess_.layer) >= layers_.size()) return;
+  const Experts& experts = layers_[guess_.layer].experts;
+  const std::span ids(guess_.experts, std::clamp(guess_.count, 0, Guess::capacity));
   const auto exists = [&](int32_t id) { return id >= 0 && id < experts.up.spec.experts; };
   if (ids.empty() || !std::ranges::all_of(ids, exists)) return;
   const auto has_request = [&] { return acquire(mailbox_->request) != served; };
-  fetched_.count = static_cast<int32_t>(cpu::read_ahead(experts, ids, threads, has_request).size());
+  fetched_ = cpu::read_ahead(experts, ids, threads, has_request);
 }
 
 void Worker::finish(std::chrono::nanoseconds timeout) {

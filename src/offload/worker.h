@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <exception>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -48,7 +49,8 @@ class Worker {
   std::vector<Layer> layers_;
   std::vector<std::byte> workspace_;
   std::exception_ptr error_;
-  Guess fetched_;  ///< The part of the last guess that was read ahead.
+  Guess guess_;
+  std::span<const int32_t> fetched_;  ///< Its experts that were read ahead for the next job.
   std::atomic<bool> stops_ = false;
   std::thread thread_;
 };
