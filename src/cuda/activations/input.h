@@ -22,8 +22,9 @@ struct Tokens {
 /// The type in which activations of type `given` enter a GEMM with `weight`.
 DType operand_type(const PackedWeight& weight, DType given);
 
-/// What the up GEMM writes. FP16 could overflow there, so it goes through FP32 and a row scale.
-/// So do the values of int8_group, as core/activation_scale.h says.
+/// The type that holds any result of the up GEMM. FP16 could overflow, so it is FP32 there, though
+/// the GEMMs keep only such values in it (narrow_inner.cuh). It is FP32 for int8_group too, as
+/// core/activation_scale.h says.
 DType inner_type(const PackedWeight& down, DType given);
 
 /// Rows that start on multiples of 128 bytes, so that no load straddles two cache lines.

@@ -73,7 +73,7 @@ class Epilogue {
       is_bf16 ? run_unrolled<linear>(accumulators, true)
               : run_unrolled<linear>(accumulators, false);
     } else if (path == swiglu) {
-      if constexpr (token_groups < Policy >> 1) {
+      if constexpr (has_wide_inner<Policy> && !is_f16) {
         run_float32_swiglu(accumulators);
       } else {
         run_unrolled<swiglu>(accumulators, !is_f16);
