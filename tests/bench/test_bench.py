@@ -418,10 +418,12 @@ def test_a_folder_named_vllm_is_not_taken_for_the_peer(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", peers.PEERS)
 def test_an_installed_peer_runs_and_is_right(run, monkeypatch, small_layers, name):
+    if name == "flashinfer-colonels" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("its tiles are for Hopper")
     try:
         peers.PEERS[name].load()
-    except (ImportError, ValueError) as failure:
-        pytest.skip(f"{name} is not installed, or not for this GPU: {failure}")
+    except ImportError as failure:
+        pytest.skip(f"{name} is not installed: {failure}")
     if not _native.has_fp8("cuda") and any(pair[1] == "fp8" for pair in peers.PEERS[name].pairs):
         pytest.skip("this GPU has no FP8 products")
     options = f"--tokens 70 --no-baseline --peer {name} --json cases.json"
