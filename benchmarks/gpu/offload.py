@@ -112,6 +112,7 @@ class Bench:
         for tokens in (4, min(self.options.tokens, most or self.options.tokens)):
             times.clear()
             self.model.generate(self.ids, max_new_tokens=tokens, logits_processor=[note])
+        times[-1] = time.perf_counter()  # The last step was still under way.
         steps = [after - before for before, after in itertools.pairwise(times)]
         return len(steps) / sum(steps), 1e3 * statistics.median(steps)
 

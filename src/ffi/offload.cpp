@@ -1,5 +1,7 @@
 // The functions behind python/turnout/_offload. In tests the worker is in one build of the binding,
 // and the kernels in an emulated one, so the two sides share only plain memory.
+#include <cstddef>
+
 #include "api/checks.h"
 #include "api/dispatch.h"
 #include "core/limits.h"
@@ -39,6 +41,8 @@ TURNOUT_BIND(int64_t, mailbox_bytes) {
                        .hidden = read.small_integer("hidden")};
   return Contents(largest).end;
 }
+
+TURNOUT_BIND(int64_t, mailbox_failure_offset) { return offsetof(offload::Mailbox, failure); }
 
 #ifndef TURNOUT_EMULATED
 

@@ -4,6 +4,7 @@ import gc
 import logging
 import weakref
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
@@ -147,9 +148,12 @@ def test_generate_works_after_a_failure_in_a_step(saved, device, monkeypatch):
         patch.setitem(numbers, first.layer, 7)
         return start(*arguments)
 
+    streamer = mock.Mock()
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="for layer 7"):
         patch.setattr(fusing._Generation, "_start", start_with_a_wrong_layer)
-        written(model)
+        options = {"min_new_tokens": 5, "max_new_tokens": 5, "do_sample": True}
+        model.generate(PROMPT.to(model.device), streamer=streamer, **options)
+    assert streamer.put.call_count == 2  # The prompt and its token, but none of the failed step.
     assert written(model).equal(expected)
 
 

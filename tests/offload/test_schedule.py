@@ -135,8 +135,9 @@ def test_the_cpu_is_told_which_experts_to_read_ahead(backend):
     modules, schedule = build(backend, weights, 0.25)
     guess = backend.put(torch.tensor([[6, 1, 3], [99, 4, -1]]))
     schedule.routers[modules[1].layer] = lambda x: (guess, None)
-    with schedule.step():
+    with schedule.step() as finish:
         check(backend, modules, weights, given)
+    finish()
     words = schedule._worker._link[0][128:256].view(torch.int32)
     assert words[2:7].tolist() == [1, 3, 6, 4, 3]  # Its layer, count and experts. 1 is cached.
 
@@ -152,10 +153,11 @@ def test_reading_ahead_changes_no_bit(backend, monkeypatch, threads, tokens):
     for ids in ([taken, 1, 2], [3, taken, taken], [(taken + 1) % EXPERTS, -1, -1]):
         guess = backend.put(torch.tensor([ids]))
         schedule.routers[modules[1].layer] = lambda x, guess=guess: (guess, None)
-        with schedule.step():
+        with schedule.step() as finish:
             backend.once(modules[0], *inputs(1, 520))
             time.sleep(0.02)  # The worker reads ahead only while it has no request.
             y = backend.once(modules[1], *given)
+        finish()
         assert_same_bits(y, on_host(modules[1].layer.host)(*given))
 
 
@@ -163,12 +165,30 @@ def test_an_error_on_the_cpu_is_raised_and_the_next_call_works(backend):
     weights = [parts(FLOAT), parts(FLOAT)]
     modules, schedule = build(backend, weights)
     wrong = backend.put(inputs(2, dtype=torch.float16))
-    with pytest.raises(TypeError, match="float16"), schedule.step():
+    with schedule.step() as finish:
         outputs = [module(*wrong) for module in modules]
+    with pytest.raises(TypeError, match="float16"):
+        finish()
     assert all(y.isnan().all() for y in outputs)
     with pytest.raises(TypeError, match="float16"):
         [module(*wrong) for module in modules]
     check(backend, modules, weights, inputs(2))
+
+
+def test_only_the_step_that_failed_is_blanked_and_gets_the_error(backend):
+    weights, steps = [parts(FLOAT)], []
+    (module,), schedule = build(backend, weights)
+    for dtype in (torch.float16, torch.bfloat16):
+        with schedule.step() as finish:
+            y = module(*backend.put(inputs(2, dtype=dtype)))
+            schedule.blank_if_failed(y)
+        steps.append((y, finish))
+    (failed, finish_failed), (sound, finish_sound) = steps
+    finish_sound()
+    check(backend, [module], weights, inputs(2))
+    with pytest.raises(TypeError, match="float16"):
+        finish_failed()
+    assert not failed.any() and sound.any() and sound.isfinite().all()
 
 
 def test_the_gpu_stops_waiting_for_a_cpu_that_is_late(backend, monkeypatch):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections import Counter
-from contextlib import nullcontext
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -77,8 +77,24 @@ class _Generation:
         self.shape: tuple[int, int] | None = None  # Sequences and tokens, for an error's message.
         self._cache: Any = None
         self._step: Step | None = None
-        self._around_step: Any = nullcontext
+        self._schedule = next(
+            (each.schedule for each in model.modules() if isinstance(each, OffloadedExperts)), None
+        )
+        self.finish_step: Callable[[], None] = lambda: None
         self._is_eager = self._has_run = False
+
+    def add_criterion(self, criteria: list[Any]) -> None:
+        """Offloaded experts may fail while the host queues the sampling of their step.
+
+        `generate` consults its stopping criteria after that, but before it streams the token.
+        """
+
+        def never(*_: Any, **__: Any) -> bool:
+            self.finish_step()
+            return False
+
+        if self._schedule is not None:
+            criteria.append(never)
 
     def release(self) -> None:
         if self._step is not None:
@@ -89,9 +105,8 @@ class _Generation:
         model, modules = self.model, dict(self.model.named_modules())
         if why := why_unsuitable(self._cache) or _why_eager(model, modules, inputs):
             raise Unsuitable(why)
-        if offloaded := [each for each in modules.values() if isinstance(each, OffloadedExperts)]:
-            offloaded[0].schedule.claim_cpus()
-            self._around_step = offloaded[0].schedule.step
+        if self._schedule is not None:
+            self._schedule.claim_cpus()
         is_fixed = is_captured(model.device)
         compiles = is_fixed and model.compiles_layers
         own = StepModel(model, self._cache, is_fixed)
@@ -114,6 +129,7 @@ class _Generation:
 
     def forward(self, inputs: dict[str, Any]) -> Any:
         """The outputs, or None where the model's own forward pass is to run."""
+        self.finish_step()
         cache = next((value for value in inputs.values() if isinstance(value, Cache)), None)
         ids = inputs.get("input_ids")
         is_step = self.shape is not None and ids is not None and ids.shape[1] == 1
@@ -136,8 +152,12 @@ class _Generation:
             self.release()
         try:
             self._step = self._step or self._start(inputs)
-            with self._around_step():
+            if self._schedule is None:
                 return self._step(inputs)
+            with self._schedule.step() as self.finish_step:
+                outputs = self._step(inputs)
+                self._schedule.blank_if_failed(outputs.logits)
+            return outputs
         except Unsuitable as why:
             self._log(f"decodes on the slower eager path, since {why}")
         self.release()
@@ -168,13 +188,21 @@ class FastGeneration(Mixin):
         if (running := _running.get()) is not None and running.model is self:
             running.new_tokens = config.max_length - length
 
+    def _get_stopping_criteria(self: Any, *arguments: Any, **named: Any) -> Any:
+        criteria = self.stock._get_stopping_criteria(self, *arguments, **named)
+        if (running := _running.get()) is not None and running.model is self:
+            running.add_criterion(criteria)
+        return criteria
+
     @functools.wraps(GenerationMixin.generate, assigned=("__doc__",))
     def generate(self: Any, *arguments: Any, **named: Any) -> Any:
         running = _Generation(self)
         restore = limits.restorer(next((v for v in named.values() if isinstance(v, Cache)), None))
         token = _running.set(running)
         try:
-            return self.stock.generate(self, *arguments, **named)
+            outputs = self.stock.generate(self, *arguments, **named)
+            running.finish_step()
+            return outputs
         except (RuntimeError, MemoryError) as error:
             if not limits.is_out_of_memory(error):
                 raise

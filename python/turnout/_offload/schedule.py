@@ -6,7 +6,9 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,6 +68,7 @@ class Schedule:
         self._lock, self._is_in_step = threading.RLock(), False
         self._stream, self._sent = self._runtime.current_stream(self.device), self._runtime.Event()
         self._is_stale, self._versions = True, 0
+        self._last_step: Future[None] | None = None  # Until someone has waited for it.
         self._settle()
 
     def _wait_for_gpu(self) -> None:
@@ -93,9 +96,26 @@ class Schedule:
         self._is_stale = False
 
     def _finish(self) -> None:
-        """Waits for the last hand-over, and raises what has failed."""
+        """Waits for the last hand-over, and raises what has failed.
+
+        A step's error is kept for whoever started that step, which may be another thread.
+        """
         self._sent.synchronize()
-        self._worker.finish()
+        step = self._last_step
+        try:
+            self._worker.finish()
+        except Exception as error:
+            if step is None:
+                raise
+            step.set_exception(error)
+        self._last_step = None
+
+    def _finish_step(self, step: Future[None]) -> None:
+        with self._lock:
+            if step is self._last_step:
+                self._finish()
+        if step.done():
+            step.result()
 
     def expect_new_weights(self) -> None:
         """Call it before writing to the experts in system memory."""
@@ -108,19 +128,25 @@ class Schedule:
         self._worker.claim_cpus()
 
     @contextmanager
-    def step(self) -> Iterator[None]:
-        """Around a whole forward pass that replays a CUDA graph, or rehearses for one."""
+    def step(self) -> Iterator[Callable[[], None]]:
+        """Around a whole forward pass that replays a CUDA graph, or rehearses for one.
+
+        The pass goes on after the block. The function waits for it, and raises what has failed.
+        """
         with self._lock:
             self._finish()
             self._settle()
-            self._is_in_step = True
+            self._is_in_step, step = True, Future[None]()
             try:
-                yield
+                yield partial(self._finish_step, step)
             finally:
-                self._is_in_step = False
+                self._is_in_step, self._last_step = False, step
                 self._sent.record(self._stream)
             self._refill()
-            self._finish()
+
+    def blank_if_failed(self, logits: Tensor) -> None:
+        """At the end of a step. Sampling from its NaN would end the process's use of the GPU."""
+        logits.masked_fill_(self._worker.has_failed(self.device), 0)
 
     def _guess(self, layer: Layer, x: Tensor) -> worker.Guess | None:
         """The hidden state changes little from layer to layer, so the next router can take `x`."""

@@ -40,6 +40,7 @@ class Worker:
         mailbox = torch.zeros(size + _ALIGNMENT, dtype=torch.uint8, **options)
         mailbox = mailbox[-mailbox.data_ptr() % _ALIGNMENT :][:size]
         self._link = mailbox, torch.zeros(16, dtype=torch.uint8, device=device)
+        self._failure = mailbox[library.mailbox_failure_offset() :][:8].view(torch.int64)
         self._handle = library.start_worker(mailbox)
         stop = partial(library.stop_worker, self._handle)
         at_end_of(self, device, lambda: (stop(), mailbox, layers))
@@ -60,6 +61,10 @@ class Worker:
         _native.library.receive_from_worker(
             out, addend, *ahead, top_k, TIMEOUT, *self._link, 0, 0, 0
         )
+
+    def has_failed(self, device: torch.device) -> Tensor:
+        """As it stands when the current stream gets here."""
+        return self._failure.to(device, non_blocking=True) != 0
 
     def finish(self) -> None:
         """Call it once the GPU has run every `send`."""
