@@ -35,7 +35,7 @@ EMULATED_CARDS = {"ada": Card(89)}
 GEMM_SETTINGS = ("schedule", "warpgroups", "width", "stages", "ctas_per_sm", "swizzle_group")
 
 # Two stages make even a short K wrap around the pipeline, a small width gives an expert several
-# tiles, and small chunks spread a plan over many CTAs.
+# tiles, and small chunks spread a plan over many CTAs. Above 32, routing gets a launch of its own.
 SCHEDULES = (
     {"path": "separate", "schedule": "streaming", "warpgroups": 1, "stages": 2},
     {
@@ -54,6 +54,7 @@ SCHEDULES = (
         "swizzle_group": 3,
         "input": "pack",
         "cluster": 1,
+        "plan_chunk_tokens": 40,
     },
     {"path": "separate", "schedule": "unswapped", "width": 128, "cluster": 2},
 )

@@ -270,10 +270,16 @@ int64_t chunk_count_entries(int64_t routes, int64_t experts) {
 
 void plan(const PlanJob& job, cudaStream_t stream) {
   Params params = {.job = job, .chunk_tokens = chunk_tokens(job)};
+  if (job.route.logits.present() && params.chunk_tokens > 2 * scan_warps) {
+    // A chunk's warps would take their tokens in turn, with too few warps to keep an SM busy.
+    route(job.ids, job.weights, job.route, job.tokens, stream);
+    params.job.route.logits = {};
+    params.chunk_tokens = chunk_tokens(params.job);
+  }
   if (job.top_k == 0) params.job.tokens = 0;
   params.chunks = std::max(ceil_div(params.job.tokens, params.chunk_tokens), 1);
   const int tokens = std::min(job.tokens, params.chunk_tokens);
-  if (job.route.logits.present()) {
+  if (params.job.route.logits.present()) {
     params.kept_routes = params.chunks == 1 && tokens <= 2 * scan_warps ? tokens * job.top_k : 0;
     params.route_warps = warps_that_fit(params, job.route.key_count(), tokens);
   }
