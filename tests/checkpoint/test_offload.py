@@ -138,6 +138,13 @@ def test_a_refused_move_changes_nothing_and_del_frees_the_experts(saved, device)
     assert held() is None
 
 
+def test_a_step_takes_the_routers_own_kernel(saved, device):
+    model = loaded(saved(), device, offload_experts=1)
+    with _native.kernel_report() as kernels:
+        written(model, tokens=2)
+    assert sum(kernel["kernel"] == "router" for kernel in kernels) == len(offloaded_in(model))
+
+
 def test_generate_works_after_a_failure_in_a_step(saved, device, monkeypatch):
     model = loaded(saved(), device, offload_experts=1, expert_cache=False)
     written(model)  # The first step ever is watched, and on the CPU then takes other GEMMs.

@@ -33,6 +33,8 @@ from turnout._generation.modules import (
 )
 from turnout._layers.moe import Experts, MoE, PackedModule, shared_output
 from turnout._layers.routing import route
+from turnout._training.parts import Matrices
+from turnout._weights.packed import prepack
 
 
 class _Names(NamedTuple):
@@ -185,8 +187,11 @@ def _are_here(experts: nn.Module) -> bool:
     return isinstance(experts, Experts) and not hasattr(experts, "schedule")
 
 
-def _apart(block: Any, form: Form) -> Callable[[Tensor], Tensor]:
-    """For experts on other ranks or in system memory. The routes are those of `_in_place`."""
+def _apart(block: Any, form: Form, pack: bool = False) -> Callable[[Tensor], Tensor]:
+    """For experts on other ranks or in system memory.
+
+    The routes are those of `_in_place`, or with `pack` those of `MoE`.
+    """
     weight, router_bias, bias, gate, shared = _arguments(block, form).values()
     experts = shadow(block.experts.parts[0], shared=shared and Call(partial(_addend, shared, gate)))
     layout = 0, 0, len(weight), *[0] * 6
@@ -200,9 +205,18 @@ def _apart(block: Any, form: Form) -> Callable[[Tensor], Tensor]:
             logits = linear(rows, torch.float32, weight[None], layout, None, row_bias)
         return route(logits, bias=bias, **form.routing)
 
-    if hasattr(experts, "schedule"):
+    if hasattr(experts, "schedule"):  # It serves all generations, so it takes no packed copy.
         experts.schedule.routers[experts.layer] = routes
-    return lambda x: experts(x, *routes(x.flatten(0, -2)))
+    if not pack:
+        return lambda x: experts(x, *routes(x.flatten(0, -2)))
+    packed = prepack(weight)
+    router = Matrices(packed._data, packed._integers)
+
+    def run(x: Tensor) -> Any:
+        logits = router.logits(x.flatten(0, -2), router_bias)
+        return experts(x, *route(logits, bias=bias, **form.routing))
+
+    return run
 
 
 def _in_place(block: Any, form: Form, is_plain: bool = False) -> Callable[[Tensor], Tensor]:
@@ -323,8 +337,10 @@ def for_decoding(block: Any, dtype: torch.dtype, pack: bool) -> nn.Module | None
     form = form_of(block)
     if form is None or not _has_type_of(dtype, block, form):
         return None
-    if not pack or not _are_here(block.experts.parts[0]):
+    if not pack:
         return _AsBlock(_in_place(block, form, is_plain=True), form)
+    if not _are_here(block.experts.parts[0]):
+        return _AsBlock(_apart(block, form, pack=True), form)
     arguments, experts = _arguments(block, form), block.experts.parts[0]
     if arguments["shared"] is not None:
         arguments["shared"] = _packed_shared(arguments["shared"], experts)
