@@ -261,6 +261,11 @@ def test_every_real_layer_is_right_in_turnout_the_baseline_and_a_peer(
     assert Path("cases.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_gguf_layers_have_a_mean_of_their_own(run, small_layers):
+    status, text = run("turnout bench --layer qwen3-30b-q8_0 --tokens 2 --no-baseline --device cpu")
+    assert status == 0 and "of gguf layers" in text and "of standard layers" not in text, text
+
+
 @each_device
 def test_real_layers_are_the_default(run, small_layers, device):
     status, text = run(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from turnout._bench.catalog import HELD_OUT_LAYERS, MODEL_ROUTING, Case
+from turnout._bench.catalog import LAYER_SETS, MODEL_ROUTING, Case
 
 
 class Result(NamedTuple):
@@ -46,7 +46,8 @@ def _mean(values: Iterable[float | None], cases: int) -> str:
 def _set_of(case: Case) -> str:
     if case.routing != MODEL_ROUTING:
         return "cases from logits"
-    return "held-out layers" if case.model in HELD_OUT_LAYERS else "standard layers"
+    names = (name for name, layers in LAYER_SETS.items() if case.model in layers)
+    return f"{next(names, 'other')} layers"
 
 
 def tables(cases: Sequence[Case]) -> list[list[list[str]]]:
