@@ -34,7 +34,7 @@ from turnout._generation.modules import (
 from turnout._layers.moe import Experts, MoE, PackedModule, shared_output
 from turnout._layers.routing import route
 from turnout._training.parts import Matrices
-from turnout._weights.packed import prepack
+from turnout._weights.packed import PackedWeight, prepack
 
 
 class _Names(NamedTuple):
@@ -197,8 +197,10 @@ def _apart(block: Any, form: Form, pack: bool = False) -> Callable[[Tensor], Ten
     layout = 0, 0, len(weight), *[0] * 6
     row_bias = None if router_bias is None else router_bias[None]
 
-    def routes(rows: Tensor) -> Any:
-        if _needs_torch(weight):
+    def routes(rows: Tensor, packed: PackedWeight | None = None) -> Any:
+        if packed is not None:
+            logits = Matrices(packed._data, packed._integers).logits(rows, router_bias)
+        elif _needs_torch(weight):
             logits = nn.functional.linear(rows.float(), weight, router_bias)
         else:
             linear = ops.linear_op if needs_dispatcher(weight, row_bias) else ops.linear
@@ -207,16 +209,8 @@ def _apart(block: Any, form: Form, pack: bool = False) -> Callable[[Tensor], Ten
 
     if hasattr(experts, "schedule"):  # It serves all generations, so it takes no packed copy.
         experts.schedule.routers[experts.layer] = routes
-    if not pack:
-        return lambda x: experts(x, *routes(x.flatten(0, -2)))
-    packed = prepack(weight)
-    router = Matrices(packed._data, packed._integers)
-
-    def run(x: Tensor) -> Any:
-        logits = router.logits(x.flatten(0, -2), router_bias)
-        return experts(x, *route(logits, bias=bias, **form.routing))
-
-    return run
+    copy = prepack(weight) if pack else None
+    return lambda x: experts(x, *routes(x.flatten(0, -2), copy))
 
 
 def _in_place(block: Any, form: Form, is_plain: bool = False) -> Callable[[Tensor], Tensor]:
